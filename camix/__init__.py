@@ -1,0 +1,53 @@
+"""Calibrated ensembles in JAX: BatchEnsemble, Mixup and CAMixup.
+
+docs/api.md lists the public names. They load on first use, so that `import camix` is quick.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from camix.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from camix import augment, data, metrics, models
+    from camix.metrics import ece
+    from camix.runs.config import default_config, load_config
+    from camix.sweep.experiment import Experiment
+    from camix.training.classifier import load
+    from camix.training.process import configure
+    from camix.training.run import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "Experiment",
+    "InputError",
+    "TrainingError",
+    "augment",
+    "configure",
+    "data",
+    "default_config",
+    "ece",
+    "load",
+    "load_config",
+    "metrics",
+    "models",
+    "train",
+]
+
+_HOMES = {
+    "Experiment": "sweep.experiment",
+    "configure": "training.process",
+    "default_config": "runs.config",
+    "ece": "metrics",
+    "load": "training.classifier",
+    "load_config": "runs.config",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"camix.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"camix.{name}")
+    raise AttributeError(f"module 'camix' has no attribute {name!r}")

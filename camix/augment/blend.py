@@ -1,0 +1,61 @@
+"""Ways to blend an example with its partner, and to soften labels."""
+
+import chex
+import jax
+import jax.numpy as jnp
+
+
+def sample_lambda(key: jax.Array, alpha: jax.Array) -> jax.Array:
+    """max(λ, 1 − λ) for λ ~ Beta(α, α), one for each element of `alpha`.
+
+    `jax.random.beta` loops until it accepts a draw. This is exact with no loop: for Student's T
+    with 2α degrees of freedom, (1 + T / √(2α + T²)) / 2 is Beta(α, α), and by the polar method
+    T² / 2α = (U^(−1/α) − 1) cos²(2πV) for uniform U and V.
+    """
+    u, v = jax.random.uniform(key, (2, *jnp.shape(alpha)), minval=1e-30)
+    ratio = jnp.expm1(-jnp.log(u) / alpha) * jnp.cos(2 * jnp.pi * v) ** 2
+    return (1 + jax.lax.rsqrt(1 + 1 / ratio)) / 2
+
+
+def partners(batch: jax.Array) -> jax.Array:
+    """Swaps neighbours of `[M, B, ...]`: 0↔1, 2↔3. The last of an odd batch keeps itself.
+
+    The batch is already shuffled, and these pairs are the same on any number of devices.
+
+    >>> partners(jnp.array([[10, 11, 12, 13, 14]]))
+    Array([[11, 10, 13, 12, 14]], dtype=int32)
+    """
+    size = batch.shape[1]
+    return batch[:, jnp.minimum(jnp.arange(size) ^ 1, size - 1)]
+
+
+def mix(lam: jax.Array, own: jax.Array, partner: jax.Array) -> jax.Array:
+    """Mixup (Zhang et al., 2018): λ · own + (1 − λ) · partner, for inputs or for labels.
+
+    `lam` has the leading axes of the others, such as `[M, B]`.
+    """
+    chex.assert_equal_shape([own, partner])
+    lam = jnp.expand_dims(lam, range(jnp.ndim(lam), own.ndim))
+    return lam * own + (1 - lam) * partner
+
+
+def cutmix(
+    key: jax.Array, lam: jax.Array, own: jax.Array, partner: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """CutMix (Yun et al., 2019) of one image `[H, W, C]`: pastes in a box of area 1 − λ.
+
+    Returns the image and the share of it that is still its own, after the border cut the box.
+    """
+    chex.assert_rank(own, 3)
+    chex.assert_equal_shape([own, partner])
+    size = jnp.array(own.shape[:2])
+    centre = jax.random.uniform(key, (2,)) * size
+    reach = jnp.sqrt(1 - lam) * size / 2
+    rows, columns = (jnp.abs(jnp.arange(own.shape[i]) + 0.5 - centre[i]) < reach[i] for i in (0, 1))
+    box = rows[:, None] & columns
+    return jnp.where(box[..., None], partner, own), 1 - box.mean()
+
+
+def smooth_labels(labels: jax.Array, num_classes: int, smoothing: float = 0.0) -> jax.Array:
+    """One-hot labels with the share `smoothing` spread evenly over all classes."""
+    return (1 - smoothing) * jax.nn.one_hot(labels, num_classes) + smoothing / num_classes

@@ -1,0 +1,168 @@
+"""From a data set's name to its splits, ready to train on."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from camix import plugins
+from camix.data import cifar, fashion_mnist, folders, imagenet, images, limits, npz, tfds, toy
+from camix.data.source import EncodedImages, Source, Split
+from camix.data.splits import carve, carve_at_random
+from camix.errors import InputError, unknown
+
+READERS: dict[str, Callable[[str], Source]] = {
+    "digits": lambda directory: toy.digits(),
+    "five_clusters": lambda directory: toy.five_clusters(),
+    "fashion_mnist": fashion_mnist.read,
+    "cifar10": functools.partial(cifar.read, classes=10),
+    "cifar100": functools.partial(cifar.read, classes=100),
+    "imagenet": imagenet.read,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class DataInfo:
+    """What a trained model must remember of its data. It is saved in `run.json`."""
+
+    class_names: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    fingerprint: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """`held_out` has `validation`, `test` and, if asked for, `holdout`."""
+
+    train: Split
+    held_out: dict[str, Split]
+    info: DataInfo
+
+
+def load_dataset(
+    name: str,
+    dir: str = "",
+    validation: float = 0.05,
+    holdout: float = 0.0,
+    test: float = 0.2,
+    train_limit: int = 0,
+    stratify: bool = True,
+    image_size: int = 0,
+    stream: bool = False,
+    **_: object,
+) -> Dataset:
+    """Reads and splits a data set. The arguments are the config's `data` keys."""
+    source = _checked(_read(name, dir), name)
+    cut = carve if stratify else carve_at_random
+    tested, rest = (source.test, source.train) if source.test else cut(source.train, test)
+    made, held, train = cut(
+        rest, 0 if source.validation else validation, holdout, limit=train_limit
+    )
+    splits = {"train": train, "validation": source.validation or made, "test": tested}
+    splits |= {"holdout": held} if holdout else {}
+    for part, split in splits.items():
+        if not len(split):
+            raise InputError(f"{name} has too few examples to spare any for the {part} split.")
+
+    shape = _input_shape(train, image_size, stream)
+    if not stream:
+        splits = {
+            part: Split(images.to_array(s.inputs, shape), s.labels) for part, s in splits.items()
+        }
+    sample = _sample(splits["train"], shape)
+    mean, std = _statistics(sample)
+    info = DataInfo(
+        class_names=tuple(source.class_names),
+        shape=shape,
+        dtype=sample.dtype.name,
+        mean=tuple(map(float, mean if source.mean is None else source.mean)),
+        std=tuple(map(float, std if source.std is None else source.std)),
+        fingerprint=_fingerprint(splits, sample),
+    )
+    return Dataset(splits.pop("train"), splits, info)
+
+
+def _read(name: str, directory: str) -> Source:
+    if name.startswith("tfds:"):
+        return tfds.read(name.removeprefix("tfds:"), directory)
+    if name in READERS or plugins.is_reference(name):
+        return plugins.find("data.name", name, READERS)(directory)
+    path = Path(name)
+    if path.is_dir():
+        return folders.read(path)
+    if path.is_file():
+        return npz.read(path)
+    hint = unknown("data.name", path.name, [*READERS, "tfds:NAME", "FOLDER", "FILE.npz"])
+    raise InputError(f"{hint} There is no file or folder {path}.")
+
+
+def _checked(source: Source, name: str) -> Source:
+    """The source with its arrays in standard form, whoever wrote its reader."""
+    if not isinstance(source, Source):
+        raise InputError(f"{name} must return a camix.data.Source, not {type(source).__name__}.")
+    classes = len(source.class_names)
+    if not 2 <= classes <= limits.CLASSES:
+        raise InputError(f"{name} must have 2 to {limits.CLASSES:,} classes; it has {classes:,}.")
+    splits, forms = {}, {}
+    for part in ("train", "validation", "test"):
+        if (split := getattr(source, part)) is None:
+            continue
+        where = f"the {part} split of {name}"
+        inputs, labels = split.inputs, npz.as_labels(np.asarray(split.labels), where)
+        if not isinstance(inputs, EncodedImages):
+            inputs = npz.as_inputs(np.asarray(inputs), where)
+            forms[part] = f"{inputs.dtype} {list(inputs.shape[1:])}"
+        if len(inputs) != len(labels):
+            raise InputError(f"There are {len(inputs)} inputs but {len(labels)} labels in {where}.")
+        if labels.dtype.kind != "i" or labels.min() < 0 or labels.max() >= classes:
+            raise InputError(f"The labels in {where} must be numbers from 0 to {classes - 1}.")
+        splits[part] = Split(inputs, labels.astype(np.int32))
+    if len(set(forms.values())) > 1:
+        raise InputError(f"The inputs of {name} must have one type and shape; they are {forms}.")
+    return dataclasses.replace(source, **splits)  # type: ignore[arg-type]
+
+
+def _input_shape(train: Split, image_size: int, stream: bool) -> tuple[int, ...]:
+    inputs = train.inputs
+    if isinstance(inputs, EncodedImages):
+        return (image_size, image_size, 3) if image_size else images.typical_shape(inputs)
+    if stream:
+        raise InputError(
+            "data.stream is for image folders and TFDS. Set it to false for this data."
+        )
+    if not image_size:
+        return inputs.shape[1:]
+    if inputs.dtype != np.uint8 or inputs.shape[-1] not in (1, 3):
+        raise InputError(
+            "data.image_size resizes grey or RGB uint8 images. Set it to 0 for this data."
+        )
+    return image_size, image_size, inputs.shape[-1]
+
+
+def _sample(train: Split, shape: tuple[int, ...]) -> np.ndarray:
+    """Evenly spaced training inputs: enough for a mean and a standard deviation."""
+    wanted = 64 if isinstance(train.inputs, EncodedImages) else max(2**23 // np.prod(shape), 64)
+    indices = np.linspace(0, len(train) - 1, min(wanted, len(train))).astype(int)
+    return images.to_array(train.take(indices).inputs, shape)
+
+
+def _statistics(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    columns = sample.reshape(-1, sample.shape[-1])
+    std = columns.std(0, dtype=np.float64)
+    return columns.mean(0, dtype=np.float64), np.where(std > 0, std, 1)
+
+
+def _fingerprint(splits: dict[str, Split], sample: np.ndarray) -> str:
+    """Covers all labels and all inputs in memory; of streamed images, the sample."""
+    digest = hashlib.sha256(np.ascontiguousarray(sample).data)
+    for split in splits.values():
+        for array in (split.inputs, split.labels):
+            if isinstance(array, np.ndarray):
+                digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]

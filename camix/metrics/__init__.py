@@ -1,0 +1,14 @@
+"""Calibration and proper scores, on arrays. M members, N examples, K classes."""
+
+from camix.metrics.ensemble import disagreement, ensemble_log_probs, pairwise_kl
+from camix.metrics.evaluator import Evaluator, ece
+from camix.metrics.temperature import fit_temperature
+
+__all__ = [
+    "Evaluator",
+    "disagreement",
+    "ece",
+    "ensemble_log_probs",
+    "fit_temperature",
+    "pairwise_kl",
+]

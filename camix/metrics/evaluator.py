@@ -1,0 +1,153 @@
+"""Metrics that stream: a state of constant size, updated a batch at a time."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from camix.errors import InputError
+from camix.metrics.calibration import Tally, confidence_bin, expected_calibration_error, top_label
+from camix.metrics.sums import BLOCK, Sum
+
+PROBABILITY_FLOOR = 1e-12  # Keeps NLL finite where the label's probability is given as 0.
+SUM_TOLERANCE = 0.01  # How far from 1 a row of rounded probabilities may sum.
+_ROWS_PER_CALL = 8 * BLOCK
+
+State = TypeVar("State")
+
+
+class Evaluator(NamedTuple):
+    """Accuracy, NLL, Brier score and calibration of up to 2³¹ predictions.
+
+    A pytree of arrays with pure methods, so it works under `jit`, `vmap` and `pmap`.
+
+    >>> evaluator = Evaluator.empty(num_classes=2)
+    >>> evaluator = evaluator.update(jnp.array([[0.8, 0.2], [0.2, 0.8]]), jnp.array([1, 1]))
+    >>> print(f"{evaluator.compute()['ece']:.2f}")
+    0.30
+    """
+
+    bins: Tally
+    classes: Tally
+    scores: Sum  # NLL and Brier score.
+
+    @classmethod
+    def empty(cls, num_classes: int, num_bins: int = 15) -> "Evaluator":
+        return cls(Tally.empty(num_bins), Tally.empty(num_classes), Sum.zeros(2))
+
+    def update(
+        self, probs: ArrayLike, labels: ArrayLike, mask: ArrayLike | None = None
+    ) -> "Evaluator":
+        """Adds `probs [B, K]` and `labels [B]`, but for the rows where `mask [B]` is false."""
+        probs = jnp.asarray(probs, jnp.float32)
+        return self._add(probs, jnp.log(jnp.maximum(probs, PROBABILITY_FLOOR)), labels, mask)
+
+    def update_from_logits(
+        self, logits: ArrayLike, labels: ArrayLike, mask: ArrayLike | None = None
+    ) -> "Evaluator":
+        """As `update`, from `logits [B, K]`. NLL then needs no floor."""
+        log_probs = jax.nn.log_softmax(jnp.asarray(logits, jnp.float32))
+        return self._add(jnp.exp(log_probs), log_probs, labels, mask)
+
+    def all_reduce(self, axis_name: str) -> "Evaluator":
+        """The evaluator of all devices' examples together, inside `pmap`."""
+        return jax.lax.psum(self, axis_name)
+
+    def compute(self) -> dict[str, jax.Array]:
+        """The metrics so far, as fractions. A gap is confidence minus accuracy."""
+        bins, classes = self.bins, self.classes
+        count = bins.size.sum()
+        nll, brier = self.scores.value / count
+        return {
+            "n": count,
+            "accuracy": bins.right.sum() / count,
+            "nll": nll,
+            "brier": brier,
+            "ece": expected_calibration_error(bins),
+            "confidence_gap": bins.excess.sum() / count,
+            "bin_count": bins.size,
+            "bin_accuracy": bins.mean(bins.right),
+            "bin_confidence": bins.mean(bins.confidence.value),
+            "class_count": classes.size,
+            "class_gap": classes.mean(classes.excess),
+        }
+
+    def _add(
+        self, probs: jax.Array, log_probs: jax.Array, labels: ArrayLike, mask: ArrayLike | None
+    ) -> "Evaluator":
+        labels = jnp.asarray(labels)
+        chex.assert_rank(labels, 1)
+        chex.assert_shape(probs, (len(labels), len(self.classes.size)))
+        confidence, predicted = top_label(probs)
+        nll = -jnp.take_along_axis(log_probs, labels[:, None], axis=-1)[:, 0]
+        brier = jnp.square(probs - jax.nn.one_hot(labels, probs.shape[-1])).sum(-1)
+
+        def add_block(self: Evaluator, mask: jax.Array, *block: jax.Array) -> Evaluator:
+            labels, confidence, right, scores = block
+            bins = confidence_bin(confidence, len(self.bins.size))
+            scores = jnp.where(mask[:, None], scores, 0).sum(0)
+            return Evaluator(
+                self.bins.add(bins, confidence, right, mask),
+                self.classes.add(labels, confidence, right, mask),
+                self.scores.plus(Sum(scores, jnp.zeros(2, jnp.float32))),
+            )
+
+        mask = jnp.ones(len(labels), bool) if mask is None else jnp.asarray(mask, bool)
+        scores = jnp.stack([nll, brier], axis=-1)
+        return _fold_blocks(add_block, self, mask, labels, confidence, predicted == labels, scores)
+
+
+def _fold_blocks(add: Callable[..., State], state: State, *rows: jax.Array) -> State:
+    """Applies `add` to blocks short enough to sum exactly. Padding is zero: a false mask."""
+    if len(rows[0]) <= BLOCK:
+        return add(state, *rows)
+
+    def in_blocks(x: jax.Array) -> jax.Array:
+        padding = [(0, -len(x) % BLOCK)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding).reshape(-1, BLOCK, *x.shape[1:])
+
+    return jax.lax.scan(lambda s, block: (add(s, *block), None), state, [*map(in_blocks, rows)])[0]
+
+
+@jax.jit
+def _add_to_bins(bins: Tally, probs: jax.Array, labels: jax.Array) -> tuple[Tally, jax.Array]:
+    """The new bins, and which rows are sound."""
+    probs = probs.astype(jnp.float32)
+    confidence, predicted = top_label(probs)
+    sound = (jnp.abs(probs.sum(-1) - 1) <= SUM_TOLERANCE) & (probs.min(-1) >= 0)
+    sound &= (labels >= 0) & (labels < probs.shape[-1]) & (labels % 1 == 0)
+    rows = confidence_bin(confidence, len(bins.size)), confidence, predicted == labels
+    return _fold_blocks(Tally.add, bins, *rows, jnp.ones(len(labels), bool)), sound
+
+
+def ece(probs: ArrayLike, labels: ArrayLike, num_bins: int = 15) -> jax.Array:
+    """Expected calibration error of `probs [N, K]` against `labels [N]`, in constant memory.
+
+    Rows that are not probabilities are refused; under `jit` they make the result NaN.
+
+    >>> print(f"{ece(np.array([[0.95, 0.05], [1.0, 0.0]]), np.array([0, 1])):.3f}")
+    0.475
+    """
+    rows, targets = (x if isinstance(x, jax.Array) else np.asarray(x) for x in (probs, labels))
+    if rows.ndim != 2 or targets.shape != rows.shape[:1] or not rows.size or num_bins < 1:
+        raise InputError(
+            "ece needs probs [N, K], labels [N] and at least one bin; "
+            f"it got {rows.shape}, {targets.shape} and {num_bins}."
+        )
+    bins = Tally.empty(num_bins)
+    if any(isinstance(x, jax.core.Tracer) for x in (rows, targets, bins.size)):
+        bins, sound = _add_to_bins(bins, rows, targets)
+        return jnp.where(sound.all(), expected_calibration_error(bins), jnp.nan)
+    for start in range(0, len(rows), _ROWS_PER_CALL):
+        chunk = slice(start, start + _ROWS_PER_CALL)
+        bins, sound = _add_to_bins(bins, rows[chunk], targets[chunk])
+        if len(unsound := np.flatnonzero(~np.asarray(sound))):
+            raise InputError(
+                f"Row {start + unsound[0]} must hold probabilities that sum to 1 (apply softmax "
+                f"to logits) and have a label from 0 to {rows.shape[1] - 1}."
+            )
+    return expected_calibration_error(bins)

@@ -1,0 +1,95 @@
+"""The layers that backbones are written with, plain or rank-1."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+Convolve = Callable[[jax.Array, jax.Array, int], jax.Array]
+
+
+def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Convolves `x [B, H, W, C]` with `kernel [k, k, C, F]`, padded by k // 2 on every side."""
+    padding = [(size // 2, size // 2) for size in kernel.shape[:2]]
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=layout)
+
+
+def _normal_around_one(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return 1 + 0.5 * jax.random.normal(key, shape)
+
+
+def _per_row(vectors: jax.Array, x: jax.Array) -> jax.Array:
+    """Repeats each member's vector `[M, C]` for its rows of `x [M·B, ..., C]`."""
+    rows = jnp.repeat(vectors.astype(x.dtype), len(x) // len(vectors), axis=0)
+    return jnp.expand_dims(rows, range(1, x.ndim - 1))
+
+
+class Linear(nn.Module):
+    """A dense layer or, given a `window`, a convolution, over rows `[M·B, ...]`.
+
+    With `members`, it is a BatchEnsemble layer (Wen et al., 2020). Member i's weight is
+    W ∘ (rᵢ sᵢᵀ), computed for all members in one product as ((x ∘ rᵢ) W) ∘ sᵢ.
+    """
+
+    features: int
+    members: int | None = None
+    window: int | None = None
+    stride: int = 1
+    use_bias: bool = True
+    convolve: Convolve = convolve
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        window = (self.window,) * 2 if self.window else ()
+        shape = (*window, x.shape[-1], self.features)
+        kernel = self.param("kernel", nn.initializers.he_normal(), shape).astype(x.dtype)
+        if self.members:
+            x *= _per_row(self.param("r", _normal_around_one, (self.members, x.shape[-1])), x)
+        y = self.convolve(x, kernel, self.stride) if window else x @ kernel
+        if self.members:
+            y *= _per_row(self.param("s", _normal_around_one, (self.members, self.features)), y)
+        if self.use_bias:
+            shape = (self.members or 1, self.features)
+            y += _per_row(self.param("bias", nn.initializers.zeros, shape), y)
+        return y
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """What a backbone builds with, so that it is written once for every kind of ensemble.
+
+    Each call makes a new layer and applies it. `Ensemble` supplies this object.
+    """
+
+    train: bool
+    members: int | None
+    dropout_rate: float
+    axis_name: str | None
+    convolve: Convolve
+
+    def dense(self, x: jax.Array, features: int) -> jax.Array:
+        """A dense layer with a bias."""
+        return Linear(features, self.members)(x)
+
+    def conv(self, x: jax.Array, features: int, window: int = 3, stride: int = 1) -> jax.Array:
+        """A square convolution without a bias, padded by `window // 2`."""
+        return Linear(features, self.members, window, stride, False, self.convolve)(x)
+
+    def norm(self, x: jax.Array, **options: Any) -> jax.Array:
+        """BatchNorm, shared by the members, with float32 statistics over all devices."""
+        return nn.BatchNorm(
+            use_running_average=not self.train,
+            momentum=0.9,
+            epsilon=1e-5,
+            dtype=x.dtype,
+            axis_name=self.axis_name,
+            **options,
+        )(x)
+
+    def dropout(self, x: jax.Array) -> jax.Array:
+        """Dropout in an MC-Dropout model, at test time too; nothing in the other kinds."""
+        return nn.Dropout(self.dropout_rate, deterministic=False)(x)

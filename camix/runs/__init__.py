@@ -1,0 +1,1 @@
+"""What a run is: its config, its identity and its folder."""

@@ -1,0 +1,1 @@
+"""Everything that needs a device: the step, the loop, checkpoints and prediction."""

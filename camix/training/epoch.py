@@ -1,0 +1,106 @@
+"""Runs the steps of one epoch, on data that stays on the devices or streams to them."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from camix.data import batches
+from camix.data.source import EncodedImages
+from camix.training.build import Plan
+from camix.training.devices import Devices, own_share
+from camix.training.step import Batch, Recipe, TrainState, train_step
+
+_IN_FLIGHT = 2  # Dispatches ahead of the devices: enough to hide the host's work.
+
+
+class EpochRunner:
+    """Holds a run's compiled step and its training data."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        train = plan.dataset.train
+        self.streams = plan.recipe.views.members if plan.recipe.model.method == "deep" else 1
+        if isinstance(train.inputs, EncodedImages):
+            self.dispatch = _streamed_step(plan.recipe, plan.devices)
+        else:
+            self.dispatch = _resident_steps(
+                plan.recipe, plan.devices, plan.tuning.steps_per_dispatch
+            )
+            self.resident = plan.devices.replicate((train.inputs, train.labels))
+
+    def feed(self, epoch: int) -> Iterator[tuple[int, Any]]:
+        """For each dispatch of an epoch: how many steps it takes, and its data.
+
+        Resident data needs one transfer, of the epoch's order, and it is made by this call.
+        """
+        plan, train = self.plan, self.plan.dataset.train
+        seed, batch_size = plan.config.seed, plan.config.train.batch_size
+        order = batches.epoch_order(seed, epoch, len(train), self.streams, batch_size)
+        if isinstance(train.inputs, EncodedImages):
+            return self._stream(train.inputs, order, epoch)
+        data, most = (*self.resident, plan.devices.replicate(order)), plan.tuning.steps_per_dispatch
+        return ((min(most, len(order) - done), data) for done in range(0, len(order), most))
+
+    def run(
+        self, state: TrainState, feed: Iterator[tuple[int, Any]], advance: Callable[[int], object]
+    ) -> TrainState:
+        """Trains through `feed`, calling `advance(steps)` as they finish. Fetches nothing."""
+        pending: collections.deque[tuple[int, jax.Array]] = collections.deque()
+
+        def wait_until(remaining: int) -> None:
+            while len(pending) > remaining:
+                steps, receipt = pending.popleft()
+                receipt.block_until_ready()
+                advance(steps)
+
+        for steps, data in feed:
+            state, receipt = self.dispatch(state, data)
+            pending.append((steps, receipt))
+            wait_until(_IN_FLIGHT)
+        wait_until(0)
+        return state
+
+    def _stream(
+        self, encoded: EncodedImages, order: np.ndarray, epoch: int
+    ) -> Iterator[tuple[int, Batch]]:
+        devices, dataset, seed = self.plan.devices, self.plan.dataset, self.plan.config.seed
+        own = devices.host_share(order, axis=2)
+        decoded = batches.training_batches(encoded, own, dataset.info.shape, seed, epoch)
+        for ids, inputs in zip(order, decoded, strict=True):
+            labels_and_ids = devices.replicate((dataset.train.labels[ids], ids))
+            yield 1, Batch(devices.shard(inputs, axis=1), *labels_and_ids)
+
+
+# Each dispatch returns a scalar beside the state, to wait on after the state has been donated.
+
+
+@functools.lru_cache(maxsize=32)
+def _streamed_step(recipe: Recipe, devices: Devices) -> Callable[..., Any]:
+    def streamed_step(state: TrainState, batch: Batch) -> tuple[TrainState, jax.Array]:
+        state = train_step(recipe, state, batch)
+        return state, state.loss_sum + 1
+
+    return devices.map(streamed_step, donate_first=True)
+
+
+@functools.lru_cache(maxsize=32)
+def _resident_steps(recipe: Recipe, devices: Devices, most: int) -> Callable[..., Any]:
+    def resident_steps(state: TrainState, data: Any) -> tuple[TrainState, jax.Array]:
+        inputs, labels, order = data
+
+        def step(_: Any, state: TrainState) -> TrainState:
+            ids = order[state.step % len(order)]
+            return train_step(recipe, state, Batch(inputs[own_share(ids)], labels[ids], ids))
+
+        if most == 1:
+            state = step(0, state)
+        else:
+            left = len(order) - state.step % len(order)
+            state = jax.lax.fori_loop(0, jax.numpy.minimum(most, left), step, state)
+        return state, state.loss_sum + 1
+
+    return devices.map(resident_steps, donate_first=True)

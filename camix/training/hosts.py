@@ -1,0 +1,76 @@
+"""Several processes as one run, through `jax.distributed`."""
+
+import os
+import threading
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from camix.errors import InputError, TrainingError
+
+
+def is_writer() -> bool:
+    """Whether this is the one process that writes files and prints."""
+    return jax.process_index() == 0
+
+
+def join(coordinator: str | None, count: int | None, index: int | None, wait: int) -> None:
+    """Connects to the other processes. On a TPU pod or under SLURM, JAX finds the arguments."""
+
+    def give_up() -> None:
+        message = (
+            f"camix: error: not every process joined {coordinator or 'the coordinator'} within "
+            f"{wait} s. Start the same command on each host, or raise --peer-wait.\n"
+        )
+        os.write(2, message.encode())
+        os._exit(2)
+
+    # JAX's own time-out aborts the process with a native stack trace, so this one comes first.
+    watchdog = threading.Timer(wait, give_up)
+    watchdog.daemon = True
+    watchdog.start()
+    on_loopback = coordinator and coordinator.startswith(("127.", "localhost:", "[::1]:"))
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            index,
+            cluster_detection_method="deactivate"
+            if None not in (coordinator, count, index)
+            else None,
+            initialization_timeout=wait + 60,
+            heartbeat_timeout_seconds=max(wait, 10),
+            coordinator_bind_address=coordinator if on_loopback else None,
+        )
+    except ValueError as error:
+        raise InputError(
+            f"Cannot tell which processes belong to this run ({error}). "
+            "Give --coordinator=HOST:PORT, --num-processes and --process-id."
+        ) from error
+    finally:
+        watchdog.cancel()
+
+
+def on_writer(action: Callable[[], int]) -> int:
+    """Runs `action` on the writer. The others wait for it, and share its number or its failure."""
+    if jax.process_count() == 1:
+        return action()
+    outcome = -1
+    try:
+        if is_writer():
+            outcome = action()
+    finally:
+        outcome = int(multihost_utils.broadcast_one_to_all(np.int32(outcome)))
+    if outcome < 0:
+        raise TrainingError("The first process stopped with an error; see its output.")
+    return outcome
+
+
+def check_agreement(digest: str) -> None:
+    """Refuses processes whose hexadecimal digests of config and data differ."""
+    if jax.process_count() > 1:
+        digests = multihost_utils.process_allgather(np.frombuffer(bytes.fromhex(digest), np.uint8))
+        if (digests != digests[0]).any():
+            raise InputError("The processes differ in config or data. Give each the same command.")

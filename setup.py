@@ -1,0 +1,54 @@
+"""Packaging. `configs/` and `experiments/` install as subpackages of `camix`."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+TFDS = ["tensorflow-datasets>=4.9.10", "importlib_resources"]
+RAY = ["ray[tune]>=2.50"]
+
+setup(
+    name="camix",
+    version="0.1.0",
+    description="Calibrated ensembles in JAX: BatchEnsemble, Mixup and CAMixup.",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["camix*"]), "camix.configs", "camix.experiments"],
+    package_dir={"camix.configs": "configs", "camix.experiments": "experiments"},
+    package_data={"camix": ["py.typed"], "camix.report": ["*.html"]},
+    entry_points={"console_scripts": ["camix = camix.cli:main"]},
+    install_requires=[
+        "chex>=0.1.90",
+        "etils[epath]>=1.13",
+        "filelock>=3.16",
+        "flax>=0.12",
+        "grain>=0.2.16",
+        "jax>=0.10.2",
+        "jinja2>=3.1",
+        "matplotlib>=3.9",
+        "ml-collections>=1.1",
+        "numpy>=2",
+        "optax>=0.2.6",
+        "orbax-checkpoint>=0.12",
+        "pandas>=2.2",
+        "pillow>=11",
+        "pooch>=1.8",
+        "scikit-learn>=1.6",
+        "scipy>=1.14",
+        "tensorboardX>=2.6",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "cuda": ["jax[cuda13]"],
+        "tpu": ["jax[tpu]", "gcsfs"],
+        "gcs": ["gcsfs"],
+        "tfds": TFDS,
+        "tf": [*TFDS, "tensorflow"],
+        "ray": RAY,
+        "benchmark": ["torch", "torchmetrics"],
+        "test": ["pytest", "pytest-xdist", *TFDS, *RAY],
+        "lint": ["mypy", "ruff"],
+    },
+)
