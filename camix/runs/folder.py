@@ -135,24 +135,28 @@ class RunFolder:
                     "Choose another --workdir."
                 )
 
-    def start(self, config: ConfigDict, record: dict[str, Any]) -> None:
-        """Removes any earlier run's files, and no others, and begins a run of `config`."""
+    def discard(self) -> None:
+        """Removes a run's results and checkpoints, and no other files."""
         for path in (self.path / name for name in _CONTENTS[:-2]):
             if path.is_dir():
                 path.rmtree()
             elif path.exists():
                 path.unlink()
+
+    def start(self, config: ConfigDict, record: dict[str, Any]) -> None:
+        """Begins a run of `config`, in place of any earlier one."""
+        self.discard()
         self.write("run.json", {"format": FORMAT, **record})
         self.write("config.json", config.to_dict())
 
     @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self, wait: float = 0) -> Iterator[None]:
         """Keeps other processes out, until this one ends in any way. Buckets have no locks."""
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 if not is_remote(self.path):
-                    stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+                    stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=wait))
             except filelock.Timeout:
                 raise InputError(
                     f"Another process is using {self.path}. Wait for it, or choose another --workdir."

@@ -77,11 +77,10 @@ def _initialize(
 
 
 def plan_run(config: ConfigDict, dataset: Dataset, tuning: Tuning | None = None) -> Plan:
-    """Checks `config` against the data and the devices. Compiles nothing."""
+    """Chooses the devices and assembles the recipe. Compiles nothing."""
     info, train = dataset.info, config.train
     tuning = tuning or tuning_for(config.model.name)
     model, policy = build_model(config, info, tuning), build_policy(config)
-    _check_fits_data(config, dataset)
     views = Views(
         **config.augment,
         blend=config.mixing.blend,
@@ -144,7 +143,10 @@ def _accepted_by(function: Callable[..., Any], settings: dict[str, Any]) -> dict
     return {key: settings[key] for key in inspect.signature(function).parameters if key in settings}
 
 
-def _check_fits_data(config: ConfigDict, dataset: Dataset) -> None:
+def check_network(config: ConfigDict, dataset: Dataset) -> None:
+    """Refuses unknown names, and settings that this data rules out."""
+    plugins.find("model.name", config.model.name, BACKBONES)
+    build_policy(config)
     info, examples = dataset.info, len(dataset.train)
     if config.train.batch_size > examples:
         raise InputError(

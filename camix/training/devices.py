@@ -4,6 +4,7 @@ Outside a mapped function, arrays have a leading axis over this host's devices.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,13 @@ class Devices:
                 f"Use a multiple of {len(devices)}, such as {nearest}."
             )
         return devices
+
+    @classmethod
+    def for_prediction(cls, batch_size: int, most_cpus: int | None = None) -> "Devices":
+        """The devices that training would choose; but any number of accelerators will do."""
+        is_cpu = jax.default_backend() == "cpu"
+        multiple = jax.process_count() if is_cpu else jax.device_count()
+        return cls.for_batch(math.lcm(batch_size, multiple), most_cpus)
 
     def __len__(self) -> int:
         return len(self.all)

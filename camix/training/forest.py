@@ -20,7 +20,7 @@ METHODS = ("none", "mixup", "camixup")
 def check(config: ConfigDict, dataset: Dataset) -> None:
     if config.mixing.method not in METHODS:
         raise unknown("mixing.method for a forest:", config.mixing.method, METHODS)
-    if config.data.stream or jax.process_count() > 1:
+    if config.data.stream or jax.distributed.is_initialized():
         raise InputError("A forest trains in one process, on data in memory (data.stream=false).")
 
 

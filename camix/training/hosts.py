@@ -13,7 +13,7 @@ from camix.errors import InputError, TrainingError
 
 def is_writer() -> bool:
     """Whether this is the one process that writes files and prints."""
-    return jax.process_index() == 0
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
 
 
 def join(coordinator: str | None, count: int | None, index: int | None, wait: int) -> None:
@@ -53,14 +53,14 @@ def join(coordinator: str | None, count: int | None, index: int | None, wait: in
         watchdog.cancel()
 
 
-def on_writer(action: Callable[[], int]) -> int:
+def on_writer(action: Callable[[], int | None]) -> int:
     """Runs `action` on the writer. The others wait for it, and share its number or its failure."""
-    if jax.process_count() == 1:
-        return action()
+    if not jax.distributed.is_initialized():
+        return action() or 0
     outcome = -1
     try:
         if is_writer():
-            outcome = action()
+            outcome = action() or 0
     finally:
         outcome = int(multihost_utils.broadcast_one_to_all(np.int32(outcome)))
     if outcome < 0:

@@ -59,13 +59,12 @@ def _run_epochs(plan: Plan, folder: RunFolder, predictor: Predictor) -> TrainSta
         if hosts.is_writer():
             log = stack.enter_context(tensorboard(folder.path / "tensorboard", done + 1))
 
-        def record(line: dict[str, Any], state: TrainState) -> int:
+        def record(line: dict[str, Any], state: TrainState) -> None:
             history.append(line)
             folder.write_history(history)
             log(line)
             if line["epoch"] == epochs or checkpoints.is_due():
                 checkpoints.save(line["epoch"], unreplicate(state))
-            return 0
 
         for epoch in range(done + 1, epochs + 1):
             started = time.monotonic()

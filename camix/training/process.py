@@ -30,7 +30,7 @@ def configure() -> None:
         # kernel, and the next step pays a page fault for every 4 KiB of it.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_TRIM_THRESHOLD, -1)
         mallopt(_M_ARENA_MAX, 1)
 
 

@@ -18,10 +18,10 @@ from camix.training import hosts
 SECONDS_BETWEEN_LINES = 10
 
 
-def say(message: str) -> None:
+def say(message: str, end: str = "\n") -> None:
     """A line on stderr, from the first host only."""
     if hosts.is_writer():
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(message, file=sys.stderr, end=end)
 
 
 class Progress:

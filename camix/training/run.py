@@ -22,7 +22,7 @@ from camix.runs import identity
 from camix.runs.config import ConfigSource, load_config
 from camix.runs.folder import FORMAT, RunFolder
 from camix.training import forest, hosts
-from camix.training.build import plan_run
+from camix.training.build import check_network, plan_run
 from camix.training.loop import fit_network
 from camix.training.progress import say
 
@@ -41,10 +41,15 @@ def train(
     return run(resolved, load_dataset(**resolved.data), folder, rerun)
 
 
+def check(config: ConfigDict, dataset: Dataset) -> None:
+    """Refuses a config that cannot train on this data. Touches no device."""
+    (forest.check if config.model.name == "forest" else check_network)(config, dataset)
+
+
 def prepare(config: ConfigDict, dataset: Dataset) -> tuple[Callable[[RunFolder], Any], int]:
     """Checks the run. Returns the function that trains it, and the number of its devices."""
+    check(config, dataset)
     if config.model.name == "forest":
-        forest.check(config, dataset)
         return lambda folder: forest.fit_forest(config, dataset), 1
     plan = plan_run(config, dataset)
     return functools.partial(fit_network, plan), len(plan.devices)
@@ -61,13 +66,12 @@ def run(config: ConfigDict, dataset: Dataset, folder: RunFolder, rerun: bool) ->
             _open(folder, config, dataset, rerun)
             return folder.finished
 
-        def finish() -> int:
+        def finish() -> None:
             for name, arrays in predictions.items():
                 folder.write_predictions(name, **arrays)
             labelled = {name: split for name, split in predictions.items() if name != "map"}
             seconds = time.monotonic() - started
             folder.write("result.json", _provenance(device_count, seconds) | summarize(labelled))
-            return 0
 
         if hosts.on_writer(claim):
             say(f"Already finished: {folder.path}")

@@ -1,0 +1,14 @@
+"""`camix list`."""
+
+import argparse
+import ast
+
+from camix.runs.config import shipped
+
+
+def list_command(args: argparse.Namespace) -> None:
+    for title, package in [("Configs", "camix.configs"), ("Experiments", "camix.experiments")]:
+        print(title)
+        for name, file in shipped(package).items():
+            summary = str(ast.get_docstring(ast.parse(file.read_bytes()))).partition("\n")[0]
+            print(f"  {name:<20}{summary}")

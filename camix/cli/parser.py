@@ -1,0 +1,196 @@
+"""The commands and their flags."""
+
+import argparse
+import math
+import shlex
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import camix
+from camix.errors import InputError, unknown
+
+_OVERRIDE = "--config."
+_OVERRIDES_HELP = "Set any config key with --config.KEY=VALUE, as in --config.train.epochs=5."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The flags, with each `--config.KEY=VALUE` in the dictionary `overrides`."""
+    overrides, rest, words = {}, [], iter(argv)
+    for word in words:
+        if word.startswith(_OVERRIDE):
+            key, has_value, value = word.removeprefix(_OVERRIDE).partition("=")
+            overrides[key] = value if has_value else next(words, "--")
+            if not has_value and overrides[key].startswith("--"):
+                raise InputError(f"{word} needs a value, as in {word}=VALUE.")
+        else:
+            rest.append(word)
+    parser, commands = _build()
+    if rest and not rest[0].startswith("-") and rest[0] not in commands:
+        raise unknown("command", rest[0], commands)
+    args, strays = parser.parse_known_args(rest or ["--help"])
+    command = commands[args.command]
+    if strays:
+        flags = [word.strip("[]") for word in command.format_usage().split() if "--" in word]
+        raise unknown(f"argument of camix {args.command}:", strays[0].partition("=")[0], flags)
+    if overrides and not command.epilog:
+        raise InputError(f"camix {args.command} takes no --config.KEY flags.")
+    args.overrides, args.command_line = overrides, shlex.join(["camix", *argv])
+    return args
+
+
+def _number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not lowest <= kind(text) <= highest:
+            limit = f"from {lowest} to {highest}" if highest < math.inf else f"at least {lowest}"
+            raise argparse.ArgumentTypeError(f"must be {limit}")
+        return kind(text)
+
+    return number
+
+
+def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = _Parser(prog="camix", description="Calibrated ensembles in JAX.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"camix {camix.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, summary: str, epilog: str | None = None) -> Any:
+        sub = commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
+        sub.set_defaults(handler=(module, f"{name}_command"))
+        return sub
+
+    train = command(
+        "train", "runs", "Train one model. Repeat the command to resume.", _OVERRIDES_HELP
+    )
+    _add_training_flags(train, default_config="digits")
+
+    evaluate = command(
+        "evaluate",
+        "runs",
+        "Show a finished run's metrics.",
+        "For --shift, you may set --config.data.dir=DIR and --config.data.corruptions=generated.",
+    )
+    evaluate.add_argument("workdir", metavar="DIR")
+    evaluate.add_argument(
+        "--shift", action="store_true", help="on 15 corruptions at five severities"
+    )
+
+    predict = command("predict", "runs", "Classify new inputs with a finished run.")
+    predict.add_argument("workdir", metavar="DIR")
+    predict.add_argument(
+        "input", metavar="INPUT", help="an image, a folder of images, an .npy or an .npz"
+    )
+    predict.add_argument("--out", metavar="FILE", help="the CSV file to write (default: stdout)")
+    predict.add_argument("--scaled", action="store_true", help="apply the run's fitted temperature")
+
+    reproduce = command(
+        "reproduce", "experiments", "Run an experiment and write its report.", _OVERRIDES_HELP
+    )
+    reproduce.add_argument(
+        "experiment", metavar="EXPERIMENT", help="a name from `camix list`, or a .py file"
+    )
+    _add_grid_flags(reproduce)
+
+    sweep = command(
+        "sweep",
+        "experiments",
+        "Search a grid of settings, ranked on data.holdout.",
+        _OVERRIDES_HELP,
+    )
+    sweep.add_argument(
+        "--grid",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="KEY=A,B",
+        help="the values to try",
+    )
+    sweep.add_argument(
+        "--metric",
+        default="nll",
+        choices=["nll", "ece", "brier", "accuracy"],
+        help="to rank by (default: nll)",
+    )
+    _add_grid_flags(sweep)
+
+    report = command(
+        "report", "experiments", "Rebuild tables, figures and report.html from run folders."
+    )
+    report.add_argument("workdir", metavar="DIR")
+
+    score = command("score", "score", "Judge the calibration of any model's predictions.")
+    score.add_argument("file", metavar="FILE", help="an .npz, CSV or TSV file, or a run folder")
+    score.add_argument(
+        "other", metavar="OTHER", nargs="?", help="a second model, on the same examples"
+    )
+    score.add_argument("--bins", type=_number(int, 1, 1000), default=15, help="(default: 15)")
+    score.add_argument("--logits", action="store_true", help="a table's class columns hold logits")
+    score.add_argument("--json", action="store_true", help="print one JSON object")
+    score.add_argument(
+        "--plot", metavar="PNG", help="draw the reliability diagram (.png, .pdf, .svg)"
+    )
+
+    command("list", "listing", "List the configs and experiments.")
+    return parser, commands.choices
+
+
+def _add_training_flags(parser: argparse.ArgumentParser, default_config: str | None) -> None:
+    add = parser.add_argument
+    add(
+        "--config",
+        default=default_config,
+        metavar="NAME_OR_FILE",
+        help="from `camix list`, or a .py or .json file",
+    )
+    add(
+        "--workdir",
+        required=bool(default_config),
+        metavar="DIR",
+        help="where results go" + " (default: results)" * (not default_config),
+    )
+    add("--rerun", action="store_true", help="train again, even if finished")
+    add = parser.add_argument_group("several hosts").add_argument
+    add(
+        "--distributed",
+        action="store_true",
+        help="join the other processes of a TPU pod or SLURM job",
+    )
+    add("--coordinator", metavar="HOST:PORT", help="elsewhere: the address of process 0")
+    add("--num-processes", type=_number(int, 1), metavar="N")
+    add("--process-id", type=_number(int, 0), metavar="I")
+    add(
+        "--peer-wait",
+        type=_number(int, 1),
+        default=120,
+        metavar="SECONDS",
+        help="for a missing process (default: 120)",
+    )
+
+
+def _add_grid_flags(parser: argparse.ArgumentParser) -> None:
+    _add_training_flags(parser, default_config=None)
+    parser.set_defaults(workdir="results")
+    parser.add_argument("--seeds", type=_number(int, 1), metavar="N", help="runs for each row")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs and stop")
+    add = parser.add_argument_group("Ray Tune").add_argument
+    add("--ray", metavar="local|ADDRESS", help="run the grid as trials on Ray")
+    add("--cpus-per-trial", type=_number(float, 0.01), default=1, metavar="N", help="(default: 1)")
+    add(
+        "--gpus-per-trial",
+        type=_number(float, 0),
+        metavar="N",
+        help="(default: 1 if there are any)",
+    )
+    add(
+        "--retries",
+        type=_number(int, 0),
+        default=2,
+        metavar="N",
+        help="after a worker dies (default: 2)",
+    )

@@ -1,0 +1,86 @@
+"""Figures that show each row of a study as an image. Each docstring is its figure's caption."""
+
+import math
+
+import numpy as np
+import scipy.special
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from camix.report.study import Run, Study
+from camix.report.style import line_styles, shared_legend
+
+MOST_CLASSES_SHOWN = 30
+
+
+def confidence_maps(study: Study) -> Figure | None:
+    """The model's confidence at each point of the plane, over its training points (first seed)."""
+    rows = [
+        row
+        for row in study.rows
+        if row.finished and row.finished[0].folder.has("predictions/map.npz")
+    ]
+    if not rows:
+        return None
+    names = rows[0].finished[0].data["class_names"]
+    styles = line_styles(names)
+    height = math.ceil(len(rows) / 2)
+    figure = Figure(figsize=(6.6, 2.9 * height + 0.4))
+    for place, row in enumerate(rows):
+        saved = row.finished[0].folder.predictions("map")
+        confidence = scipy.special.softmax(saved["logits"], axis=-1).mean(0).max(-1)
+        axes = figure.add_subplot(
+            height, 2, place + 1, title=row.label(), xticks=[], yticks=[], aspect="equal"
+        )
+        surface = confidence.reshape(len(saved["y"]), -1)
+        levels = np.linspace(1 / len(names), 1 + 1e-6, 17)
+        image = axes.contourf(saved["x"], saved["y"], surface, levels, cmap="Greys_r")
+        for label, name in enumerate(names):
+            points = saved["points"][saved["labels"] == label]
+            axes.scatter(*points.T, s=7, edgecolors="white", linewidths=0.2, **styles[name])
+    figure.colorbar(image, ax=figure.axes, label="Confidence", shrink=0.6, format="%.1f")
+    shared_legend(figure, {name: style | {"linestyle": ""} for name, style in styles.items()})
+    return figure
+
+
+def mixed_classes(study: Study) -> Figure | None:
+    """Which classes were mixed in which epochs, as the share of members and seeds.
+
+    Of more than 30 classes, the 15 most and the 15 least mixed are shown.
+    """
+    schedules = {}
+    for row in study.rows:
+        of_seeds = [schedule for run in row.finished if (schedule := _schedule(run)) is not None]
+        if of_seeds and row.settings.get("mixing.method") not in ("none", "mixup"):
+            schedules[row.label()] = np.mean(of_seeds, axis=0), row.finished[0].data["class_names"]
+    if not schedules:
+        return None
+    tallest = min(max(len(names) for _, names in schedules.values()), MOST_CLASSES_SHOWN)
+    figure = Figure(figsize=(1.2 + 3 * len(schedules), 1.1 + 0.18 * tallest))
+    panels = figure.subplots(1, len(schedules), squeeze=False)[0]
+    for axes, (title, (schedule, names)) in zip(panels, schedules.items(), strict=True):
+        shown = np.arange(len(names))
+        if len(names) > MOST_CLASSES_SHOWN:
+            ranked, half = np.argsort(-schedule.mean(0)), MOST_CLASSES_SHOWN // 2
+            shown = np.concatenate([ranked[:half], ranked[-half:]])
+        extent = (0.5, len(schedule) + 0.5, len(shown) - 0.5, -0.5)
+        image = axes.imshow(
+            schedule.T[shown],
+            "cividis",
+            vmin=0,
+            vmax=1,
+            aspect="auto",
+            extent=extent,
+            interpolation="none",
+        )
+        axes.set_yticks(range(len(shown)), [names[index] for index in shown])
+        axes.set(title=title, xlabel="Epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    figure.colorbar(image, ax=panels, label="Share mixed")
+    return figure
+
+
+def _schedule(run: Run) -> np.ndarray | None:
+    """`[epochs, K]`, if the run's policy logged a table."""
+    tables = [line["policy"].get("probability") for line in run.folder.history()]
+    return np.mean(tables, axis=1) if np.ndim(tables) == 3 else None

@@ -1,0 +1,84 @@
+"""What `camix score` says of a model's predictions, in words and as a diagram."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from camix.report import style
+from camix.report.formats import Table
+
+Card = dict[str, Any]
+
+_LINES = {
+    "n": ("Examples", "{:,}"),
+    "accuracy": ("Accuracy", "{:.2%}"),
+    "nll": ("NLL", "{:.4f}"),
+    "brier": ("Brier", "{:.4f}"),
+    "ece": ("ECE, equal-width bins", "{:.2%}"),
+    "ece_interval": ("  95% interval", "{0[0]:.2%} to {0[1]:.2%}"),
+    "ece_noise_floor": ("  if perfectly calibrated", "{:.2%}"),
+    "ece_equal_mass": ("ECE, equal-mass bins", "{:.2%}"),
+    "ece_classwise": ("ECE, class-wise", "{:.2%}"),
+    "mce": ("Maximum calibration error", "{:.2%}"),
+    "confidence_gap": ("Confidence minus accuracy", "{:+.2%}"),
+    "confidence_gap_interval": ("  95% interval", "{0[0]:+.2%} to {0[1]:+.2%}"),
+}
+
+
+def describe(names: list[str], cards: list[Card], difference: Card | None) -> str:
+    rows = [
+        [title, *(form.format(card[key]) if key in card else "n/a" for card in cards)]
+        for key, (title, form) in _LINES.items()
+    ]
+    title = f"Calibration, in {len(cards[0]['bin_count'])} bins"
+    parts = [Table("score", title, ["", *names], rows).text(), ""]
+    parts += [f"{name} {verdict(card)}" for name, card in zip(names, cards, strict=True)]
+    if difference:
+        low, high = difference["ece_interval"]
+        lower = names[0] if high < 0 else names[1]
+        conclusion = "within noise" if low <= 0 <= high else f"{lower} has the lower ECE"
+        parts.append(
+            f"ECE of the first minus the second: {difference['ece']:+.2%} "
+            f"(paired 95% interval {low:+.2%} to {high:+.2%}): {conclusion}."
+        )
+    if any("nll" not in card for card in cards):
+        parts.append("NLL, Brier and class-wise ECE need every class's probability.")
+    parts.append("Intervals cover what the same model would show on unlimited data of this kind.")
+    return "\n".join(parts)
+
+
+def verdict(card: Card) -> str:
+    """Completes the sentence "The model ..."."""
+    (low, high), gap = card["confidence_gap_interval"], card["confidence_gap"]
+    if low > 0 or high < 0:
+        side, direction = ("over", "above") if gap > 0 else ("under", "below")
+        return f"is {side}-confident: its confidence is {100 * abs(gap):.2f} points {direction} its accuracy."
+    if card["ece"] > card["ece_noise_floor_range"][1]:
+        return "is miscalibrated in some bins, though its mean confidence matches its accuracy."
+    return "cannot be told from a calibrated model on this many examples."
+
+
+def reliability_diagram(names: list[str], cards: list[Card], file_format: str) -> bytes:
+    with style.styled():
+        figure = Figure(figsize=(4.6, 5.6))
+        top, bottom = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+        labels = [
+            f"{name} (ECE {card['ece']:.2%})" for name, card in zip(names, cards, strict=True)
+        ]
+        styles = style.line_styles(labels)
+        for label, card in zip(labels, cards, strict=True):
+            counts, accuracy, confidence = (
+                np.array(card[f"bin_{x}"]) for x in ("count", "accuracy", "confidence")
+            )
+            top.plot(confidence[counts > 0], accuracy[counts > 0], **styles[label])
+            edges = np.linspace(0, 1, len(counts) + 1)
+            bottom.stairs(counts, edges, fill=True, alpha=0.5, color=styles[label]["color"])
+        top.plot([0, 1], [0, 1], **style.GUIDE)
+        top.text(0.03, 0.95, "under-confident", color="0.4")
+        top.text(0.97, 0.03, "over-confident", color="0.4", ha="right")
+        top.set(ylabel="Accuracy", xlim=(0, 1.01), ylim=(-0.01, 1.01))
+        bottom.set(xlabel="Confidence", ylabel="Examples", yscale="symlog")
+        bottom.yaxis.set_major_formatter("{x:,.0f}")
+        style.shared_legend(figure, styles)
+        return style.render(figure, file_format)

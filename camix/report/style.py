@@ -1,0 +1,54 @@
+"""The look that all figures share."""
+
+import contextlib
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+# Okabe and Ito's colours, which stay apart under colour blindness. Markers differ as well.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+MARKERS = "os^DvPX*"
+GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.8, "linestyle": "--", "zorder": 0}
+_SETTINGS: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "lines.markersize": 4,
+    "lines.linewidth": 1.3,
+    "figure.constrained_layout.use": True,
+    "pdf.fonttype": 42,  # Embedded TrueType, as journals ask.
+    "text.parse_math": False,  # A class name with dollar signs is not a formula.
+    "text.usetex": False,
+}
+
+
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
+    """Figures must be both made and rendered inside this."""
+    with matplotlib.rc_context(_SETTINGS):
+        yield
+
+
+def line_styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """A colour and a marker for each distinct label."""
+    looks = zip(dict.fromkeys(labels), itertools.cycle(COLOURS), itertools.cycle(MARKERS))
+    return {label: {"color": colour, "marker": marker} for label, colour, marker in looks}
+
+
+def shared_legend(figure: Figure, styles: dict[str, dict[str, Any]]) -> None:
+    handles = [Line2D([], [], **style) for style in styles.values()]
+    columns = max(int(figure.get_figwidth() / (0.075 * max(map(len, styles)) + 0.7)), 1)
+    figure.legend(handles, list(styles), loc="outside lower center", ncols=columns)
+
+
+def render(figure: Figure, file_format: str) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format=file_format, dpi=200)
+    return file.getvalue()

@@ -1,0 +1,18 @@
+"""AugMix, AugMixup and AugCAMixup in a BatchEnsemble, clean and corrupted."""
+
+from camix import Experiment
+
+EXPERIMENT = Experiment(
+    title="CAMixup with AugMix",
+    rows=[
+        {"ensemble.method": "batch", "augment.augmix": False, "mixing.method": "none"},
+        {"ensemble.method": "batch", "augment.augmix": True, "mixing.method": "none"},
+        {"ensemble.method": "batch", "augment.augmix": True, "mixing.method": "mixup"},
+        {"ensemble.method": "batch", "augment.augmix": True, "mixing.method": "camixup"},
+    ],
+    figures=["error_and_ece", "shift"],
+    shift=True,
+)
+
+if __name__ == "__main__":
+    EXPERIMENT.main(__file__)

@@ -1,0 +1,17 @@
+"""No mixing, Mixup and CAMixup for each ensemble; which classes were mixed when."""
+
+from camix import Experiment
+
+EXPERIMENT = Experiment(
+    title="CAMixup in each kind of ensemble",
+    rows=Experiment.grid(
+        {
+            "ensemble.method": ["batch", "dropout", "deep"],
+            "mixing.method": ["none", "mixup", "camixup"],
+        }
+    ),
+    figures=["error_and_ece", "reliability", "mixed_classes"],
+)
+
+if __name__ == "__main__":
+    EXPERIMENT.main(__file__)

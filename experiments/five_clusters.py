@@ -1,0 +1,34 @@
+"""Confidence maps of a three-layer MLP on five Gaussian clusters in the plane."""
+
+from camix import Experiment
+
+EXPERIMENT = Experiment(
+    title="Five clusters",
+    rows=Experiment.grid(
+        {
+            "ensemble.method": ["single", "batch"],
+            "mixing.method": ["none", "mixup"],
+        }
+    ),
+    figures=["confidence_maps", "reliability"],
+    # The toy problem is the same at every scale, so it sets what a config would.
+    settings={
+        "data.name": "five_clusters",
+        "data.validation": 0.2,
+        "data.stream": False,
+        "data.image_size": 0,
+        "model.name": "mlp",
+        "model.depth": 2,
+        "model.width": 64,
+        "augment.crop": 0,
+        "augment.flip": False,
+        "train.epochs": 30,
+        "train.batch_size": 32,
+        "train.optimizer": "adamw",
+        "train.learning_rate": 1e-2,
+        "train.schedule": "cosine",
+    },
+)
+
+if __name__ == "__main__":
+    EXPERIMENT.main(__file__)

@@ -1,0 +1,17 @@
+"""ECE against the strength of label smoothing, for a single network and each ensemble."""
+
+from camix import Experiment
+
+EXPERIMENT = Experiment(
+    title="Ensembles with label smoothing",
+    rows=Experiment.grid(
+        {
+            "ensemble.method": ["single", "batch", "dropout", "deep"],
+            "train.label_smoothing": [0.0, 0.1, 0.2, 0.5],
+        }
+    ),
+    figures=["label_smoothing"],
+)
+
+if __name__ == "__main__":
+    EXPERIMENT.main(__file__)

@@ -1,0 +1,17 @@
+"""Accuracy minus confidence by confidence bin: single, Mixup, ensemble, both."""
+
+from camix import Experiment
+
+EXPERIMENT = Experiment(
+    title="Where Mixup and ensembles move confidence",
+    rows=Experiment.grid(
+        {
+            "ensemble.method": ["single", "batch"],
+            "mixing.method": ["none", "mixup"],
+        }
+    ),
+    figures=["reliability"],
+)
+
+if __name__ == "__main__":
+    EXPERIMENT.main(__file__)

@@ -1,0 +1,18 @@
+"""No mixing, Mixup and CAMixup for each ensemble, under corruption, by severity."""
+
+from camix import Experiment
+
+EXPERIMENT = Experiment(
+    title="CAMixup under distribution shift",
+    rows=Experiment.grid(
+        {
+            "ensemble.method": ["batch", "dropout", "deep"],
+            "mixing.method": ["none", "mixup", "camixup"],
+        }
+    ),
+    figures=["shift"],
+    shift=True,
+)
+
+if __name__ == "__main__":
+    EXPERIMENT.main(__file__)
