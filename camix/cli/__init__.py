@@ -20,13 +20,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             return getattr(importlib.import_module(f"camix.cli.{module}"), function)(args) or 0
     except (InputError, TrainingError) as error:
         _complain("error", error)
-        return 2 if isinstance(error, InputError) else 1
+        status = 2 if isinstance(error, InputError) else 1
     except (PermissionError, IsADirectoryError, NotADirectoryError) as error:
         _complain("error", f"{error.strerror}: {error.filename}")
-        return 2
+        status = 2
     except KeyboardInterrupt:
         _complain("interrupted", "repeat the command to go on from the last checkpoint.")
-        return 130
+        status = 130
+    if hosts := sys.modules.get("camix.training.hosts"):
+        hosts.leave(status)
+    return status
 
 
 def _complain(kind: str, message: object) -> None:

@@ -53,7 +53,7 @@ def _number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[s
     return number
 
 
-def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def _build() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="camix", description="Calibrated ensembles in JAX.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"camix {camix.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

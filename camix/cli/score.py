@@ -48,7 +48,7 @@ def _read(path: Path, args: argparse.Namespace) -> tuple[Judged, np.ndarray]:
 
 
 def _check_same_examples(names: list[str], first: np.ndarray, second: np.ndarray) -> None:
-    """The labels must agree row by row, though one file may number the classes that another names."""
+    """Labels must agree row by row, though one file may number what the other names."""
     both = f"{names[0]} and {names[1]} must hold the same examples in the same order"
     if len(first) != len(second):
         raise InputError(f"{both}; they have {len(first):,} and {len(second):,} rows.")

@@ -67,17 +67,17 @@ def snow(rng: Generator, x: np.ndarray, *constants: Any) -> np.ndarray:
     flakes = zoom_in(mean + spread * rng.standard_normal((*x.shape[:3], 1), np.float32), zoom)
     flakes = np.where(flakes < threshold, 0, flakes).clip(0, 1)
     flakes = streak(flakes, radius, sigma, rng.uniform(-135, -45, len(x)))
-    grey = x @ np.float32([[0.299], [0.587], [0.114]]) if x.shape[-1] == 3 else x
+    grey = x @ np.array([[0.299], [0.587], [0.114]], np.float32) if x.shape[-1] == 3 else x
     whitened = blend * x + (1 - blend) * np.maximum(x, 1.5 * grey + 0.5)
     return whitened + flakes + flakes[:, ::-1, ::-1]
 
 
 def frost(rng: Generator, x: np.ndarray, image_weight: float, frost_weight: float) -> np.ndarray:
     """Adds a pane of haze and bright crystals, drawn here instead of photographed."""
-    crystals = np.float32(rng.random((*x.shape[:3], 1)) < 0.06)
+    crystals = (rng.random((*x.shape[:3], 1)) < 0.06).astype(np.float32)
     needles = sum(streak(crystals, 3, 3.0, rng.uniform(0, 360, len(x))) for _ in range(2))
     pane = np.clip(0.3 + 0.45 * plasma(rng, x.shape, decay=1.6) + needles, 0, 1)
-    tint = np.float32([0.85, 0.95, 1.0]) if x.shape[-1] == 3 else 0.93
+    tint = np.array([0.85, 0.95, 1.0], np.float32) if x.shape[-1] == 3 else 0.93
     return image_weight * x + frost_weight * pane * tint
 
 

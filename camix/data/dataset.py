@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +36,11 @@ class DataInfo:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     fingerprint: str
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "DataInfo":
+        lists = {key: tuple(value) for key, value in saved.items() if isinstance(value, list)}
+        return cls(**(saved | lists))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +154,7 @@ def _input_shape(train: Split, image_size: int, stream: bool) -> tuple[int, ...]
 
 def _sample(train: Split, shape: tuple[int, ...]) -> np.ndarray:
     """Evenly spaced training inputs: enough for a mean and a standard deviation."""
-    wanted = 64 if isinstance(train.inputs, EncodedImages) else max(2**23 // np.prod(shape), 64)
+    wanted = 64 if isinstance(train.inputs, EncodedImages) else max(2**23 // math.prod(shape), 64)
     indices = np.linspace(0, len(train) - 1, min(wanted, len(train))).astype(int)
     return images.to_array(train.take(indices).inputs, shape)
 

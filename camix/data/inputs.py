@@ -47,9 +47,7 @@ def read_inputs(source: Any, info: DataInfo) -> tuple[list[str], np.ndarray | En
 
 
 def _from_array(array: np.ndarray, name: str, info: DataInfo) -> tuple[list[str], np.ndarray]:
-    if array.shape in (info.shape, info.shape[:2]) and array.shape[1:] != info.shape:
-        array = array[None]  # One example alone.
-    inputs = npz.as_inputs(array, name)
+    inputs = npz.as_inputs(array[None] if _is_one_example(array.shape, info.shape) else array, name)
     if inputs.dtype != info.dtype:
         raise InputError(
             f"{name} must be on the training data's scale, which was "
@@ -61,3 +59,11 @@ def _from_array(array: np.ndarray, name: str, info: DataInfo) -> tuple[list[str]
     if inputs.shape[1:] != info.shape:
         raise InputError(f"{name} must be shaped {['N', *info.shape]}; it is {list(array.shape)}.")
     return [str(row) for row in range(len(inputs))], inputs
+
+
+def _is_one_example(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    """Three axes are either an image `[H, W, C]` or grey images `[N, H, W]`."""
+    if len(expected) == 1:
+        return len(shape) == 1
+    is_grey_batch = (*shape[1:], 1) == expected
+    return len(shape) == 2 or (len(shape) == 3 and shape[-1] <= 4 and not is_grey_batch)

@@ -11,5 +11,6 @@ CLASSES = 100_000
 def check_bytes(what: str, size: int, limit: int, remedy: str) -> None:
     if size > limit:
         raise InputError(
-            f"{what} would take {size / 2**30:,.1f} GiB; the limit is {limit / 2**30:g} GiB. {remedy}"
+            f"{what} would take {size / 2**30:,.1f} GiB; "
+            f"the limit is {limit / 2**30:g} GiB. {remedy}"
         )

@@ -3,7 +3,6 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
@@ -18,16 +17,15 @@ _PATTERNS = [("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y")]
 UNSPLIT_NAMES = [("x", "y"), ("images", "labels"), ("features", "labels")]
 
 
-def read_arrays(path: Path, wanted: Iterable[str]) -> dict[str, np.ndarray]:
+def read_arrays(path: Path, wanted: list[str]) -> dict[str, np.ndarray]:
     """Those of the `wanted` arrays that the file has, whatever their letter case."""
-    wanted = set(wanted)
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
-            if not wanted & set(members):
+            if set(wanted).isdisjoint(members):
                 raise InputError(
-                    f"{path} has none of the arrays that camix reads. It has: {', '.join(members)}. "
-                    f"Name them as in docs/your-data.md, for example {', '.join(sorted(wanted)[:4])}."
+                    f"{path} has none of the arrays that camix reads, such as "
+                    f"{', '.join(wanted[:4])}. It has: {', '.join(members)}."
                 )
             return {
                 name: read_array(archive.open(member), f"{name} in {path}")

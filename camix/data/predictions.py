@@ -33,7 +33,7 @@ class ClassScores:
 
 @dataclasses.dataclass(frozen=True)
 class TopLabels:
-    """Only the predicted class's confidence `[N]`, whether it is right, and a code for the label."""
+    """Each prediction's confidence `[N]`, whether it is right, and a code for the true label."""
 
     confidence: np.ndarray
     right: np.ndarray

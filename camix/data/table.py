@@ -103,7 +103,7 @@ def numbers(column: pd.Series, path: Path) -> np.ndarray:
 
 
 def names(column: pd.Series, path: Path) -> tuple[np.ndarray, list[str]]:
-    """A text column as codes into its distinct values. Whole numbers are spelt one way: 3.0 is 3."""
+    """A text column as codes into its distinct values, among which 3.0 is spelt 3."""
     if column.isna().any():
         raise InputError(f"Line {column.isna().idxmax()} of {path}: {column.name} is empty.")
     return column.cat.codes.to_numpy(), [

@@ -34,4 +34,5 @@ class Sum(NamedTuple):
         coarse = jnp.round(values * BLOCK) / BLOCK
         size = len(self.rounded)
         parts = (jax.ops.segment_sum(part, groups, size) for part in (coarse, values - coarse))
-        return self.plus(Sum(*parts))
+        # Without the barrier, XLA scatters straight into the running total and rounds each time.
+        return self.plus(jax.lax.optimization_barrier(Sum(*parts)))

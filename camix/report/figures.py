@@ -84,7 +84,7 @@ def label_smoothing(study: Study) -> Figure:
 
 
 def shift(study: Study) -> Figure | None:
-    """Accuracy and ECE by severity of corruption, over 15 types. Severity 0 is the clean test set."""
+    """Accuracy and ECE by severity of corruption, over 15 types. Severity 0 is clean."""
     groups = {
         kind: [row for row in rows if row.values("shift.source").size]
         for kind, rows in study.by_kind().items()

@@ -36,8 +36,8 @@ def confidence_maps(study: Study) -> Figure | None:
         levels = np.linspace(1 / len(names), 1 + 1e-6, 17)
         image = axes.contourf(saved["x"], saved["y"], surface, levels, cmap="Greys_r")
         for label, name in enumerate(names):
-            points = saved["points"][saved["labels"] == label]
-            axes.scatter(*points.T, s=7, edgecolors="white", linewidths=0.2, **styles[name])
+            x, y = saved["points"][saved["labels"] == label].T
+            axes.scatter(x, y, s=7, edgecolors="white", linewidths=0.2, **styles[name])
     figure.colorbar(image, ax=figure.axes, label="Confidence", shrink=0.6, format="%.1f")
     shared_legend(figure, {name: style | {"linestyle": ""} for name, style in styles.items()})
     return figure

@@ -10,7 +10,7 @@ from camix.report.tables import LEGEND, Column, cell, metric_columns
 def describe_result(result: dict[str, Any]) -> str:
     """The metrics of `result.json`."""
     test = result["test"]
-    rows = {
+    rows: dict[str, Any] = {
         split: result[split]
         for split in ("train", "validation", "holdout", "test")
         if split in result
@@ -20,7 +20,8 @@ def describe_result(result: dict[str, Any]) -> str:
     if len(test["members"]) > 1:
         rows |= {f"test, member {index}": member for index, member in enumerate(test["members"])}
         notes.append(
-            f"Members disagree on {test['disagreement']:.2%}; their pairwise KL is {test['pairwise_kl']:.3f}."
+            f"Members disagree on {test['disagreement']:.2%}; "
+            f"their pairwise KL is {test['pairwise_kl']:.3f}."
         )
     columns = [*metric_columns("")[:4], Column("Brier", "brier", ".3f", 1)]
     return "\n".join([_text("Results", rows, columns), *notes])

@@ -53,7 +53,8 @@ def verdict(card: Card) -> str:
     (low, high), gap = card["confidence_gap_interval"], card["confidence_gap"]
     if low > 0 or high < 0:
         side, direction = ("over", "above") if gap > 0 else ("under", "below")
-        return f"is {side}-confident: its confidence is {100 * abs(gap):.2f} points {direction} its accuracy."
+        size = f"{100 * abs(gap):.2f} points"
+        return f"is {side}-confident: its confidence is {size} {direction} its accuracy."
     if card["ece"] > card["ece_noise_floor_range"][1]:
         return "is miscalibrated in some bins, though its mean confidence matches its accuracy."
     return "cannot be told from a calibrated model on this many examples."

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from etils import epath
 from ml_collections import ConfigDict
@@ -15,7 +15,7 @@ from camix import plugins
 from camix.errors import InputError, unknown
 from camix.runs import schema
 
-ConfigSource = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
+ConfigSource: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
 BUILT_IN_DATA = ("digits", "fashion_mnist", "cifar10", "cifar100", "imagenet", "five_clusters")
 
 

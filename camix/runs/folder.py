@@ -98,10 +98,9 @@ class RunFolder:
         with self._reading("metrics.jsonl") as content:
             return [json.loads(line) for line in content.splitlines()]
 
-    def write_history(self, history: list[dict[str, Any]]) -> None:
+    def write_history(self, lines: list[str]) -> None:
         # Rewritten whole: a bucket cannot append, and a resumed run drops its last lines.
-        lines = "".join(json.dumps(epoch) + "\n" for epoch in history)
-        write_atomically(self.path / "metrics.jsonl", lines.encode())
+        write_atomically(self.path / "metrics.jsonl", "\n".join([*lines, ""]).encode())
 
     def predictions(self, name: str) -> dict[str, np.ndarray]:
         with self._reading(f"predictions/{name}.npz") as content:
@@ -159,7 +158,7 @@ class RunFolder:
                     stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=wait))
             except filelock.Timeout:
                 raise InputError(
-                    f"Another process is using {self.path}. Wait for it, or choose another --workdir."
+                    f"Another process is using {self.path}. Wait, or choose another --workdir."
                 ) from None
             except OSError as error:
                 raise InputError(f"Cannot use {self.path} as the workdir: {error}") from error

@@ -105,7 +105,7 @@ _KINDS = {
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """`{"a": {"b": 1}}` as `{"a.b": 1}`. Takes a ConfigDict too."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nested.items():
         flat |= (
             flatten(value, f"{prefix}{key}.") if hasattr(value, "items") else {prefix + key: value}

@@ -49,7 +49,7 @@ def run_on_ray(runner: Runner, trials: Sequence[Trial], options: RayOptions) -> 
             with_shift=runner.with_shift,
         )
         say(f"Running {len(trials)} trials on Ray, each with {resources}.")
-        results = tune.Tuner(
+        results: Any = tune.Tuner(
             tune.with_resources(work, resources),
             param_space={"name": tune.grid_search([trial.name for trial in trials])},
             # A worker that takes the next trial keeps its compiled step.

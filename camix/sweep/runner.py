@@ -4,6 +4,7 @@ import functools
 import traceback
 from collections.abc import Sequence
 
+import jax
 from etils import epath
 
 from camix.data.dataset import Dataset, load_dataset
@@ -45,6 +46,8 @@ class Runner:
                 say(f"[{number}/{len(trials)}]", end=" ")
                 run.run(trial.config, self.dataset(trial), self.folder(trial), self.rerun)
             except Exception as error:
+                if jax.distributed.is_initialized():  # The other hosts may be out of step now.
+                    raise
                 failures[trial.name] = describe_failure(error)
                 say(f"{trial.name} failed: {failures[trial.name]}")
         self.evaluate_shift([trial for trial in trials if trial.name not in failures])

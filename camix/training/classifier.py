@@ -37,9 +37,7 @@ class Classifier:
         config, saved = folder.config(), folder.read("run.json")["data"]
         if config.model.name == "forest":
             raise InputError(f"{folder.path} holds a forest, of which only predictions are saved.")
-        self._info = DataInfo(
-            **{k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()}
-        )
+        self._info = DataInfo.from_json(saved)
         self.class_names: Sequence[str] = self._info.class_names
         self.temperature: float = folder.read("result.json")["temperature"]
         tuning = tuning_for(config.model.name)

@@ -1,8 +1,12 @@
 """Several processes as one run, through `jax.distributed`."""
 
+import contextlib
 import os
+import re
+import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -51,6 +55,33 @@ def join(coordinator: str | None, count: int | None, index: int | None, wait: in
         ) from error
     finally:
         watchdog.cancel()
+
+
+def leave(status: int) -> None:
+    """After an error: ends this process at once if it has peers, so that they learn of it.
+
+    An ordinary exit would wait minutes for peers that are themselves waiting for this process.
+    """
+    if jax.distributed.is_initialized():
+        time.sleep(2)  # Peers that met the same error get to report it.
+        sys.stderr.flush()
+        os._exit(status)
+
+
+@contextlib.contextmanager
+def explain_lost_peer() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if (
+            not re.search("Gloo|NCCL|UNAVAILABLE", str(error))
+            or not jax.distributed.is_initialized()
+        ):
+            raise
+        raise TrainingError(
+            "Lost contact with another process. Repeat the command on every host to go on from "
+            f"the last checkpoint. ({str(error)[:200]})"
+        ) from error
 
 
 def on_writer(action: Callable[[], int | None]) -> int:

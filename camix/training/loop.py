@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import time
 from typing import Any
 
@@ -52,7 +53,8 @@ def _run_epochs(plan: Plan, folder: RunFolder, predictor: Predictor) -> TrainSta
     if done:
         state = checkpoints.restore(done, like=state)
         say(f"Resuming after epoch {done}.")
-    state, history = plan.devices.replicate(state), folder.history()[:done] if done else []
+    state = plan.devices.replicate(state)
+    history = [json.dumps(line) for line in folder.history()[:done]]
     runner, progress = EpochRunner(plan), Progress(epochs, plan.steps_per_epoch, done)
 
     with contextlib.closing(progress), contextlib.ExitStack() as stack:
@@ -60,7 +62,7 @@ def _run_epochs(plan: Plan, folder: RunFolder, predictor: Predictor) -> TrainSta
             log = stack.enter_context(tensorboard(folder.path / "tensorboard", done + 1))
 
         def record(line: dict[str, Any], state: TrainState) -> None:
-            history.append(line)
+            history.append(json.dumps(line))
             folder.write_history(history)
             log(line)
             if line["epoch"] == epochs or checkpoints.is_due():

@@ -38,7 +38,7 @@ class Predictor:
         for step, batch in enumerate(
             batches.evaluation_batches(inputs, own, self.shape, self.share)
         ):
-            place = self.devices.replicate(np.int32([self.seed, step]))
+            place = self.devices.replicate(np.array([self.seed, step], np.int32))
             parts.append(self.forward(variables, self.devices.shard(batch, axis=0), place))
             if step:  # Fetch the previous batch while the devices work on this one.
                 parts[-2] = unreplicate(parts[-2])

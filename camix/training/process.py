@@ -17,12 +17,12 @@ def configure() -> None:
     It turns on JAX's compilation cache, makes a CPU device of each core, and has the allocator
     keep freed memory. What the user has set through JAX's own options stays as it is.
     """
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(pooch.os_cache("camix") / "compiled"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     devices_are_set = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if jax.config.jax_num_cpu_devices < 1 and not devices_are_set:
+    if jax.config.values["jax_num_cpu_devices"] < 1 and not devices_are_set:
         # XLA spreads one convolution over cores poorly; a share of the batch each does better.
         jax.config.update("jax_num_cpu_devices", min(usable_cores(), MOST_CPU_DEVICES))
     if platform.libc_ver()[0] == "glibc":

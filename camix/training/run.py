@@ -58,8 +58,8 @@ def prepare(config: ConfigDict, dataset: Dataset) -> tuple[Callable[[RunFolder],
 def run(config: ConfigDict, dataset: Dataset, folder: RunFolder, rerun: bool) -> dict[str, Any]:
     """As `train`, with the config resolved and the data loaded."""
     fit, device_count = prepare(config, dataset)
-    hosts.check_agreement(identity.run_key(config) + dataset.info.fingerprint)
-    with contextlib.ExitStack() as stack:
+    with hosts.explain_lost_peer(), contextlib.ExitStack() as stack:
+        hosts.check_agreement(identity.run_key(config) + dataset.info.fingerprint)
 
         def claim() -> int:
             stack.enter_context(folder.lock())
@@ -100,8 +100,8 @@ def _open(folder: RunFolder, config: ConfigDict, dataset: Dataset, rerun: bool) 
         )
     if data_changed or record["code"] != code:
         warnings.warn(
-            f"The {'data' if data_changed else 'code'} has changed since {folder.path} was trained. "
-            "It is reused; --rerun trains it again.",
+            f"The {'data' if data_changed else 'code'} has changed since {folder.path} was "
+            "trained. It is reused; --rerun trains it again.",
             stacklevel=1,
         )
 
@@ -115,8 +115,8 @@ def _explain_exhaustion(config: ConfigDict) -> Iterator[None]:
         if not (isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)):
             raise
         raise InputError(
-            f"The device ran out of memory. Lower train.batch_size (now {config.train.batch_size}), "
-            "or use a smaller model or train.dtype=bfloat16."
+            "The device ran out of memory. Lower train.batch_size "
+            f"(now {config.train.batch_size}), or use a smaller model or train.dtype=bfloat16."
         ) from error
 
 

@@ -1,0 +1,115 @@
+"""The work that the benchmark times. Slow models get an epoch over part of the training set."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Contender(NamedTuple):
+    name: str
+    maker: str  # MODULE.FUNCTION, which prepares the work and returns a function that does it once.
+    arguments: tuple[Any, ...] = ()
+
+
+class Case(NamedTuple):
+    title: str
+    target: str
+    contenders: list[Contender]
+    rounds: int = 7
+    shared_work: tuple[str, dict[str, Any]] | None = None
+
+
+def against_pytorch(title: str, target: str, config: str, overrides: dict[str, Any]) -> Case:
+    work = (config, {"mixing.method": "mixup"} | overrides)
+    contenders = [
+        Contender("camix", "ours.epoch", work),
+        Contender("PyTorch eager", "peer.epoch", (*work, False)),
+        Contender("PyTorch compiled", "peer.epoch", (*work, True)),
+    ]
+    return Case(title, target, contenders, shared_work=work)
+
+
+def wide_resnet(depth: int, width: int, steps: int) -> dict[str, Any]:
+    return {
+        "model.depth": depth,
+        "model.width": width,
+        "train.batch_size": 32,
+        "data.train_limit": 32 * steps,
+    }
+
+
+def deep_against_single(title: str, config: str, overrides: dict[str, Any]) -> Case:
+    single, deep = ((config, overrides | {"ensemble.method": kind}) for kind in ("single", "deep"))
+    contenders = [
+        Contender("four single networks", "ours.four_epochs", single),
+        Contender("Deep Ensemble", "ours.epoch", deep),
+    ]
+    return Case(f"a Deep Ensemble of four {title}", "at most 1.1", contenders)
+
+
+_SMALL_WRN = wide_resnet(10, 1, steps=2) | {"mixing.method": "camixup"}
+_FULL_WRN = {"mixing.method": "camixup", "train.dtype": "bfloat16", "data.train_limit": 12_800}
+_GPU_TARGET = "compiled PyTorch at 1.3 or more, and 40% of the matmul rate"
+
+CPU_CASES = {
+    "mlp": against_pytorch(
+        "BatchEnsemble MLP with Mixup, a Fashion-MNIST epoch",
+        "the peer at 2 or more",
+        "fashion_mnist",
+        {},
+    ),
+    "wrn-10-1": against_pytorch(
+        "BatchEnsemble WRN-10-1 with Mixup, 640 CIFAR-10 images",
+        "eager PyTorch at 1 or more",
+        "cifar10",
+        wide_resnet(10, 1, steps=20),
+    ),
+    "wrn-16-4": against_pytorch(
+        "BatchEnsemble WRN-16-4 with Mixup, 64 CIFAR-10 images",
+        "eager PyTorch at 1 or more",
+        "cifar10",
+        wide_resnet(16, 4, steps=2),
+    ),
+    "augmixup": against_pytorch(
+        "cifar10_small with AugMixup, 1,280 images",
+        "the peer at 1.5 or more",
+        "cifar10_small",
+        {"augment.augmix": True, "data.train_limit": 1280},
+    ),
+    "sampling": Case(
+        "the cost of mixing in the WRN-10-1 step",
+        "under 1.03",
+        [
+            Contender("mixing code removed", "ours.epoch_without_mixing", ("cifar10", _SMALL_WRN)),
+            Contender("Mixup or CAMixup", "ours.epoch", ("cifar10", _SMALL_WRN)),
+        ],
+        rounds=60,
+    ),
+    "deep-mlp": deep_against_single("MLPs", "fashion_mnist", {"data.train_limit": 12_800}),
+    "deep-convnet": deep_against_single("convnets", "cifar10_small", {"data.train_limit": 1280}),
+    "ece": Case(
+        "ECE of 1,000,000 × 100 probabilities, which take 400 MB",
+        "torchmetrics at 2 or more",
+        [Contender("camix", "ours.ece"), Contender("torchmetrics", "peer.ece")],
+    ),
+}
+ACCELERATOR_CASES = {
+    "wrn-28-10": against_pytorch(
+        "BatchEnsemble WRN-28-10 with CAMixup, bfloat16, 12,800 images",
+        _GPU_TARGET,
+        "cifar10",
+        _FULL_WRN,
+    ),
+    "wrn-28-10-augmix": against_pytorch(
+        "the same with AugCAMixup", _GPU_TARGET, "cifar10", _FULL_WRN | {"augment.augmix": True}
+    ),
+}
+
+
+def probabilities() -> tuple[np.ndarray, np.ndarray]:
+    """The input of the case "ece", made in place so that peak memory shows the metric's own."""
+    generator = np.random.default_rng(0)
+    probs = generator.random((1_000_000, 100), np.float32)
+    probs **= 40
+    probs /= probs.sum(-1, keepdims=True)
+    return probs, generator.integers(0, 100, len(probs))

@@ -1,0 +1,72 @@
+"""camix's side of the benchmark: the path that `camix train` takes."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from cases import probabilities
+
+import camix
+from camix.data.dataset import load_dataset
+from camix.training.build import Plan, plan_run
+from camix.training.epoch import EpochRunner
+from camix.training.views import Views
+
+Work = Callable[[], object]
+
+
+def epoch(config: str, overrides: dict[str, Any]) -> Work:
+    return _epochs(_plan(config, overrides))
+
+
+def four_epochs(config: str, overrides: dict[str, Any]) -> Work:
+    one = epoch(config, overrides)
+    return lambda: [one() for _ in range(4)]
+
+
+class _Unmixed(Views):
+    def mix(self, key: jax.Array, lam: jax.Array, views: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return views, lam
+
+
+def epoch_without_mixing(config: str, overrides: dict[str, Any]) -> Work:
+    """With nothing drawn and no inputs blended; `mixing.method=none` would still do both."""
+    plan = _plan(config, overrides)
+    recipe = dataclasses.replace(
+        plan.recipe,
+        views=_Unmixed(**dataclasses.asdict(plan.recipe.views)),
+        draw=lambda state, key, pairs: jnp.ones(pairs.ids.shape),
+    )
+    return _epochs(dataclasses.replace(plan, recipe=recipe))
+
+
+def ece() -> Work:
+    probs, labels = probabilities()
+    return lambda: float(camix.ece(probs, labels))
+
+
+def peak_device_bytes() -> int:
+    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+
+
+def _plan(name: str, overrides: dict[str, Any]) -> Plan:
+    camix.configure()
+    config = camix.load_config(name, overrides)
+    return plan_run(config, load_dataset(**config.data))
+
+
+def _epochs(plan: Plan) -> Work:
+    runner, state, numbers = (
+        EpochRunner(plan),
+        plan.devices.replicate(plan.initial_state()),
+        itertools.count(1),
+    )
+
+    def work() -> None:
+        nonlocal state
+        state = runner.run(state, runner.feed(next(numbers)), lambda steps: None)
+
+    return work

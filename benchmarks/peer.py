@@ -1,0 +1,128 @@
+"""PyTorch's side of the benchmark: channels-last, data on the device, a fused optimiser."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from cases import probabilities
+from ml_collections import ConfigDict
+from peer_augmix import AugMixViews
+from peer_models import build
+from torch import Tensor
+
+import camix
+from camix.data.dataset import Dataset, load_dataset
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+Batches = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # Views [M, B, H, W, C] and labels [B].
+
+
+def network(config: ConfigDict, dataset: Dataset) -> torch.nn.Module:
+    sizes = dataset.info.shape, len(dataset.info.class_names)
+    model = config.model
+    return build(model.name, model.depth, model.width, config.ensemble.size, *sizes).to(DEVICE)
+
+
+def epoch(name: str, overrides: dict[str, Any], compiled: bool) -> Callable[[], None]:
+    torch.backends.cudnn.benchmark = True
+    config = camix.load_config(name, overrides)
+    dataset, train = load_dataset(**config.data), config.train
+    model, classes = network(config, dataset), len(dataset.info.class_names)
+    mean, std = (torch.tensor(x, device=DEVICE) for x in (dataset.info.mean, dataset.info.std))
+    optimizer = _optimizer(model, train)
+    batches = (_from_loader if config.augment.augmix else _from_device)(config, dataset)
+    alpha = torch.full((config.ensemble.size, train.batch_size), config.mixing.alpha, device=DEVICE)
+    beta = torch.distributions.Beta(alpha, alpha, validate_args=False)
+    mixed = torch.ones(config.ensemble.size, classes, dtype=torch.bool, device=DEVICE)  # CAMixup's.
+    partners = torch.arange(train.batch_size, device=DEVICE) ^ 1
+
+    def loss(views: Tensor, labels: Tensor, lam: Tensor) -> Tensor:
+        lam = torch.where(mixed[:, labels], torch.maximum(lam, 1 - lam), 1)
+        x, y = (views - mean) / std, F.one_hot(labels, classes).float()
+        x = torch.lerp(x[:, partners], x, lam[..., None, None, None])
+        y = torch.lerp(y[partners], y, lam[..., None])
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=train.dtype == "bfloat16"):
+            logits = model(x.flatten(0, 1).permute(0, 3, 1, 2))
+        return F.cross_entropy(logits.float(), y.flatten(0, 1))
+
+    step = torch.compile(loss) if compiled else loss
+
+    def work() -> None:
+        for views, labels in batches():
+            optimizer.zero_grad()
+            step(views, labels, beta.sample()).backward()
+            optimizer.step()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+
+    return work
+
+
+def _optimizer(model: torch.nn.Module, train: ConfigDict) -> torch.optim.Optimizer:
+    rank1 = [p for name, p in model.named_parameters() if name.endswith((".r", ".s"))]
+    others = [p for name, p in model.named_parameters() if not name.endswith((".r", ".s"))]
+    groups = [
+        {"params": rank1, "weight_decay": 0},
+        {"params": others, "weight_decay": train.weight_decay},
+    ]
+    if train.optimizer == "adamw":
+        return torch.optim.AdamW(groups, train.learning_rate, fused=True)
+    return torch.optim.SGD(groups, train.learning_rate, momentum=0.9, nesterov=True, fused=True)
+
+
+def _from_device(config: ConfigDict, dataset: Dataset) -> Batches:
+    size, pad, (height, width, _) = config.train.batch_size, config.augment.crop, dataset.info.shape
+    images = F.pad(torch.tensor(dataset.train.inputs, device=DEVICE), (0, 0, pad, pad, pad, pad))
+    labels = torch.tensor(dataset.train.labels, device=DEVICE).long()
+    rows, columns = torch.arange(height, device=DEVICE)[:, None], torch.arange(width, device=DEVICE)
+
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        order = torch.randperm(len(labels), device=DEVICE)
+        for ids in order[: len(order) // size * size].view(-1, size):
+            if pad or config.augment.flip:
+                top, left = torch.randint(2 * pad + 1, (2, size, 1, 1), device=DEVICE)
+                flipped = torch.rand(size, 1, 1, device=DEVICE) < 0.5 * config.augment.flip
+                across = torch.where(flipped, columns.flip(0), columns)
+                yield images[ids[:, None, None], top + rows, left + across][None], labels[ids]
+            else:
+                yield images[ids][None], labels[ids]
+
+    return batches
+
+
+def _from_loader(config: ConfigDict, dataset: Dataset) -> Batches:
+    loader = torch.utils.data.DataLoader(
+        AugMixViews(np.asarray(dataset.train.inputs), dataset.train.labels, config),
+        config.train.batch_size,
+        shuffle=True,
+        drop_last=True,
+        num_workers=os.cpu_count() or 1,
+        multiprocessing_context="fork",
+        persistent_workers=True,
+        pin_memory=DEVICE.type == "cuda",
+    )
+
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        for views, labels in loader:
+            yield (
+                views.to(DEVICE, non_blocking=True).transpose(0, 1),
+                labels.to(DEVICE, non_blocking=True),
+            )
+
+    return batches
+
+
+def ece() -> Callable[[], float]:
+    from torchmetrics.functional.classification import multiclass_calibration_error
+
+    probs, labels = map(torch.from_numpy, probabilities())
+    return lambda: float(
+        multiclass_calibration_error(probs.to(DEVICE), labels.to(DEVICE), 100, n_bins=15)
+    )
+
+
+def peak_device_bytes() -> int:
+    return torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else 0

@@ -1,0 +1,93 @@
+"""Four CPU devices, a compilation cache for the session, and helpers for running the command."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import camix
+from camix.cli import main
+from camix.training.checkpoints import Checkpoints
+from camix.training.epoch import EpochRunner
+
+# Set once, in the first process, and inherited by pytest's workers and by commands.
+if "CAMIX_TEST_SCRATCH" not in os.environ:
+    _scratch = tempfile.TemporaryDirectory()
+    os.environ["CAMIX_TEST_SCRATCH"] = _scratch.name
+_home = Path(os.environ["CAMIX_TEST_SCRATCH"])
+os.environ["CAMIX_DATA_DIR"] = str(_home / "data")
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_home / "compiled")
+os.environ["JAX_PLATFORMS"] = "cpu"
+# The tests' models are tiny, so compiling takes longer than running.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+camix.configure()
+
+TINY = {"model.width": 32, "train.epochs": 3, "train.learning_rate": 0.02}
+TINY_FLAGS = [f"--config.{key}={value}" for key, value in TINY.items()]
+COMMAND = [sys.executable, "-P", "-m", "camix"]
+
+
+def tiny_config(**overrides):
+    """`mixing__method="mixup"` sets `mixing.method`."""
+    return camix.load_config(
+        "digits", TINY | {k.replace("__", "."): v for k, v in overrides.items()}
+    )
+
+
+def run_command(*words, **options):
+    """The command in a process of its own."""
+    return subprocess.run(
+        [*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=200, **options
+    )
+
+
+def saved_logits(workdir):
+    return np.load(Path(workdir) / "predictions" / "test.npz")["logits"]
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, checks its status, and returns stdout or stderr."""
+
+    def run(*words, status=0):
+        returned = main(list(map(str, words)))
+        out, err = capsys.readouterr()
+        assert returned == status, err
+        assert status != 2 or "Traceback" not in err
+        return out if status == 0 else err
+
+    return run
+
+
+@pytest.fixture
+def real_data():
+    """The folder of real predictions, which the repository does not carry."""
+    if not os.environ.get("CAMIX_TEST_PREDICTIONS"):
+        pytest.skip("set CAMIX_TEST_PREDICTIONS to the folder described in CONTRIBUTING.md")
+    return Path(os.environ["CAMIX_TEST_PREDICTIONS"])
+
+
+@pytest.fixture
+def save_every_epoch(monkeypatch):
+    monkeypatch.setattr(Checkpoints, "is_due", lambda self: True)
+
+
+def interrupted(config, workdir, monkeypatch, after=2):
+    feed = EpochRunner.feed
+
+    def stop(self, epoch):
+        if epoch > after:
+            raise KeyboardInterrupt
+        return feed(self, epoch)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(EpochRunner, "feed", stop)
+        camix.train(config, workdir)

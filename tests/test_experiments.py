@@ -1,0 +1,275 @@
+"""Experiments, sweeps, reports and extensions."""
+
+import csv
+import doctest
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import TINY_FLAGS
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.model_selection import train_test_split
+
+import camix
+from camix.data import toy
+from camix.report import build, formats
+from camix.report.study import read_study
+from camix.runs.config import shipped
+from camix.runs.folder import RunFolder, as_path
+from camix.sweep.experiment import expand, find_experiment
+from camix.training import forest
+
+ROOT = Path(__file__).parents[1]
+
+
+def results(directory):
+    return list(csv.DictReader((directory / "results.csv").open()))
+
+
+def test_the_quickstart_shows_the_harm_and_the_mend(cli, tmp_path):
+    printed = cli(
+        "reproduce",
+        "quickstart",
+        "--seeds=1",
+        "--config.model.width=64",
+        "--config.train.learning_rate=0.006",
+        f"--workdir={tmp_path}",
+    )
+    _, plain, mixup, camixup = results(tmp_path / "quickstart")
+    assert float(mixup["confidence_gap"]) < -0.05 and float(mixup["ece"]) > 2 * float(plain["ece"])
+    assert float(camixup["ece"]) < float(mixup["ece"]) / 2
+    assert f"{100 * float(camixup['ece']):.2f}" in printed
+
+    written = {path.name: path.read_bytes() for path in (tmp_path / "quickstart").iterdir()}
+    for name in written.keys() - {"runs.json"}:
+        (tmp_path / "quickstart" / name).unlink()
+    for checkpoints in tmp_path.glob("runs/*/checkpoints"):
+        shutil.rmtree(checkpoints)
+    assert cli("report", tmp_path) == printed
+    for name in ("results.csv", "table.md", "table.tex", "reliability.png", "report.html"):
+        assert (tmp_path / "quickstart" / name).read_bytes() == written[name]
+    assert not re.search(r'(src|href)="(?!data:)', written["report.html"].decode())
+
+
+def test_experiments_share_runs_and_list_them(cli, tmp_path):
+    def listed(name, *flags):
+        return set(
+            cli("reproduce", name, "--dry-run", *flags, f"--workdir={tmp_path}/none").splitlines()
+        )
+
+    counts = {name: len(listed(name)) for name in shipped("camix.experiments")}
+    assert (counts["quickstart"], counts["camixup"], counts["forest"], counts["imagenet"]) == (
+        12,
+        45,
+        8,
+        15,
+    )
+    assert listed("reliability") < listed("mixup_ensembles") and listed("shift") == listed(
+        "camixup"
+    )
+    assert len(listed("camixup", "--config.ensemble.method=deep", "--seeds=2")) == 6
+    assert not (tmp_path / "none").exists()
+    assert all(name in cli("list") for name in [*counts, "cifar10_small"])
+    script = [sys.executable, ROOT / "experiments/forest.py", "--dry-run"]
+    assert set(subprocess.check_output(script, text=True, cwd=tmp_path).splitlines()) == listed(
+        "forest"
+    )
+
+
+def test_each_row_gets_its_kinds_recipe():
+    trials = expand(find_experiment("camixup")[1], "cifar10", {"train.epochs": "2"}, seeds=1)
+    found = {
+        t.config.ensemble.method: (t.config.train.learning_rate, t.config.train.epochs)
+        for t in trials
+    }
+    assert found == {"batch": (0.1, 2), "dropout": (0.2, 2), "deep": (0.4, 2)}
+
+
+PLUGINS = """
+import flax.linen as nn
+import numpy as np
+import camix
+from camix.data import Source, Split, toy
+
+def blobs(directory):
+    source = toy.five_clusters()
+    names = ["<script>x</script>", "$\\\\frac{$", "=1+1", "_a&c", "|"]
+    return Source(source.train, names, source.test)
+
+def one_layer(x, layers, width=8):
+    return nn.tanh(layers.dense(x, width))
+
+def brittle(alpha):
+    def update(table, probs, labels):
+        if len(probs) == 1:
+            raise RuntimeError("<i>no</i> single networks")
+        return table._replace(probability=np.ones(table.probability.shape))
+    return camix.augment.Policy(camix.augment.camixup(alpha).init, update)
+
+def get_config(kind="batch"):
+    config = camix.load_config("digits", {"ensemble.method": kind, "train.epochs": 2})
+    config.data.name = f"{__file__}:blobs"
+    config.model.name = f"{__file__}:one_layer"
+    config.model.width = 0
+    config.mixing.method = f"{__file__}:brittle"
+    return config
+
+EXPERIMENT = camix.Experiment(
+    "<b>50% of $5</b>",
+    camix.Experiment.grid({"ensemble.method": ["single", "batch"], "mixing.method": ["mixup"]}),
+    ["confidence_maps", "mixed_classes", "label_smoothing", "error_and_ece"],
+    config=__file__,
+    seeds=1,
+)
+"""
+
+
+def test_a_users_file_extends_everything_and_one_failure_loses_nothing(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGINS)
+    assert "no</i> single networks" in cli(
+        "reproduce", tmp_path / "mine.py", f"--workdir={tmp_path}", status=1
+    )
+    statuses = {row["method"]: row["status"] for row in results(tmp_path / "mine")}
+    assert statuses == {
+        "Single, Mixup": "finished",
+        "Single, brittle": "failed",
+        "BatchEnsemble, Mixup": "finished",
+        "BatchEnsemble, brittle": "finished",
+    }
+    assert "0 (1 failed)" in (tmp_path / "mine/table.md").read_text()
+    page = (tmp_path / "mine/report.html").read_text()
+    assert (
+        page.count("<img") == 4
+        and "&lt;i&gt;no" in page
+        and "<b>" not in page
+        and "<i>" not in page
+    )
+    assert r"50\% of \$5" in (tmp_path / "mine/table.tex").read_text()
+    figure = build.FIGURES["mixed_classes"](read_study(as_path(tmp_path / "mine")))
+    assert figure.axes[0].get_yticklabels()[1].get_text() == "$\\frac{$"
+    np.testing.assert_array_equal(figure.axes[0].images[0].get_array(), [[0, 1]] * 5)
+
+
+def test_text_stays_text_in_every_format():
+    table = formats.Table("t", "T", ["a", "b"], [["x|y\n<b>", r"\input{z}_^"]])
+    assert r"| x\|y \<b\> |" in table.markdown()
+    assert r"\textbackslash{}input\{z\}\_\textasciicircum{}" in table.latex()
+    assert formats.to_csv(["=a"], [["@b", "-1", -2.5, "-c"]]) == b"'=a\r\n'@b,-1,-2.5,'-c\r\n"
+
+
+def test_the_example_policy_joins_the_table(cli, tmp_path):
+    flags = [
+        f"--config={ROOT}/examples/my_policy.py",
+        "--config.ensemble.method=batch",
+        "--seeds=1",
+        *TINY_FLAGS,
+    ]
+    assert "BatchEnsemble, hardest_classes" in cli(
+        "reproduce", "quickstart", *flags, f"--workdir={tmp_path}"
+    )
+    last = RunFolder(next(tmp_path.glob("runs/*hardest*"))).history()[-1]
+    assert np.sum(last["policy"]["probability"], 1).tolist() == [2] * 4
+    assert "size" in cli(
+        "train", *flags[:1], "--config.mixing.options.size=1", f"--workdir={tmp_path}/x", status=2
+    )
+
+
+def test_the_example_flax_loop():
+    train = runpy.run_path(str(ROOT / "examples/flax_loop.py"))["train"]
+    mixup, camixup = train(camix.augment.mixup()), train(camix.augment.camixup())
+    assert camixup["accuracy"] > 0.95 and camixup["ece"] < mixup["ece"] / 2
+
+
+def test_the_shift_experiment(cli, tmp_path):
+    flags = ["--config.ensemble.method=batch", "--seeds=1", *TINY_FLAGS, f"--workdir={tmp_path}"]
+    assert "Under generated corruptions" in cli("reproduce", "shift", *flags)
+    assert all(
+        0.3 < float(row["shift_accuracy"]) < float(row["accuracy"])
+        for row in results(tmp_path / "shift")
+    )
+    assert (tmp_path / "shift/shift.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_sweep_ranks_on_the_holdout_and_never_shows_test(cli, tmp_path):
+    printed = cli(
+        "sweep",
+        *TINY_FLAGS,
+        "--config.mixing.method=mixup",
+        "--grid",
+        "mixing.alpha=8,0.05",
+        f"--workdir={tmp_path}",
+    )
+    rows = results(tmp_path / "sweep")
+    best = min(rows, key=lambda row: float(row["holdout_nll"]))
+    assert (
+        f"Best by holdout.nll ({float(best['holdout_nll']):.6f}): --config.mixing.alpha=0.05"
+        in printed
+    )
+    assert "nll" not in rows[0] and "accuracy" not in rows[0]
+    for grid, message in [
+        ("mixing.alfa=1,2", "Did you mean 'mixing.alpha'"),
+        ("mixing.alpha", "KEY=A,B"),
+        ("train.batch_size=8,5000", "larger than"),
+    ]:
+        assert message in cli("sweep", "--grid", grid, f"--workdir={tmp_path}", status=2)
+    assert results(tmp_path / "sweep") == rows and len(list(tmp_path.glob("runs/*"))) == 2
+
+
+def test_the_forest_without_folds_is_scikit_learns(cli, tmp_path):
+    printed = cli(
+        "reproduce",
+        "forest",
+        "--config=digits",
+        "--config.forest.trees=10",
+        "--config.forest.depth=5",
+        f"--workdir={tmp_path}",
+    )
+    train = toy.digits().train
+    x, x_held, y, y_held = train_test_split(
+        train.inputs.reshape(-1, 64), train.labels, random_state=1, test_size=0.5
+    )
+    reference = RandomForestRegressor(10, max_depth=5, random_state=1).fit(x, np.eye(10)[y])
+    expected = np.mean(reference.predict(x_held).argmax(-1) == y_held)
+    plain, mixed = results(tmp_path / "forest")
+    assert (
+        float(plain["validation_accuracy"]) == pytest.approx(expected)
+        and f"{expected:.6f}" in printed
+    )
+    assert mixed["nll"] != plain["nll"] and "Best by validation.accuracy" in printed
+
+
+@pytest.mark.parametrize("per_example", [False, True])
+def test_a_fold_blends_rows_and_targets_alike(per_example):
+    mixed = np.arange(50) < 30
+    rows, targets = forest.mixup_fold(
+        np.random.RandomState(0), np.eye(50, dtype="f"), np.eye(50), mixed, 1.0, per_example
+    )
+    np.testing.assert_allclose(rows, targets, atol=1e-6)
+    assert targets.argmax(-1).tolist() == list(range(30))
+    assert (len(set(targets.max(-1).round(6)) - {1}) > 20) == per_example
+
+
+def test_a_forests_camixup_decides_out_of_bag():
+    generator = np.random.default_rng(0)
+    rows, labels = generator.normal(size=(300, 2)).astype("f"), generator.integers(0, 3, 300)
+    rows[labels == 0] += 2.5
+    fitted = RandomForestRegressor(40, max_depth=2, oob_score=True, random_state=0).fit(
+        rows, np.eye(3)[labels]
+    )
+    gaps = fitted.oob_prediction_.max(-1) - (fitted.oob_prediction_.argmax(-1) == labels)
+    expected = np.bincount(labels, gaps) >= 0
+    assert expected.any() and not expected.all()
+    np.testing.assert_array_equal(forest.over_confident_classes(fitted, rows, labels), expected)
+
+
+def test_the_manuals_python_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outcome = doctest.testfile(
+        str(ROOT / "docs/api.md"), module_relative=False, optionflags=doctest.ELLIPSIS
+    )
+    assert outcome.attempted > 10 and not outcome.failed

@@ -1,0 +1,127 @@
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.signal
+
+from camix import models
+from camix.models import Ensemble
+from camix.models.cpu_convolution import convolve_on_cpu
+from camix.models.layers import Linear, convolve
+
+KEY = jax.random.key(0)
+SMALL = functools.partial(models.convnet, depth=1, width=4)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("batch", [1, 3, 7])
+@pytest.mark.parametrize("window", [None, 3])
+def test_a_member_is_a_plain_layer_with_rank_1_weights(batch, window):
+    x = normal(4, batch, *[6, 6] * bool(window), 5)
+    layer, rows = Linear(2, members=4, window=window), x.reshape(-1, *x.shape[2:])
+    shapes = jax.eval_shape(layer.init, KEY, rows)["params"]
+    params = {name: normal(*leaf.shape) + len(name) for name, leaf in shapes.items()}
+    outputs = np.split(jax.jit(layer.apply)({"params": params}, rows), 4)
+    for i in range(4):
+        weight = params["kernel"] * np.outer(params["r"][i], params["s"][i])
+        if window:
+            padded = np.pad(x[i], [(0, 0), (1, 1), (1, 1), (0, 0)])
+            expected = np.concatenate(
+                [scipy.signal.correlate(padded, weight[None, ..., f], "valid") for f in range(2)],
+                -1,
+            )
+        else:
+            expected = x[i] @ weight
+        np.testing.assert_allclose(outputs[i], expected + params["bias"][i], rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "classes", "method", "millions"),
+    [
+        (models.wide_resnet, 10, "single", 36.5),
+        (models.wide_resnet, 10, "batch", 36.6),
+        (models.resnet50, 1000, "single", 25.6),
+        (models.resnet50, 1000, "batch", 25.8),
+    ],
+)
+def test_published_parameter_counts(backbone, classes, method, millions):
+    model = Ensemble(backbone, classes, method)
+    shapes = jax.eval_shape(model.init, KEY, jnp.zeros((model.members(False), 1, 32, 32, 3)))
+    assert round(sum(x.size for x in jax.tree.leaves(shapes["params"])) / 1e6, 1) == millions
+
+
+def test_rank_1_factors_start_around_one():
+    params = jax.jit(Linear(4000, members=4).init)(KEY, jnp.zeros((4, 3)))["params"]
+    assert (params["s"].mean(), params["s"].std()) == pytest.approx((1, 0.5), abs=0.02)
+
+
+def test_mc_dropout_samples_with_running_statistics():
+    x = np.repeat(normal(1, 5, 6, 6, 3), 3, axis=0)
+    model = Ensemble(SMALL, 4, "dropout", size=3, dropout_rate=0.3)
+    variables = jax.jit(model.init)(KEY, x)
+    predict = jax.jit(
+        lambda m, x: m.apply(variables, x, rngs={"dropout": KEY}, mutable=True), static_argnums=0
+    )
+    logits, after = predict(model, x)
+    assert not np.allclose(logits[0], logits[1])
+    jax.tree.map(np.testing.assert_array_equal, after["batch_stats"], variables["batch_stats"])
+    others_changed = np.concatenate([x[:, :1], 9 * x[:, 1:]], axis=1)
+    np.testing.assert_array_equal(predict(model, others_changed)[0][:, 0], logits[:, 0])
+    without = predict(model.clone(dropout_rate=0.0), x)[0]
+    np.testing.assert_allclose(without[0], without[1], atol=1e-6)
+
+
+def test_bfloat16_keeps_weights_statistics_and_logits_in_float32():
+    x, model = normal(4, 5, 6, 6, 3), Ensemble(SMALL, 4)
+    variables = jax.jit(model.init)(KEY, x)
+    exact, rough = (
+        jax.jit(lambda x, m=m: m.apply(variables, x, True, mutable=True))(x)
+        for m in (model, model.clone(dtype=jnp.bfloat16))
+    )
+    assert {leaf.dtype for leaf in jax.tree.leaves(rough)} == {np.dtype("float32")}
+    assert 1e-5 < np.abs(exact[0] - rough[0]).max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "stride"),
+    [
+        ((2, 7, 9, 3), 3, 1),
+        ((2, 7, 8, 1), 3, 2),
+        ((2, 7, 8, 6), 1, 2),
+        ((16, 8, 12, 32), 3, 1),
+        ((32, 4, 4, 24), 3, 1),
+    ],
+)
+def test_the_cpus_convolutions_equal_the_plain_one(shape, window, stride):
+    x, kernel = normal(*shape), normal(window, window, shape[-1], 24)
+
+    def value_and_gradients(function):
+        y, backward = jax.vjp(lambda x, kernel: function(x, kernel, stride), x, kernel)
+        return y, *backward(normal(*y.shape))
+
+    assert "conv_general" not in str(jax.make_jaxpr(convolve_on_cpu, 2)(x, kernel, stride))
+    tuned, plain = (
+        jax.jit(value_and_gradients, static_argnums=0)(f) for f in (convolve_on_cpu, convolve)
+    )
+    for ours, expected in zip(tuned, plain, strict=True):
+        np.testing.assert_allclose(ours, expected, atol=2e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    "model", [{}, {"name": "convnet", "width": 4}, {"name": "wide_resnet", "depth": 10, "width": 1}]
+)
+def test_logits_and_gradients_equal_pytorchs(model, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    from agreement import compare
+
+    logits, gradients, *_ = compare(
+        "digits", {f"model.{key}": value for key, value in model.items()}
+    )
+    assert logits < 1e-5 and gradients < 1e-4

@@ -1,0 +1,131 @@
+"""A real Ray, always inside a network namespace that has only loopback."""
+
+import csv
+import importlib.util
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import COMMAND, TINY_FLAGS, saved_logits
+
+CAMIX = shlex.join(COMMAND)
+RAY = shlex.join([sys.executable, "-m", "ray.scripts.scripts"])
+
+# Mixup, in a worker that dies the first time that it finds a checkpoint.
+DYING_POLICY = """
+import os, pathlib, signal, time
+import camix
+
+def dying(alpha):
+    here = pathlib.Path(__file__).parent
+
+    def update(table, probs, labels):
+        if not (here / "died").exists():
+            time.sleep(1)
+            if list(here.glob("ray/runs/*dying*/checkpoints/[0-9]")):
+                (here / "died").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+        return table
+
+    return camix.augment.Policy(camix.augment.mixup(alpha).init, update)
+"""
+
+
+@pytest.fixture
+def isolated(tmp_path):
+    """Runs a shell script with no network, a scratch home, and no process outliving it."""
+    unshare = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc"]
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("Ray is not installed")
+    if subprocess.run(
+        shlex.join([*unshare, "ip", "link", "set", "lo", "up"]), shell=True, capture_output=True
+    ).returncode:
+        pytest.skip("this machine refuses a network namespace, or lacks `ip`")
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Short, for Ray's socket paths.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        environment = os.environ | {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
+
+        def run(script):
+            command = [*unshare, "bash", "-c", f"ip link set lo up\n{script}\nexit $?"]
+            return subprocess.run(
+                command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=280
+            )
+
+        yield run
+
+
+def test_a_cluster_retries_a_killed_trial_to_the_same_numbers(isolated, tmp_path, cli):
+    (tmp_path / "policy.py").write_text(DYING_POLICY)
+    sweep = [
+        "sweep",
+        *TINY_FLAGS,
+        "--config.train.epochs=6",
+        "--grid",
+        f"mixing.method=camixup,{tmp_path}/policy.py:dying",
+    ]
+    on_ray = f"{CAMIX} {shlex.join(sweep)} --workdir=ray --ray=127.0.0.1:6379"
+    result = isolated(
+        f"""
+        export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
+        {RAY} start --head --port=6379 --num-cpus=0 --include-dashboard=false >&2
+        {RAY} start --address=127.0.0.1:6379 --num-cpus=1 >&2
+        {on_ray} --cpus-per-trial=64; echo "too large: $?"
+        {on_ray}
+        """
+    )
+    assert result.returncode == 0, result.stderr
+    assert "too large: 2" in result.stdout and "asks for 64 CPUs" in result.stderr
+    assert (tmp_path / "died").exists() and "Resuming after epoch" in result.stderr
+    cli(*sweep, f"--workdir={tmp_path}/plain")
+    runs = sorted(path.name for path in (tmp_path / "plain/runs").iterdir())
+    assert (
+        runs == sorted(path.name for path in (tmp_path / "ray/runs").iterdir()) and len(runs) == 2
+    )
+    for name in runs:
+        np.testing.assert_array_equal(
+            saved_logits(tmp_path / "ray/runs" / name), saved_logits(tmp_path / "plain/runs" / name)
+        )
+
+
+def test_a_local_ray_listens_on_loopback_only_and_stops(isolated, tmp_path):
+    result = isolated(
+        f"""
+        (while sleep 0.5; do ss -ltnH >> sockets; done) &
+        {CAMIX} reproduce forest --config=digits --ray=local \
+            --config.forest.depth=5 --config.forest.trees=10 || exit
+        sleep 1; grep -l -e raylet -e gcs_server /proc/[0-9]*/comm > left; true
+        """
+    )
+    assert result.returncode == 0, result.stderr
+    assert [
+        row["status"] for row in csv.DictReader((tmp_path / "results/forest/results.csv").open())
+    ] == ["finished"] * 2
+    addresses = {
+        line.split()[3].rpartition(":")[0]
+        for line in (tmp_path / "sockets").read_text().splitlines()
+    }
+    assert addresses and all(
+        "127.0.0.1" in address or address == "[::1]" for address in addresses
+    ), addresses
+    assert not (tmp_path / "left").read_text()
+
+
+def test_an_address_where_no_ray_answers(isolated):
+    result = isolated(f"{CAMIX} reproduce forest --config=digits --ray=127.0.0.1:6379")
+    assert result.returncode == 2 and "No Ray answers at 127.0.0.1:6379" in result.stderr
+
+
+def test_a_missing_extra(cli, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert "[ray] extra" in cli(
+        "reproduce", "forest", "--ray=local", f"--workdir={tmp_path}", status=2
+    )

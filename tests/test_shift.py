@@ -1,0 +1,119 @@
+import colorsys
+import json
+
+import jax
+import numpy as np
+import pytest
+from conftest import tiny_config
+from PIL import Image
+from sklearn.datasets import load_sample_image
+from test_datasets import write_cifar
+
+import camix
+from camix.data import shift
+from camix.data.corruptions import SEVERITIES, TYPES, corrupt
+from camix.data.dataset import load_dataset
+
+PHOTO = np.asarray(Image.fromarray(load_sample_image("china.jpg")).resize((192, 128)))
+TILES = PHOTO.reshape(4, 32, 6, 32, 3).swapaxes(1, 2).reshape(-1, 32, 32, 3)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_corruptions_are_seeded_and_grow_with_severity(name):
+    mild, severe = (corrupt(TILES, name, severity) for severity in (1, 5))
+    np.testing.assert_array_equal(severe, corrupt(TILES, name, 5))
+    damage = [np.abs(x.astype(int) - TILES).mean() for x in (mild, severe)]
+    assert 0 < damage[0] < 80 and damage[1] < 90
+    assert damage[0] < damage[1] or name == "elastic_transform"  # Its affine part shrinks.
+    for odd in (TILES[:3, :8, :8, :1], TILES[:3, :20, :9]):
+        assert corrupt(odd, name, 5).shape == odd.shape
+
+
+def test_noise_has_the_constants_for_small_images():
+    grey = np.full((50, 32, 32, 1), 128, np.uint8)
+    assert corrupt(grey, "gaussian_noise", 5).std() / 255 == pytest.approx(0.10, abs=0.002)
+    assert corrupt(grey, "shot_noise", 5).std() / 255 == pytest.approx((0.5 / 50) ** 0.5, abs=0.002)
+    assert np.mean(corrupt(grey, "impulse_noise", 5) != 128) == pytest.approx(0.07, abs=0.004)
+
+
+@pytest.mark.parametrize("name", [name for name in TYPES if name.endswith(("blur", "transform"))])
+def test_blurs_and_warps_keep_a_flat_image(name):
+    assert (corrupt(np.full((2, 32, 32, 3), 90, np.uint8), name, 4) == 90).all()
+
+
+def test_brightness_adds_to_hsvs_value():
+    pixels = TILES[:1, ::4, ::4]
+    hsv = [colorsys.rgb_to_hsv(*rgb) for rgb in pixels.reshape(-1, 3) / 255]
+    expected = [colorsys.hsv_to_rgb(h, s, min(v + 0.3, 1)) for h, s, v in hsv]
+    np.testing.assert_allclose(
+        corrupt(pixels, "brightness", 5).reshape(-1, 3), np.multiply(expected, 255), atol=0.51
+    )
+
+
+@pytest.fixture
+def published(tmp_path):
+    """CIFAR-10-C with 10 rows: every pixel of row i is i."""
+    write_cifar(tmp_path)
+    (root := tmp_path / "CIFAR-10-C").mkdir()
+    np.save(root / "labels.npy", np.arange(10, dtype=np.uint8)[::-1])
+    for name in TYPES:
+        np.save(
+            root / f"{name}.npy",
+            np.ones((10, 32, 32, 3), np.uint8) * np.arange(10, dtype=np.uint8)[:, None, None, None],
+        )
+    return root
+
+
+def open_published(root):
+    return shift.corrupted_sets(
+        "cifar10", str(root.parent), "auto", load_dataset("cifar10", str(root.parent))
+    )
+
+
+def test_severity_3_of_ten_rows_is_rows_4_and_5(published):
+    split = open_published(published)("fog", 3)
+    assert isinstance(split.inputs, np.memmap)
+    assert (split.inputs[:, 0, 0, 0].tolist(), split.labels.tolist()) == ([4, 5], [5, 4])
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.unlink(),
+        lambda path: np.save(path, np.zeros((10, 28, 28), np.uint8)),
+        lambda path: path.write_bytes(path.read_bytes()[:999]),
+    ],
+    ids=["missing", "misshapen", "truncated"],
+)
+def test_a_bad_corruption_file_is_named(published, damage):
+    damage(published / "snow.npy")
+    with pytest.raises(camix.InputError, match=r"snow\.npy.*corruptions=generated"):
+        open_published(published)
+
+
+def test_results_name_their_source_and_compile_once(published, tmp_path, cli, caplog):
+    run = tmp_path / "run"
+    camix.train(
+        tiny_config(data__name="cifar10", data__dir=tmp_path, train__batch_size=8, train__epochs=1),
+        run,
+    )
+    assert "published corruptions" in cli("evaluate", run, "--shift")
+    (published / "fog.npy").unlink()
+    assert "fog.npy" in cli("evaluate", run, "--shift", status=2)
+    with jax.log_compiles():
+        assert "generated corruptions" in cli(
+            "evaluate", run, "--shift", "--config.data.corruptions=generated"
+        )
+    assert not [
+        line for line in caplog.messages if line.startswith("Compiling") and "uint8" in line
+    ]
+
+    saved = json.loads((run / "shift.json").read_text())
+    assert saved["source"] == "generated" and len(saved["sets"]) == 15 * len(SEVERITIES)
+    assert saved["mean"]["nll"] == pytest.approx(np.mean([each["nll"] for each in saved["sets"]]))
+    test = load_dataset("cifar10", str(tmp_path)).held_out["test"]
+    probs = camix.load(run).predict(corrupt(test.inputs, "fog", 2)).probs
+    (fog,) = [
+        each for each in saved["sets"] if (each["corruption"], each["severity"]) == ("fog", 2)
+    ]
+    assert fog["ece"] == pytest.approx(float(camix.ece(probs, test.labels)), abs=1e-5)

@@ -1,0 +1,242 @@
+"""The compiled step, on four CPU devices."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+from conftest import tiny_config
+
+import camix
+from camix.data.batches import epoch_order
+from camix.data.dataset import load_dataset
+from camix.training.build import plan_run
+from camix.training.devices import Devices, unreplicate
+from camix.training.epoch import EpochRunner, _streamed_step
+from camix.training.step import Batch
+from camix.training.tuning import PLAIN, tuning_for
+
+CONVNET = {
+    "model__name": "convnet",
+    "model__depth": 1,
+    "model__width": 4,
+    "train__optimizer": "sgd",
+}
+digits = functools.cache(load_dataset)
+
+
+def plan_for(devices=1, tuning=None, **overrides):
+    config = tiny_config(**overrides)
+    tuning = (tuning or tuning_for(config.model.name))._replace(most_cpu_devices=devices)
+    return plan_run(config, digits(**config.data), tuning)
+
+
+def one_step(plan, state, ids):
+    train, devices, ids = plan.dataset.train, plan.devices, np.int32(ids)
+    batch = Batch(devices.shard(train.inputs[ids], 1), *devices.replicate((train.labels[ids], ids)))
+    return unreplicate(_streamed_step(plan.recipe, devices)(devices.replicate(state), batch)[0])
+
+
+def one_epoch(plan, state=None):
+    runner, state = EpochRunner(plan), plan.devices.replicate(state or plan.initial_state())
+    return unreplicate(runner.run(state, runner.feed(1), lambda steps: None))
+
+
+def assert_close(a, b, atol=1e-5):
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=atol, rtol=0), a, b)
+
+
+def test_one_update_matches_numpy():
+    """A single MLP, label smoothing and Nesterov SGD with L2, differentiated by hand."""
+    plan = plan_for(
+        ensemble__method="single",
+        model__depth=1,
+        train__optimizer="sgd",
+        train__label_smoothing=0.1,
+    )
+    state, info, ids = plan.initial_state(), plan.dataset.info, np.arange(64)
+    first, head = (state.params["network_0"][f"Linear_{i}"] for i in (0, 1))
+    x = (plan.dataset.train.inputs[ids].reshape(64, -1) - info.mean[0]) / info.std[0]
+    hidden = np.maximum(x @ first["kernel"], 0)
+    targets = 0.9 * np.eye(10)[plan.dataset.train.labels[ids]] + 0.01
+    log_probs = scipy.special.log_softmax(hidden @ head["kernel"], -1)
+    gradient = x.T @ (((np.exp(log_probs) - targets) / 64 @ head["kernel"].T) * (hidden > 0))
+    after = one_step(plan, state, ids[None])
+    expected = first["kernel"] - 0.02 * 1.9 * (gradient + 0.01 * first["kernel"])
+    assert_close(after.params["network_0"]["Linear_0"]["kernel"], expected, 1e-6)
+    assert after.loss_sum == pytest.approx(-(targets * log_probs).sum(-1).mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"mixing__method": "mixup", "augment__crop": 1, "augment__flip": True},
+        {"mixing__method": "forgetting", "mixing__blend": "cutmix"},
+    ],
+)
+def test_the_same_update_on_1_2_and_4_devices(overrides):
+    """With 12 examples on four devices, pairs straddle devices."""
+    plans = [plan_for(n, train__batch_size=12, **CONVNET, **overrides) for n in (1, 2, 4)]
+    assert [len(plan.devices) for plan in plans] == [1, 2, 4]
+    state = plans[0].initial_state()
+    if overrides["mixing__method"] == "forgetting":
+        state = state._replace(
+            policy=state.policy._replace(
+                forgotten=state.policy.forgotten + 1, was_right=~state.policy.was_right
+            )
+        )
+    one, two, four = (one_step(plan, state, np.arange(12)[None]) for plan in plans)
+    assert_close(one, two)
+    assert_close(one, four)
+    assert np.abs(one.batch_stats["network_0"]["BatchNorm_0"]["mean"]).max() > 1e-3
+
+
+def test_a_deep_ensembles_member_trains_as_it_would_alone():
+    deep = plan_for(ensemble__method="deep", ensemble__size=2, **CONVNET)
+    single = plan_for(ensemble__method="single", **CONVNET)
+    state, ids = deep.initial_state(), np.arange(128).reshape(2, 64)
+    together = one_step(deep, state, ids)
+    kernels = [state.params[f"network_{i}"]["Linear_0"]["kernel"] for i in (0, 1)]
+    assert not np.allclose(*kernels)
+    for i in (0, 1):
+        start = single.initial_state()._replace(params={"network_0": state.params[f"network_{i}"]})
+        alone = one_step(single, start, ids[i : i + 1])
+        assert_close(alone.params["network_0"], together.params[f"network_{i}"])
+        assert_close(alone.batch_stats["network_0"], together.batch_stats[f"network_{i}"])
+
+
+def test_each_stream_and_epoch_has_its_own_order():
+    first, second = (epoch_order(0, epoch, 103, 2, 10) for epoch in (1, 2))
+    assert first.shape == (10, 2, 10)
+    assert len(np.unique(first[:, 0])) == len(np.unique(first[:, 1])) == 100
+    assert (first[:, 0] != first[:, 1]).any() and (first != second).any()
+
+
+@pytest.mark.parametrize(("switch", "method"), [(1, "mixup"), (0, "none")])
+def test_camixup_all_on_is_mixup_and_all_off_is_no_mixing(switch, method):
+    plan = plan_for(mixing__method="camixup")
+    state = plan.initial_state()
+    table = state.policy._replace(probability=state.policy.probability + switch)
+    assert_close(
+        one_epoch(plan, state._replace(policy=table)), one_epoch(plan_for(mixing__method=method)), 0
+    )
+
+
+def test_another_step_draws_another_lambda():
+    plan, ids = plan_for(mixing__method="mixup"), np.arange(64)[None]
+    state = plan.initial_state()
+    losses = [
+        one_step(plan, state._replace(step=np.int32(step)), ids).loss_sum for step in (0, 0, 1)
+    ]
+    assert losses[0] == losses[1] != losses[2]
+
+
+def test_an_odd_batch_runs():
+    plan = plan_for(train__batch_size=251, mixing__method="mixup")
+    state = one_epoch(plan)
+    assert state.step == 4 and np.isfinite(state.loss_sum)
+
+
+def test_the_tuned_path_gives_the_plain_paths_numbers():
+    """The plain path is the accelerators': one dispatch loops over many steps."""
+    overrides = {**CONVNET, "mixing__method": "mixup", "train__batch_size": 200}
+    tuned = one_epoch(plan_for(4, **overrides))
+    assert_close(tuned, one_epoch(plan_for(1, PLAIN._replace(steps_per_dispatch=3), **overrides)))
+    assert tuned.step == 5
+
+
+@pytest.mark.parametrize("overrides", [{}, CONVNET], ids=["many steps a dispatch", "one"])
+def test_an_epoch_transfers_nothing_and_donates_its_state(overrides):
+    plan = plan_for(2, **overrides)
+    runner, first = EpochRunner(plan), plan.devices.replicate(plan.initial_state())
+    state, feed = runner.run(first, runner.feed(1), lambda steps: None), runner.feed(2)
+    with jax.transfer_guard("disallow_explicit"):
+        state = runner.run(state, feed, lambda steps: None)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed"):
+            runner.feed(3)
+    assert unreplicate(state.step) == 2 * plan.steps_per_epoch
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(first.params))
+
+
+@pytest.mark.parametrize(
+    ("method", "size", "clean"),
+    [
+        ("single", 1, [False]),
+        ("dropout", 4, [False]),
+        ("deep", 2, [False, False]),
+        ("batch", 1, [False]),
+        ("batch", 2, [True, False]),
+    ],
+)
+def test_only_a_batch_ensembles_first_member_skips_augmix(method, size, clean):
+    plan = plan_for(ensemble__method=method, ensemble__size=size, augment__augmix=True)
+    images = plan.dataset.train.inputs[None, :64]
+    make = plan.devices.map(lambda x: plan.recipe.views.make(jax.random.key(0), x))
+    views = unreplicate(make(images[None]))
+    changed = (np.abs(views - images).max((2, 3, 4)) > 0).mean(1)
+    assert [share == 0 for share in changed] == clean
+    assert all(share > 0.9 for share in changed if share)
+    assert len({view.tobytes() for view in views}) == len(clean)
+
+
+def test_the_jensen_shannon_term_is_added_to_the_clean_loss():
+    plain, ids = plan_for(ensemble__method="single"), np.arange(64)[None]
+    consistent = plan_for(
+        ensemble__method="single", augment__augmix=True, augment__jensen_shannon=12
+    )
+    clean, with_term = (
+        one_step(plan, plan.initial_state(), ids).loss_sum for plan in (plain, consistent)
+    )
+    assert clean + 0.01 < with_term < clean + 12 * np.log(3)
+
+
+def test_weight_decay_spares_rank_1_factors_which_can_learn_slower():
+    plan = plan_for(
+        **CONVNET, train__rank1_learning_rate_factor=0.25, train__decay_batch_norm=False
+    )
+    params = jax.tree.map(np.ones_like, plan.initial_state().params)
+    optimizer = plan.recipe.optimizer.build()
+    updates = jax.jit(optimizer.update)(params, optimizer.init(params), params)[0]["network_0"]
+    sizes = {
+        f"{layer}.{name}": -x.mean() / (0.02 * 1.9)
+        for layer, own in jax.device_get(updates).items()
+        for name, x in own.items()
+    }
+    expected = {
+        "Linear_0.kernel": 1.01,
+        "Linear_2.bias": 1.01,
+        "Linear_0.r": 0.25,
+        "Linear_0.s": 0.25,
+        "BatchNorm_0.scale": 1,
+    }
+    assert {name: sizes[name] for name in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_published_schedule():
+    train = camix.load_config("cifar10").train
+    fields = {
+        key: train[key]
+        for key in ("learning_rate", "warmup", "schedule", "decay_at", "decay_factor")
+    }
+    optimizer = dataclasses.replace(plan_for().recipe.optimizer, steps=250 * 9, **fields)
+    epochs = np.array([0, 1, 99, 100, 199, 200, 225])
+    np.testing.assert_allclose(
+        optimizer.rate(9 * epochs), [0.01, 0.1, 0.1, 0.02, 0.02, 0.004, 0.0008], rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("cores", "batch", "expected"), [(3, 64, 2), (6, 128, 4), (10, 64, 8), (4, 7, 1)]
+)
+def test_a_cpus_device_count_always_fits_the_batch(monkeypatch, cores, batch, expected):
+    monkeypatch.setattr(jax, "local_devices", lambda host: list(range(cores)))
+    assert len(Devices.for_batch(batch)) == expected
+
+
+def test_accelerators_that_do_not_divide_the_batch(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with pytest.raises(camix.InputError, match=r"train.batch_size=63 .* 4 devices.* 64"):
+        Devices.for_batch(63)
+    assert len(Devices.for_prediction(63)) == 4
