@@ -48,7 +48,7 @@ setup(
         "tf": [*TFDS, "tensorflow"],
         "ray": RAY,
         "benchmark": ["torch", "torchmetrics"],
-        "test": ["pytest", "pytest-xdist", *TFDS, *RAY],
+        "test": ["psutil", "pytest", "pytest-xdist", *TFDS, *RAY],
         "lint": ["mypy", "ruff"],
     },
 )

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from sklearn.datasets import load_sample_image
 
 from camix.augment import augmix, image_ops, jensen_shannon
-from camix.augment.augmix import OPERATIONS, TONES, WARPS, apply_operation
+from camix.augment.augmix import OPERATIONS, TONES, WARPS, apply_operation, draw_choices
 
 PHOTO = np.asarray(Image.fromarray(load_sample_image("china.jpg")).resize((40, 32)))
 apply = jax.jit(apply_operation)
@@ -79,6 +79,17 @@ def test_views_differ_by_key_and_not_by_how_they_are_batched():
     assert len({view.tobytes() for view in together}) == 24
     assert together.min() >= 0 and together.max() <= 255.001
     assert 2 < np.abs(together - PHOTO).mean() < 30
+
+
+@pytest.mark.parametrize("alpha", [0.1, 0.5, 1.0, 5.0])
+def test_weights_are_dirichlet_and_m_is_beta(alpha):
+    keys = jax.random.split(jax.random.key(0), 20_000)
+    drawn = jax.jit(jax.vmap(lambda key: draw_choices(key, 3.0, alpha)))(keys)
+    points = np.linspace(0.02, 0.98, 25)
+    for values, rest in [(drawn.m, alpha), *((w, 2 * alpha) for w in drawn.weights.T)]:
+        below = (np.asarray(values)[:, None] < points).mean(0)
+        np.testing.assert_allclose(below, scipy.stats.beta.cdf(points, alpha, rest), atol=0.013)
+    np.testing.assert_allclose(drawn.weights.sum(-1), 1, atol=1e-6)
 
 
 def test_jensen_shannon_matches_scipy():

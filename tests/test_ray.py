@@ -1,8 +1,10 @@
 """A real Ray, always inside a network namespace that has only loopback."""
 
+import contextlib
 import csv
 import importlib.util
 import os
+import secrets
 import shlex
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from conftest import COMMAND, TINY_FLAGS, saved_logits
 
@@ -38,13 +41,10 @@ def dying(alpha):
 
 @pytest.fixture
 def isolated(tmp_path):
-    """Runs a shell script with no network, a scratch home, and no process outliving it."""
-    unshare = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc"]
+    """Runs a shell script with no network and a scratch home, and ends what it leaves running."""
     if not importlib.util.find_spec("ray"):
         pytest.skip("Ray is not installed")
-    if subprocess.run(
-        shlex.join([*unshare, "ip", "link", "set", "lo", "up"]), shell=True, capture_output=True
-    ).returncode:
+    if subprocess.run("unshare -n ip link set lo up", shell=True, capture_output=True).returncode:
         pytest.skip("this machine refuses a network namespace, or lacks `ip`")
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Short, for Ray's socket paths.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -55,12 +55,25 @@ def isolated(tmp_path):
         }
 
         def run(script):
-            command = [*unshare, "bash", "-c", f"ip link set lo up\n{script}\nexit $?"]
-            return subprocess.run(
-                command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=280
-            )
+            # Into files: Ray's daemons would hold a pipe open.
+            script = f"ip link set lo up; exec >stdout 2>stderr\n{script}"
+            command = ["unshare", "-n", "bash", "-c", script]
+            status = subprocess.call(command, env=environment, cwd=tmp_path, timeout=280)
+            out, err = ((tmp_path / name).read_text() for name in ("stdout", "stderr"))
+            return subprocess.CompletedProcess(command, status, out, err)
 
+        def processes():
+            return [p for p in psutil.process_iter(["environ"]) if _is_of(p, home)]
+
+        run.processes = processes
         yield run
+        for process in processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _is_of(process, home):
+    return (process.info["environ"] or {}).get("RAY_TMPDIR") == home
 
 
 def test_a_cluster_retries_a_killed_trial_to_the_same_numbers(isolated, tmp_path, cli):
@@ -75,9 +88,10 @@ def test_a_cluster_retries_a_killed_trial_to_the_same_numbers(isolated, tmp_path
     on_ray = f"{CAMIX} {shlex.join(sweep)} --workdir=ray --ray=127.0.0.1:6379"
     result = isolated(
         f"""
-        export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
-        {RAY} start --head --port=6379 --num-cpus=0 --include-dashboard=false >&2
-        {RAY} start --address=127.0.0.1:6379 --num-cpus=1 >&2
+        export RAY_AUTH_TOKEN={secrets.token_hex(32)}
+        {RAY} start --head --node-ip-address=127.0.0.1 --port=6379 --num-cpus=0 \
+            --include-dashboard=false >&2
+        {RAY} start --address=127.0.0.1:6379 --node-ip-address=127.0.0.1 --num-cpus=1 >&2
         {on_ray} --cpus-per-trial=64; echo "too large: $?"
         {on_ray}
         """
@@ -100,9 +114,9 @@ def test_a_local_ray_listens_on_loopback_only_and_stops(isolated, tmp_path):
     result = isolated(
         f"""
         (while sleep 0.5; do ss -ltnH >> sockets; done) &
+        trap "kill $!; sleep 1" EXIT
         {CAMIX} reproduce forest --config=digits --ray=local \
-            --config.forest.depth=5 --config.forest.trees=10 || exit
-        sleep 1; grep -l -e raylet -e gcs_server /proc/[0-9]*/comm > left; true
+            --config.forest.depth=5 --config.forest.trees=10
         """
     )
     assert result.returncode == 0, result.stderr
@@ -116,7 +130,7 @@ def test_a_local_ray_listens_on_loopback_only_and_stops(isolated, tmp_path):
     assert addresses and all(
         "127.0.0.1" in address or address == "[::1]" for address in addresses
     ), addresses
-    assert not (tmp_path / "left").read_text()
+    assert not isolated.processes()
 
 
 def test_an_address_where_no_ray_answers(isolated):

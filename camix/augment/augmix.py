@@ -1,5 +1,7 @@
 """AugMix (Hendrycks et al., 2020), whole, in JAX. It needs only `image_ops.py` beside it."""
 
+from typing import NamedTuple
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -45,6 +47,58 @@ def apply_operation(
     return jax.lax.switch(kind, [tone, warp, lambda: image])
 
 
+class Choices(NamedTuple):
+    """All that is random in one view."""
+
+    steps: tuple[jax.Array, ...]  # Each step's operation, level and sign: [width, depth].
+    weights: jax.Array  # [width]: of the chains.
+    m: jax.Array  # The chains' share of the view.
+
+
+def draw_choices(
+    key: jax.Array, severity: float, alpha: float, width: int = 3, depth: int = 3
+) -> Choices:
+    """Chains of one to `depth` operations, Dirichlet(α) weights, and m ~ Beta(α, α)."""
+    steps_key, gamma_key = jax.random.split(key)
+    choice, level, sign, length = jax.random.uniform(steps_key, (4, width, depth))
+    in_chain = jnp.arange(depth) <= length[:, :1] * depth
+    operations = jnp.where(in_chain, (choice * len(OPERATIONS)).astype(jnp.int32), _SKIP)
+    steps = operations, 0.1 + level * (severity - 0.1), jnp.where(sign < 0.5, -1.0, 1.0)
+    gammas = _log_gamma(gamma_key, alpha, width + 2)  # Normalised gammas are Dirichlet or Beta.
+    return Choices(steps, jax.nn.softmax(gammas[:width]), jax.nn.softmax(gammas[width:])[0])
+
+
+def _log_gamma(key: jax.Array, alpha: float, count: int) -> jax.Array:
+    """Logs of Gamma(α) draws, by Marsaglia and Tsang (2000), with the tries made side by side.
+
+    `jax.random.gamma` loops over each draw on the CPU. All eight tries fail once in 10¹⁰ draws.
+    """
+    u, normal, boost = jax.random.uniform(key, (3, count, 8), minval=1e-30)
+    d, x = alpha + 2 / 3, jax.scipy.special.ndtri(normal)
+    log_v = 3 * jnp.log(jnp.maximum(1 + x / jnp.sqrt(9 * d), 1e-30))
+    accepted = jnp.log(u) < x**2 / 2 + d * (1 - jnp.exp(log_v) + log_v)
+    first = log_v[jnp.arange(count), accepted.argmax(-1)]
+    return jnp.log(d) + first + jnp.log(boost[:, 0]) / alpha  # Gamma(α + 1) · U^(1/α).
+
+
+def run_chains(choices: Choices, image: jax.Array) -> jax.Array:
+    """The image after each chain of operations: `[width, H, W, C]`."""
+    chex.assert_rank(image, 3)
+    chex.assert_type(image, jnp.uint8)
+
+    def chain(steps: tuple[jax.Array, ...]) -> jax.Array:
+        return jax.lax.scan(lambda x, step: (apply_operation(x, *step), None), image, steps)[0]
+
+    return jax.lax.map(chain, choices.steps)
+
+
+def blend_chains(choices: Choices, image: jax.Array, chains: jax.Array) -> jax.Array:
+    """(1 − m) · image + m · Σ weight · chain."""
+    # Written out: on the CPU, a reduction over this axis costs as much as all the operations.
+    mixture = sum(weight * chain for weight, chain in zip(choices.weights, chains, strict=True))
+    return (1 - choices.m) * image + choices.m * mixture
+
+
 def augmix(
     key: jax.Array,
     image: jax.Array,
@@ -62,21 +116,8 @@ def augmix(
     >>> augmix(jax.random.key(0), jnp.zeros((32, 32, 3), jnp.uint8)).shape
     (32, 32, 3)
     """
-    chex.assert_rank(image, 3)
-    chex.assert_type(image, jnp.uint8)
-    keys = jax.random.split(key, 3)
-    choice, level, sign, length = jax.random.uniform(keys[0], (4, width, depth))
-    in_chain = jnp.arange(depth) <= length[:, :1] * depth
-    operations = jnp.where(in_chain, (choice * len(OPERATIONS)).astype(jnp.int32), _SKIP)
-    steps = operations, 0.1 + level * (severity - 0.1), jnp.where(sign < 0.5, -1.0, 1.0)
-
-    def chain(steps: tuple[jax.Array, ...]) -> jax.Array:
-        return jax.lax.scan(lambda x, step: (apply_operation(x, *step), None), image, steps)[0]
-
-    weights = jax.random.dirichlet(keys[1], jnp.full(width, alpha))
-    mixture = (weights[:, None, None, None] * jax.lax.map(chain, steps)).sum(0)
-    m = jax.random.beta(keys[2], alpha, alpha)
-    return (1 - m) * image + m * mixture
+    choices = draw_choices(key, severity, alpha, width, depth)
+    return blend_chains(choices, image, run_chains(choices, image))
 
 
 def jensen_shannon(logits: jax.Array) -> jax.Array:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import site
 import socket
 import tempfile
@@ -22,13 +23,19 @@ CONNECT_SECONDS = 20
 def connected(address: str) -> Iterator[Any]:
     """Yields the `ray` module, connected to `address`. "local" starts a Ray and stops it after."""
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
-    # Ray reads this at import. Despite its name, it binds Ray to loopback on Linux too.
-    loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if address == "local" else {}
-    with _environment(**quiet, **loopback), tempfile.TemporaryDirectory() as scratch:
+    private = {
+        # Ray reads this at import. Despite its name, it binds Ray to loopback on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Or Ray would keep one in the home folder.
+    }
+    variables = quiet | (private if address == "local" else {})
+    with _environment(**variables), tempfile.TemporaryDirectory() as scratch:
         import ray
 
         try:
             _start(ray, Path(scratch)) if address == "local" else _join(ray, address)
+        except ray.exceptions.RayError as error:  # Such as a missing or wrong token.
+            raise InputError(f"Ray at {address} refused the connection: {error}") from error
         except (ConnectionError, TimeoutError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"No Ray answers at {address} ({str(error) or 'timed out'}). Start one with "

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from camix import augment
+from camix.augment.augmix import blend_chains, draw_choices, run_chains
 from camix.training.devices import own_share, whole_batch
 
 
@@ -64,12 +65,13 @@ class Views:
         return augment.mix(lam, views, others), lam
 
     def _augmix(self, key: jax.Array, images: jax.Array) -> jax.Array:
-        def view(key_and_image: tuple[jax.Array, jax.Array]) -> jax.Array:
-            return augment.augmix(*key_and_image, self.augmix_severity, self.augmix_alpha)
-
-        rows = self._keys(key, len(images)).ravel(), images.reshape(-1, *images.shape[2:])
-        views = jax.lax.map(view, rows) if self.one_at_a_time else jax.vmap(view)(rows)
-        return views.reshape(images.shape)
+        draw = jax.vmap(lambda key: draw_choices(key, self.augmix_severity, self.augmix_alpha))
+        rows = draw(self._keys(key, len(images)).ravel()), images.reshape(-1, *images.shape[2:])
+        if self.one_at_a_time:
+            chains = jax.lax.map(lambda row: run_chains(*row), rows)
+        else:
+            chains = jax.vmap(run_chains)(*rows)
+        return jax.vmap(blend_chains)(*rows, chains).reshape(images.shape)
 
     def _keys(self, key: jax.Array, rows: int) -> jax.Array:
         return own_share(jax.random.split(key, (rows, self.batch_size)))
