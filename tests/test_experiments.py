@@ -40,10 +40,22 @@ def test_the_quickstart_shows_the_harm_and_the_mend(cli, tmp_path):
         "--config.train.learning_rate=0.006",
         f"--workdir={tmp_path}",
     )
-    _, plain, mixup, camixup = results(tmp_path / "quickstart")
+    single, plain, mixup, camixup = results(tmp_path / "quickstart")
     assert float(mixup["confidence_gap"]) < -0.05 and float(mixup["ece"]) > 2 * float(plain["ece"])
     assert float(camixup["ece"]) < float(mixup["ece"]) / 2
     assert f"{100 * float(camixup['ece']):.2f}" in printed
+
+    differences = (tmp_path / "quickstart/differences.md").read_text().splitlines()[4:-2]
+    pairs = [(single, plain), (plain, mixup), (plain, camixup), (mixup, camixup)]
+    for line, (base, own) in zip(differences, pairs, strict=True):
+        method, minus, *cells = line.strip("| ").split(" | ")
+        assert (method, minus) == (own["method"], base["method"])
+        scales = {"accuracy": 100, "ece": 100, "confidence_gap": 100, "nll": 1}
+        for cell, (key, scale) in zip(cells, scales.items(), strict=True):
+            value, low, high = map(float, re.findall(r"[+-][\d.]+", cell))
+            expected = scale * (float(own[key]) - float(base[key]))
+            assert value == pytest.approx(expected, abs=0.006 if scale > 1 else 0.0006)
+            assert low <= value <= high
 
     written = {path.name: path.read_bytes() for path in (tmp_path / "quickstart").iterdir()}
     for name in written.keys() - {"runs.json"}:

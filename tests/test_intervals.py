@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.stats
 
 from camix.metrics import intervals
 from camix.metrics.intervals import Outcomes
@@ -68,3 +69,9 @@ def test_the_noise_floor_is_the_ece_of_calibrated_labels():
     ]
     expected = np.mean(eces), *np.quantile(eces, [0.025, 0.975])
     assert intervals.noise_floor(confidence) == pytest.approx(expected, rel=0.06)
+
+
+def test_a_means_interval_is_scipys():
+    values = np.random.default_rng(0).exponential(size=5000)
+    expected = scipy.stats.ttest_1samp(values, 0).confidence_interval()
+    np.testing.assert_allclose(intervals.mean_interval(values)[1:], expected, rtol=1e-4)

@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -64,12 +65,18 @@ def test_a_table_as_people_save_it(score, clean, saved):
     [
         "true_label,pred_label,confidence\nNA,NA,0.95\nNone,NA,1\nnull,null,0.625",
         "file,label,prob_cat,prob_dog\na,0,0.95,0.05\nb,1,1,0\nc,1,0.375,0.625",
+        "label,note,é,b\ne\u0301,seen,0.95,0.05\nb,,1,0\nb,again,0.375,0.625",
         "y_true,p2,p1\n1,0.05,0.95\n2,0,1\n2,0.625,0.375",
         "label,class_1,class_0\n0,0.05,0.95\n1,0,1\n1,0.625,0.375",
     ],
 )
 def test_labels_by_name_or_number(score, table):
     assert score(table)["ece"] == pytest.approx(ECE)
+
+
+def test_a_stray_column_among_logits_is_pointed_out(score):
+    with pytest.raises(UserWarning, match="'weight'"), warnings.catch_warnings(action="error"):
+        score("label,a,b,weight\na,1,2,70\nb,0,3,80", "--logits")
 
 
 def test_logits_are_known_by_name_or_flag(score):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -119,10 +120,7 @@ def _read_table(path: Path, logits: bool) -> ClassScores | TopLabels:
             name: m[2] or m[3] for name, m in marked.items() if (name in of_logits) == logits
         }
     else:
-        is_class = [
-            name in labels or not _BOOKKEEPING.fullmatch(table.plain(name)) for name in others
-        ]
-        classes = {name: name for name, keep in zip(others, is_class, strict=True) if keep}
+        classes = {name: name for name in others if name in labels or _may_be_class(frame[name])}
     if len(classes) < 2:
         raise InputError(
             f"{path} needs the columns pred_label and confidence, or a column for each of two or "
@@ -130,7 +128,21 @@ def _read_table(path: Path, logits: bool) -> ClassScores | TopLabels:
         )
     values = np.stack([table.numbers(frame.pop(name), path) for name in classes], axis=-1)
     columns = _columns_of(codes, labels, list(classes.values()), where)
+    # A stray column of numbers would break the sum of probabilities, but not of logits.
+    unused = np.array(list(classes))[np.bincount(columns, minlength=len(classes)) == 0]
+    if logits and len(marked) < 2 and len(unused):
+        warnings.warn(
+            f"No row of {path} has the label of the column {str(unused[0])!r}. It is read as a "
+            "class's logits; remove it if it is something else.",
+            stacklevel=1,
+        )
     return _checked(ClassScores(values[None], logits, columns), where)
+
+
+def _may_be_class(column: pd.Series) -> bool:
+    """Not an id, a file name or a column of notes."""
+    starts_as_number = column[:100].astype(str).str.fullmatch(r"[\d\s.,%eE+\-\N{MINUS SIGN}]+")
+    return starts_as_number.any() and not _BOOKKEEPING.fullmatch(table.plain(str(column.name)))
 
 
 def _top_labels(

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
@@ -113,4 +114,4 @@ def names(column: pd.Series, path: Path) -> tuple[np.ndarray, list[str]]:
 
 def canonical(label: str) -> str:
     whole = re.fullmatch(r"([+-]?\d+)([.,]0*)?", label.strip())
-    return str(int(whole[1])) if whole else label.strip()
+    return str(int(whole[1])) if whole else unicodedata.normalize("NFC", label.strip())

@@ -91,11 +91,20 @@ def noise_floor(confidence: np.ndarray, num_bins: int = 15) -> Estimate:
     )
 
 
+def mean_interval(values: np.ndarray) -> Estimate:
+    """The mean of a value for each example, with a normal 95% interval."""
+    return _normal(values.mean(), values.var() / len(values))
+
+
 def gap_interval(outcomes: Outcomes) -> Estimate:
     """Mean confidence minus accuracy, with a normal 95% interval."""
     gaps, confidence = outcomes.gaps, outcomes.confidence.astype(np.float64)
     # A few examples that are all right have little spread, yet prove little: the variance that a
     # calibrated model would have is a lower limit.
     variance = max(gaps.var(), np.mean(confidence * (1 - confidence)))
-    reach = 1.96 * np.sqrt(variance / len(gaps))
-    return Estimate(float(gaps.mean()), float(gaps.mean() - reach), float(gaps.mean() + reach))
+    return _normal(gaps.mean(), variance / len(gaps))
+
+
+def _normal(mean: float, variance: float) -> Estimate:
+    reach = 1.96 * np.sqrt(variance)
+    return Estimate(float(mean), float(mean - reach), float(mean + reach))

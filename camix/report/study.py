@@ -10,8 +10,6 @@ import numpy as np
 from etils import epath
 
 from camix.errors import InputError
-from camix.metrics.intervals import Outcomes
-from camix.metrics.scorecard import judge
 from camix.runs import identity
 from camix.runs.folder import RunFolder
 
@@ -69,10 +67,6 @@ class Run:
     @functools.cached_property
     def data(self) -> dict[str, Any]:
         return self.folder.read("run.json")["data"]
-
-    def outcomes(self, split: str) -> Outcomes:
-        saved = self.folder.predictions(split)
-        return judge(saved["logits"], saved["labels"], are_logits=True).outcomes
 
 
 @dataclasses.dataclass

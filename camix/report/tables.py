@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from camix.data.corruptions import SEVERITIES
-from camix.metrics import intervals
 from camix.metrics.summary import HEADLINE
 from camix.report.formats import Table, to_csv
 from camix.report.study import Row, Study
+from camix.report.uncertainty import uncertainty_tables
 
 
 class Column(NamedTuple):
@@ -53,7 +53,7 @@ def all_tables(study: Study) -> list[Table]:
     return [
         _table(study, "table", study.title, columns, note),
         *_shift_tables(study),
-        _intervals(study),
+        *uncertainty_tables(study),
         _table(study, "details", "Further measures", details, diversity),
     ]
 
@@ -97,43 +97,6 @@ def _shift_tables(study: Study) -> list[Table]:
             "Means over 15 types.",
         ),
     ]
-
-
-def _intervals(study: Study) -> Table:
-    def shown(estimate: intervals.Estimate, sign: str = "") -> str:
-        return "{} ({} to {})".format(*(f"{100 * x:{sign}.2f}" for x in estimate))
-
-    lines = []
-    for rows in study.by_kind().values():
-        baselines: dict[str, tuple[Row, list[intervals.Outcomes]]] = {}
-        for row in rows:
-            outcomes = [run.outcomes(study.split) for run in row.finished]
-            same_examples = {run.data["fingerprint"] for run in row.finished}
-            if len(same_examples) > 1:  # The data changed between its seeds.
-                continue
-            floor = np.mean([intervals.noise_floor(each.confidence).value for each in outcomes])
-            base, base_outcomes = baselines.setdefault(same_examples.pop(), (row, outcomes))
-            paired = ["", ""]
-            if base is not row:
-                paired = [
-                    shown(intervals.ece_difference(outcomes, base_outcomes), "+"),
-                    base.label(),
-                ]
-            lines.append(
-                [
-                    row.label(),
-                    shown(intervals.ece_interval(outcomes)),
-                    f"{100 * floor:.2f}",
-                    *paired,
-                ]
-            )
-    note = (
-        "95% bootstrap intervals for the ECE that these trained models would average on unlimited "
-        "data; they leave out variation between seeds. The noise floor is the ECE that a perfectly "
-        "calibrated model would show on as many examples. Differences are paired by example."
-    )
-    header = ["Method", "ECE %", "Noise floor %", "Δ ECE %", "Against"]
-    return Table("intervals", "How sure the ECE is", header, lines, note)
 
 
 def results_csv(study: Study) -> bytes:
