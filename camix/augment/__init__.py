@@ -4,6 +4,7 @@ from camix.augment.augmix import augmix, jensen_shannon
 from camix.augment.blend import cutmix, mix, partners, sample_lambda, smooth_labels
 from camix.augment.camixup import camixup
 from camix.augment.crop import random_crop, random_flip
+from camix.augment.feedback import feedback
 from camix.augment.forgetting import forgetting
 from camix.augment.policy import Pairs, Policy, Table, mixup, no_mixing
 
@@ -14,6 +15,7 @@ __all__ = [
     "augmix",
     "camixup",
     "cutmix",
+    "feedback",
     "forgetting",
     "jensen_shannon",
     "mix",

@@ -31,6 +31,7 @@ POLICIES: dict[str, Callable[..., augment.Policy]] = {
     "mixup": augment.mixup,
     "camixup": augment.camixup,
     "forgetting": augment.forgetting,
+    "feedback": augment.feedback,
 }
 
 
