@@ -63,6 +63,35 @@ def test_camixup_mixes_when_accuracy_equals_confidence():
     assert table.probability[0, 0] == 1
 
 
+def test_feedback_follows_the_ensembles_shrunk_gap_by_predicted_class():
+    generator = np.random.default_rng(0)
+    probs = generator.dirichlet([0.4, 0.3, 0.2, 1e-3], (3, 400))
+    probs[..., 3] = 0  # Never predicted, though sometimes the label.
+    mean = probs.mean(0)
+    labels = np.where(generator.random(400) < 0.45, mean.argmax(-1), generator.integers(0, 4, 400))
+    gaps = mean.max(-1) - (mean.argmax(-1) == labels)
+    expected = [
+        0.5 + 4 * np.append(gaps[mean.argmax(-1) == k], [gaps.mean()] * 50).mean() for k in range(4)
+    ]
+    assert 0 < min(expected) < max(expected) < 1
+    table = augment.feedback().update(Table.full(3, 4, 0.5, 1.0), jnp.array(probs), labels)
+    np.testing.assert_allclose(table.probability, [expected] * 3, atol=1e-5)
+
+
+@pytest.mark.parametrize("accuracy, settled", [(0.5, 1), (0.8, 0.5), (1.0, 0)])
+def test_feedback_settles_where_confidence_meets_accuracy(accuracy, settled):
+    """The model's confidence falls from 0.9 to 0.7 as it mixes more."""
+    policy, labels = augment.feedback(), (np.arange(100) >= 100 * accuracy).astype(int)
+    table = policy.init(1, 2, 100)
+    assert not table.probability.any()
+    for _ in range(12):
+        confidence = 0.9 - 0.2 * table.probability[0, 0]
+        table = policy.update(
+            table, jnp.tile(jnp.array([confidence, 1 - confidence]), (1, 100, 1)), labels
+        )
+    np.testing.assert_allclose(table.probability, settled, atol=1e-4)
+
+
 def test_forgetting_counts_right_to_wrong_and_mixes_above_the_median():
     policy, pairs = augment.forgetting(), pairs_of([0] * 6, members=1)
     memory = policy.init(1, 2, 6)

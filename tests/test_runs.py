@@ -117,7 +117,7 @@ def test_a_repeated_command_compiles_nothing(tmp_path):
     assert "steps/s" in second.stderr and "left" in second.stderr and "\r" not in second.stderr
 
 
-@pytest.mark.parametrize("method", ["camixup", "forgetting"])
+@pytest.mark.parametrize("method", ["camixup", "feedback", "forgetting"])
 def test_resuming_is_bit_identical(method, tmp_path, monkeypatch, save_every_epoch):
     config = tiny_config(mixing__method=method)
     camix.train(config, tmp_path / "whole")

@@ -31,8 +31,9 @@ def feedback(alpha: float = 1.0) -> Policy:
 
     >>> policy = feedback()
     >>> probs, labels = jnp.array([[[0.625, 0.375], [0.375, 0.625]]]), jnp.array([0, 0])
-    >>> policy.update(policy.init(1, 2, 100), probs, labels).probability.round(2)
-    Array([[0.46, 0.54]], dtype=float32)
+    >>> table = policy.update(policy.init(1, 2, 100), probs, labels)
+    >>> [f"{p:.2f}" for p in table.probability[0]]
+    ['0.46', '0.54']
     """
 
     def init(members: int, classes: int, examples: int) -> Table:

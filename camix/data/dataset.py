@@ -39,8 +39,10 @@ class DataInfo:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "DataInfo":
-        lists = {key: tuple(value) for key, value in saved.items() if isinstance(value, list)}
-        return cls(**(saved | lists))
+        fields: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()
+        }
+        return cls(**fields)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
-"""Data sets of your own: two harder forms of Fashion-MNIST, at 14×14 pixels an item.
+"""Two harder forms of Fashion-MNIST, at 14×14 pixels an item, to try a policy on untuned.
 
-camix train --config=fashion_mnist --config.data.name=examples/my_data.py:pairs --workdir=runs/pairs
+camix reproduce feedback --config=fashion_mnist --config.data.name=benchmarks/harder_data.py:pairs
 """
 
 import numpy as np
@@ -35,7 +35,7 @@ def long_tail(directory: str) -> Source:
 
 def _small_fashion(directory: str) -> Source:
     def halved(split: Split) -> Split:
-        blocks = np.reshape(split.inputs, (-1, 14, 2, 14, 2, 1))
+        blocks = np.asarray(split.inputs).reshape(-1, 14, 2, 14, 2, 1)
         return Split(blocks.mean((2, 4)).astype(np.uint8), split.labels.astype(int))
 
     source = fashion_mnist.read(directory)
