@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.stats
 from conftest import TINY_FLAGS
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.model_selection import train_test_split
@@ -205,6 +206,15 @@ def test_the_shift_experiment(cli, tmp_path):
         for row in results(tmp_path / "shift")
     )
     assert (tmp_path / "shift/shift.pdf").read_bytes().startswith(b"%PDF")
+
+    plain, mixup = (
+        RunFolder(tmp_path / "runs" / row["run"]).read("shift.json")["by_corruption"].values()
+        for row in results(tmp_path / "shift")[:2]
+    )
+    paired = scipy.stats.ttest_rel([x["ece"] for x in mixup], [x["scaled"]["ece"] for x in plain])
+    line = (tmp_path / "shift/shift_differences.md").read_text().splitlines()[4]
+    low, high = 100 * np.array(paired.confidence_interval())
+    assert line.split(" | ")[4] == f"{(low + high) / 2:+.2f} ({low:+.2f} to {high:+.2f})"
 
 
 def test_a_sweep_ranks_on_the_holdout_and_never_shows_test(cli, tmp_path):

@@ -72,6 +72,6 @@ def test_the_noise_floor_is_the_ece_of_calibrated_labels():
 
 
 def test_a_means_interval_is_scipys():
-    values = np.random.default_rng(0).exponential(size=5000)
+    values = np.random.default_rng(0).exponential(size=12)
     expected = scipy.stats.ttest_1samp(values, 0).confidence_interval()
     np.testing.assert_allclose(intervals.mean_interval(values)[1:], expected, rtol=1e-4)

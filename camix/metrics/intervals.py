@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
+import scipy.special
 
 DRAWS = 4000
 LEVEL = 0.95
@@ -92,8 +93,10 @@ def noise_floor(confidence: np.ndarray, num_bins: int = 15) -> Estimate:
 
 
 def mean_interval(values: np.ndarray) -> Estimate:
-    """The mean of a value for each example, with a normal 95% interval."""
-    return _normal(values.mean(), values.var() / len(values))
+    """The mean of independent values, with Student's 95% interval."""
+    freedom = max(len(values) - 1, 1)
+    quantile = scipy.special.stdtrit(freedom, (1 + LEVEL) / 2)
+    return _around(values.mean(), quantile * np.sqrt(values.var() / freedom))
 
 
 def gap_interval(outcomes: Outcomes) -> Estimate:
@@ -102,9 +105,8 @@ def gap_interval(outcomes: Outcomes) -> Estimate:
     # A few examples that are all right have little spread, yet prove little: the variance that a
     # calibrated model would have is a lower limit.
     variance = max(gaps.var(), np.mean(confidence * (1 - confidence)))
-    return _normal(gaps.mean(), variance / len(gaps))
+    return _around(gaps.mean(), 1.96 * np.sqrt(variance / len(gaps)))
 
 
-def _normal(mean: float, variance: float) -> Estimate:
-    reach = 1.96 * np.sqrt(variance)
+def _around(mean: float, reach: float) -> Estimate:
     return Estimate(float(mean), float(mean - reach), float(mean + reach))

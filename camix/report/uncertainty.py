@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.special
 
+from camix.data.corruptions import TYPES
 from camix.metrics import intervals
 from camix.report.formats import Table
 from camix.report.study import Row, Study
@@ -31,7 +32,9 @@ def uncertainty_tables(study: Study) -> list[Table]:
         row for row in study.rows if len({run.data["fingerprint"] for run in row.finished}) == 1
     )
     rows = [_examples(row, study.split) for row in comparable]
-    return [_ece_intervals(rows), _differences(rows)]
+    pairs = [(own, base) for i, own in enumerate(rows) for base in _baselines(own, rows[:i])]
+    tables = [_ece_intervals(rows), _differences(pairs)]
+    return tables + [_shift_differences(pairs)] * study.shift
 
 
 def _examples(row: Row, split: str) -> Examples:
@@ -60,7 +63,7 @@ def _ece_intervals(rows: list[Examples]) -> Table:
     return Table("intervals", "How sure the ECE is", header, [*map(line, rows)], note)
 
 
-def _differences(rows: list[Examples]) -> Table:
+def _differences(pairs: list[tuple[Examples, Examples]]) -> Table:
     def per_example(each: Examples) -> np.ndarray:
         right, gaps = np.mean([(seed.right, seed.gaps) for seed in each.outcomes], axis=0)
         return np.stack([right, gaps, each.nll])
@@ -71,9 +74,35 @@ def _differences(rows: list[Examples]) -> Table:
         figures = [_shown(accuracy), _shown(ece), _shown(gap), _shown(nll, "+.3f", scale=1)]
         return [own.row.label(), base.row.label(), *figures]
 
-    lines = [line(own, base) for i, own in enumerate(rows) for base in _baselines(own, rows[:i])]
+    lines = [line(*pair) for pair in pairs]
     header = ["Method", "Minus", "Δ accuracy %", "Δ ECE %", "Δ gap %", "Δ NLL"]
     return Table("differences", "Differences, paired by example", header, lines, _COVERAGE)
+
+
+def _shift_differences(pairs: list[tuple[Examples, Examples]]) -> Table:
+    def per_type(row: Row, metric: str) -> np.ndarray:
+        return np.array([row.values(f"shift.by_corruption.{t}.{metric}").mean() for t in TYPES])
+
+    def line(own: Row, base: Row) -> list[str]:
+        compared = [("accuracy", "accuracy"), ("ece", "ece"), ("ece", "scaled.ece"), ("nll", "nll")]
+        *shares, nll = (
+            intervals.mean_interval(per_type(own, ours) - per_type(base, theirs))
+            for ours, theirs in compared
+        )
+        return [own.label(), base.label(), *map(_shown, shares), _shown(nll, "+.3f", scale=1)]
+
+    lines = [
+        line(own.row, base.row)
+        for own, base in pairs
+        if own.row.values("shift.source").size and base.row.values("shift.source").size
+    ]
+    header = ["Method", "Minus", "Δ accuracy %", "Δ ECE %", "Δ ECE %, from scaled", "Δ NLL"]
+    note = (
+        "Means over seeds and severities, with 95% intervals over the 15 types: they show whether "
+        "a difference holds across types of corruption, and leave out variation between seeds. "
+        "From scaled is the method's ECE minus the other's after temperature scaling."
+    )
+    return Table("shift_differences", "Differences, paired by corruption", header, lines, note)
 
 
 def _baselines(own: Examples, earlier: list[Examples]) -> Iterator[Examples]:
