@@ -27,6 +27,7 @@ setup(
         "grain>=0.2.16",
         "jax>=0.10.2",
         "jinja2>=3.1",
+        "joblib>=1.4",
         "matplotlib>=3.9",
         "ml-collections>=1.1",
         "numpy>=2",

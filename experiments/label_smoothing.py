@@ -11,6 +11,7 @@ EXPERIMENT = Experiment(
         }
     ),
     figures=["label_smoothing"],
+    settings={"mixing.method": "none"},
 )
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
+import inspect
 import json
 from pathlib import Path
 
 import pytest
 
 import camix
+from camix.data.dataset import READERS
 from camix.runs import identity, schema
 from camix.runs.config import shipped
+from camix.training.build import BACKBONES
 
 
 @pytest.mark.parametrize(
@@ -35,7 +38,31 @@ def test_overrides_come_after_the_recipe_and_are_parsed():
 
 
 def test_another_backbone_gets_its_own_sizes():
-    assert camix.load_config("cifar10", {"model.name": "mlp"}).model.depth == 2
+    assert schema.model_sizes(camix.load_config("cifar10", {"model.name": "mlp"})) == {
+        "model.depth": 2,
+        "model.width": 256,
+    }
+    config = camix.load_config("digits")
+    config.model.name = "convnet"
+    assert schema.model_sizes(camix.load_config(config)) == {"model.depth": 3, "model.width": 32}
+
+
+@pytest.mark.parametrize("name", BACKBONES)
+def test_a_runs_key_has_the_sizes_that_its_backbone_defaults_to(name):
+    parameters = inspect.signature(BACKBONES[name]).parameters
+    sizes = {f"model__{k}": parameters[k].default for k in ("depth", "width") if k in parameters}
+    assert key(model__name=name) == key(model__name=name, **sizes)
+
+
+def test_no_built_in_data_set_is_taken_for_a_path():
+    assert [camix.load_config("digits", {"data.name": n}).data.name for n in READERS] == [*READERS]
+
+
+def test_a_config_file_need_not_give_a_default_kind(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import camix\ndef get_config(kind):\n    return camix.default_config(kind)"
+    )
+    assert camix.load_config(tmp_path / "mine.py").ensemble.method == "batch"
 
 
 @pytest.mark.parametrize("name", shipped("camix.configs"))
@@ -92,6 +119,7 @@ def test_released_keys_survive_new_settings(monkeypatch):
             "--config.augment.flip=false",
         ),
         ("--config.mixing.method=missing.py:policy", "There is no file"),
+        ("--config=cifar10 --config.data.dir=gs://bucket", "Only TFDS data"),
         ("--config=missing.json", "Cannot read the config"),
         ("--rerum", "Did you mean '--rerun'"),
     ],

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 from conftest import TINY_FLAGS
 from sklearn.ensemble import RandomForestRegressor
@@ -53,10 +54,17 @@ def test_the_quickstart_shows_the_harm_and_the_mend(cli, tmp_path):
         assert (method, minus) == (own["method"], base["method"])
         scales = {"accuracy": 100, "ece": 100, "confidence_gap": 100, "nll": 1}
         for cell, (key, scale) in zip(cells, scales.items(), strict=True):
-            value, low, high = map(float, re.findall(r"[+-][\d.]+", cell))
+            value = float(cell.split()[0])
             expected = scale * (float(own[key]) - float(base[key]))
             assert value == pytest.approx(expected, abs=0.006 if scale > 1 else 0.0006)
-            assert low <= value <= high
+
+    def nll(row):
+        saved = RunFolder(tmp_path / "runs" / row["run"]).predictions("test")
+        probs = scipy.special.softmax(saved["logits"], -1).mean(0)
+        return -np.log(probs[np.arange(len(probs)), saved["labels"]])
+
+    low, high = scipy.stats.ttest_rel(nll(camixup), nll(mixup)).confidence_interval()
+    assert f"({low:+.3f} to {high:+.3f})" in differences[-1]
 
     written = {path.name: path.read_bytes() for path in (tmp_path / "quickstart").iterdir()}
     for name in written.keys() - {"runs.json"}:
@@ -94,6 +102,15 @@ def test_experiments_share_runs_and_list_them(cli, tmp_path):
     )
 
 
+def test_a_config_does_not_leak_into_what_an_experiment_fixes():
+    def trials(name, config=None, **overrides):
+        return expand(find_experiment(name)[1], config, overrides, seeds=1)
+
+    assert {t.config.mixing.method for t in trials("label_smoothing", "images")} == {"none"}
+    assert len({t.name for c in shipped("camix.configs") for t in trials("five_clusters", c)}) == 4
+    assert len(trials("feedback", **{"mixing.method": "feedback"})) == 1
+
+
 def test_each_row_gets_its_kinds_recipe():
     trials = expand(find_experiment("camixup")[1], "cifar10", {"train.epochs": "2"}, seeds=1)
     found = {
@@ -128,7 +145,6 @@ def get_config(kind="batch"):
     config = camix.load_config("digits", {"ensemble.method": kind, "train.epochs": 2})
     config.data.name = f"{__file__}:blobs"
     config.model.name = f"{__file__}:one_layer"
-    config.model.width = 0
     config.mixing.method = f"{__file__}:brittle"
     return config
 
@@ -216,6 +232,12 @@ def test_the_shift_experiment(cli, tmp_path):
     low, high = 100 * np.array(paired.confidence_interval())
     assert line.split(" | ")[4] == f"{(low + high) / 2:+.2f} ({low:+.2f} to {high:+.2f})"
 
+    for path in tmp_path.glob("runs/*/shift.json"):
+        path.unlink()
+    shutil.rmtree(next(tmp_path.glob("runs/*-mixup-*/checkpoints")))
+    assert "mixup-seed0" in cli("reproduce", "shift", *flags, status=1).splitlines()[-1]
+    assert [bool(row["shift_ece"]) for row in results(tmp_path / "shift")] == [True, False, True]
+
 
 def test_a_sweep_ranks_on_the_holdout_and_never_shows_test(cli, tmp_path):
     printed = cli(
@@ -236,6 +258,7 @@ def test_a_sweep_ranks_on_the_holdout_and_never_shows_test(cli, tmp_path):
     for grid, message in [
         ("mixing.alfa=1,2", "Did you mean 'mixing.alpha'"),
         ("mixing.alpha", "KEY=A,B"),
+        ("mixing.alpha=0.2,1", "mixing.alpha gives the same run"),
         ("train.batch_size=8,5000", "larger than"),
     ]:
         assert message in cli("sweep", "--grid", grid, f"--workdir={tmp_path}", status=2)

@@ -158,7 +158,11 @@ def test_signals_lose_only_the_work_since_the_last_checkpoint(tmp_path, cli):
         f"--config.mixing.method={tmp_path}/policy.py:slow",
     ]
     folder = checkpoints.Checkpoints(RunFolder(tmp_path / "broken").path / "checkpoints")
-    for sent, status in [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)]:
+    for sent, status in [
+        (signal.SIGINT, 130),
+        (signal.SIGTERM, -signal.SIGTERM),
+        (signal.SIGKILL, -signal.SIGKILL),
+    ]:
         before = folder.epochs()
         with subprocess.Popen(
             [*COMMAND, *flags, f"--workdir={tmp_path}/broken"],

@@ -1,4 +1,5 @@
 import colorsys
+import itertools
 import json
 
 import jax
@@ -13,6 +14,7 @@ import camix
 from camix.data import shift
 from camix.data.corruptions import SEVERITIES, TYPES, corrupt
 from camix.data.dataset import load_dataset
+from camix.training import shift as evaluation
 
 PHOTO = np.asarray(Image.fromarray(load_sample_image("china.jpg")).resize((192, 128)))
 TILES = PHOTO.reshape(4, 32, 6, 32, 3).swapaxes(1, 2).reshape(-1, 32, 32, 3)
@@ -89,6 +91,26 @@ def test_a_bad_corruption_file_is_named(published, damage):
     damage(published / "snow.npy")
     with pytest.raises(camix.InputError, match=r"snow\.npy.*corruptions=generated"):
         open_published(published)
+
+
+def test_an_interrupted_evaluation_goes_on_where_it_stopped(tmp_path, cli, monkeypatch):
+    camix.train(tiny_config(), tmp_path)
+    cli("evaluate", tmp_path, "--shift")
+    whole = (tmp_path / "shift.json").read_bytes()
+    (tmp_path / "shift.json").unlink()
+    score, calls = evaluation._score, itertools.count(1)
+
+    def stop_once(*arguments):
+        if next(calls) == 13:
+            raise KeyboardInterrupt
+        return score(*arguments)
+
+    monkeypatch.setattr(evaluation, "_score", stop_once)
+    cli("evaluate", tmp_path, "--shift", status=130)
+    cli("evaluate", tmp_path, "--shift")
+    assert next(calls) - 1 == 75 + 3  # Only the third type's first three sets are done twice.
+    assert (tmp_path / "shift.json").read_bytes() == whole
+    assert not (tmp_path / "shift-progress.json").exists()
 
 
 def test_results_name_their_source_and_compile_once(published, tmp_path, cli, caplog):

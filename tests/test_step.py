@@ -13,7 +13,7 @@ import camix
 from camix.data.batches import epoch_order
 from camix.data.dataset import load_dataset
 from camix.training.build import plan_run
-from camix.training.devices import Devices, unreplicate
+from camix.training.devices import AXIS, Devices, unreplicate
 from camix.training.epoch import EpochRunner, _streamed_step
 from camix.training.step import Batch
 from camix.training.tuning import PLAIN, tuning_for
@@ -145,6 +145,18 @@ def test_the_tuned_path_gives_the_plain_paths_numbers():
     tuned = one_epoch(plan_for(4, **overrides))
     assert_close(tuned, one_epoch(plan_for(1, PLAIN._replace(steps_per_dispatch=3), **overrides)))
     assert tuned.step == 5
+
+
+def test_augmix_over_a_whole_batch_equals_the_cpus_loop():
+    views = plan_for(augment__augmix=True, train__batch_size=16).recipe.views
+    key, images = jax.random.key(0), digits("digits").train.inputs[None, None, :16]
+    looped, batched = (
+        jax.pmap(functools.partial(dataclasses.replace(views, one_at_a_time=loop).make, key), AXIS)(
+            images
+        )
+        for loop in (True, False)
+    )
+    np.testing.assert_allclose(looped, batched, atol=1e-3)
 
 
 @pytest.mark.parametrize("overrides", [{}, CONVNET], ids=["many steps a dispatch", "one"])

@@ -14,7 +14,7 @@ from PIL import Image
 
 import camix
 from camix import InputError
-from camix.data import batches, folders, images, limits
+from camix.data import batches, folders, images, limits, tfds
 from camix.data.corruptions import SEVERITIES, TYPES
 from camix.data.dataset import load_dataset
 
@@ -37,16 +37,24 @@ def test_every_mode_loads_as_rgb_and_strays_are_ignored(tmp_path):
     for mode, suffix in [("L", ".png"), ("CMYK", ".tif"), ("RGBA", ".png"), ("P", ".gif")]:
         grey.convert(mode).save(folder / f"grey-{mode}{suffix}")
     Image.fromarray(np.full((7, 9), 102 * 257, np.uint16)).save(folder / "grey-16.png")
+    Image.fromarray(np.full((7, 9), 102 * 257, np.uint16)).save(folder / "grey-16.pgm")
     for stray in (".DS_Store", "._0.JPG", "notes.txt"):
         (folder / stray).write_text("not an image")
     (tmp_path / ".ipynb_checkpoints").mkdir()
     source = folders.read(tmp_path)
-    assert source.class_names == sorted(COLOURS) and len(source.train) == 8
-    greys = [i for i in range(8) if "grey" in source.train.inputs.name(i)]
+    assert source.class_names == sorted(COLOURS) and len(source.train) == 9
+    greys = [i for i in range(9) if "grey" in source.train.inputs.name(i)]
     assert (
-        len(greys) == 5
+        len(greys) == 6
         and (images.to_array(source.train.inputs.take(greys), (4, 4, 3)) == 102).all()
     )
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_pixels_without_a_fixed_range_are_refused(tmp_path, dtype):
+    Image.fromarray(np.ones((4, 4), dtype)).save(tmp_path / "a.tif")
+    with pytest.raises(InputError, match=r"a\.tif: its 32-bit pixels"):
+        images.decode(str(tmp_path / "a.tif"), "a.tif")
 
 
 def test_a_photograph_is_turned_upright(tmp_path):
@@ -121,6 +129,8 @@ def test_train_on_a_folder_then_predict(tmp_path, cli):
     assert camix.load(run).predict(np.full((20, 20, 3), COLOURS["=red"])).class_name == ["=red"]
     with pytest.raises(InputError, match="0 to 255"):
         camix.load(run).predict(np.zeros((2, 8, 8, 3)))
+    with pytest.raises(InputError, match="flattened"):
+        camix.load(run).predict(np.zeros((5, 8 * 8 * 3), np.uint8))
     (data / "=red" / "0.JPG").unlink()
     with pytest.warns(UserWarning, match="data has changed"):
         camix.train(run / "config.json", run)
@@ -282,6 +292,16 @@ def test_tfds_array_record_trains_without_tensorflow(tfds_dir, stream):
     )
     assert camix.train(config, tfds_dir / "run")["test"]["accuracy"] == 1
     assert camix.load(tfds_dir / "run").class_names == ("dark", "light")
+
+
+def test_a_large_tfds_splits_labels_are_read_once(tfds_dir, monkeypatch):
+    monkeypatch.setattr(tfds, "CACHE_LABELS_ABOVE_BYTES", 0)
+    monkeypatch.setattr(tfds.pooch, "os_cache", lambda name: tfds_dir / "cache")
+    first = tfds.read("shades", str(tfds_dir / "array_record"))
+    monkeypatch.setattr(type(first.train.inputs.examples), "__getitem__", None)
+    again = tfds.read("shades", str(tfds_dir / "array_record"))
+    np.testing.assert_array_equal(again.train.labels, first.train.labels)
+    np.testing.assert_array_equal(again.test.labels, first.test.labels)
 
 
 def test_tfrecord_is_read_with_tensorflow_and_explained_without(tfds_dir):

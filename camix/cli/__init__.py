@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complain("error", f"{error.strerror}: {error.filename}")
         status = 2
     except KeyboardInterrupt:
-        _complain("interrupted", "repeat the command to go on from the last checkpoint.")
+        _complain("interrupted", "repeat the command, less any --rerun, to resume.")
         status = 130
     if hosts := sys.modules.get("camix.training.hosts"):
         hosts.leave(status)

@@ -1,8 +1,8 @@
 """The order of an epoch, and batches of images that are decoded as they are needed."""
 
-import os
 from collections.abc import Callable, Iterator
 
+import joblib
 import numpy as np
 
 from camix.data import images
@@ -59,7 +59,7 @@ def _decode_ahead(
     """Runs `load` two batches ahead, on threads: Pillow decodes and resizes without the GIL."""
     import grain
 
-    threads = os.cpu_count() or 1
+    threads = joblib.cpu_count()
     options = grain.ReadOptions(threads, prefetch_buffer_size=max(2 * batch_size, threads))
     examples = grain.MapDataset.range(count).map(load).to_iter_dataset(options)
     return iter(examples.batch(batch_size, batch_fn=np.stack))

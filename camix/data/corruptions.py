@@ -6,11 +6,11 @@ follow its definitions without equalling its files.
 """
 
 import io
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import joblib
 import numpy as np
 from numpy.random import Generator
 from PIL import Image
@@ -178,6 +178,6 @@ def corrupt(images: np.ndarray, name: str, severity: int) -> np.ndarray:
         x = function(rng, images[start : start + _CHUNK] / np.float32(255), *constants)
         corrupted[start : start + _CHUNK] = np.rint(255 * np.clip(x, 0, 1))
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    with ThreadPoolExecutor(min(joblib.cpu_count(), 8)) as pool:
         list(pool.map(fill, range(0, len(images), _CHUNK)))
     return corrupted

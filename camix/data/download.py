@@ -13,6 +13,8 @@ TIMEOUT = 5  # Seconds without an answer, for each of a host's addresses.
 
 def data_directory(given: str) -> Path:
     """`data.dir`, else $CAMIX_DATA_DIR, else the user's cache."""
+    if "://" in given:
+        raise InputError(f"Only TFDS data is read from a bucket. Copy {given} to a local folder.")
     return Path(given or os.environ.get("CAMIX_DATA_DIR") or pooch.os_cache("camix"))
 
 

@@ -13,6 +13,8 @@ STD = [255 * x for x in (0.229, 0.224, 0.225)]
 
 def read(directory: str) -> Source:
     """The official validation images are the test set, so nothing is steered by them."""
+    if "://" in directory:
+        return _from_tfds(directory)
     home = data_directory(directory)
     for root in (home, home / "imagenet"):
         if (root / "train").is_dir() and (root / "val").is_dir():
@@ -22,8 +24,12 @@ def read(directory: str) -> Source:
             )
             return Source(train, class_names, test, mean=MEAN, std=STD)
     if (home / "imagenet2012").is_dir():
-        return dataclasses.replace(tfds.read("imagenet2012", str(home)), mean=MEAN, std=STD)
+        return _from_tfds(str(home))
     raise InputError(
         f"ImageNet is not in {home}. Set --config.data.dir to a folder with train/CLASS/ and "
         "val/CLASS/, or to a TFDS folder with imagenet2012/. It is available from image-net.org."
     )
+
+
+def _from_tfds(directory: str) -> Source:
+    return dataclasses.replace(tfds.read("imagenet2012", directory), mean=MEAN, std=STD)

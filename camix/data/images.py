@@ -1,10 +1,10 @@
 """Decodes and resizes images with Pillow."""
 
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
+import joblib
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -23,8 +23,11 @@ def decode(file: str | IO[bytes], name: str) -> Image.Image:
             if opened.width * opened.height > limits.IMAGE_PIXELS:
                 raise ValueError(f"it has over {limits.IMAGE_PIXELS:,} pixels")
             image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I;16"):  # Pillow's own conversion would clip these to white.
+        # Pillow's own conversion would clip deep pixels to white. It opens a 16-bit PGM as "I".
+        if image.mode.startswith("I;16") or (image.mode, opened.format) == ("I", "PPM"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode in ("I", "F"):
+            raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -87,6 +90,6 @@ def to_array(
             image = images.open(index)
         array[index] = fit(image, shape, share)
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(joblib.cpu_count()) as pool:
         list(pool.map(fill, range(len(images))))
     return array

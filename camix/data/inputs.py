@@ -1,5 +1,6 @@
 """New inputs for a trained model, brought into the form that it was trained on."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,9 @@ def read_inputs(source: Any, info: DataInfo) -> tuple[list[str], np.ndarray | En
 
 
 def _from_array(array: np.ndarray, name: str, info: DataInfo) -> tuple[list[str], np.ndarray]:
+    is_flat = array.ndim == 2 and array.shape[1] == math.prod(info.shape)
+    if is_flat and len(info.shape) > 1:  # It would pass for one wide picture.
+        raise InputError(f"{name} holds flattened images. Reshape it to {['N', *info.shape]}.")
     inputs = npz.as_inputs(array[None] if _is_one_example(array.shape, info.shape) else array, name)
     if inputs.dtype != info.dtype:
         raise InputError(

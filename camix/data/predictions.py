@@ -11,6 +11,7 @@ import pandas as pd
 
 from camix.data import npz, table
 from camix.errors import InputError
+from camix.metrics.evaluator import SUM_TOLERANCE
 
 TRUE_LABEL = ("true_label", "label", "labels", "y_true", "target", "y")
 PREDICTED = ("pred_label", "predicted_label", "y_pred", "prediction", "predicted")
@@ -19,7 +20,6 @@ _BOOKKEEPING = re.compile(r"unnamed:_\d+|#|id|idx|index|row|no\.?|nr\.?|file|fil
 _CLASS_COLUMN = re.compile(
     r"(logits?|probability|proba|probs?|p)(?:[\s_.:-]+(.+)|(\d+))", re.IGNORECASE
 )
-_SUM_TOLERANCE = 0.01
 _ROWS_PER_CHECK = 2**14
 
 
@@ -218,8 +218,8 @@ def _checked(scores: ClassScores, where: Callable[[int], str]) -> ClassScores:
                 values.max(-1) > 1 + 1e-6
             )
             distance = np.abs(values.sum(-1, dtype=np.float64) - 1)
-            faults[f"does not sum to 1 (within {_SUM_TOLERANCE}). {advice}"] = (
-                distance > _SUM_TOLERANCE + 1e-6
+            faults[f"does not sum to 1 (within {SUM_TOLERANCE}). {advice}"] = (
+                distance > SUM_TOLERANCE + 1e-6
             )
         for fault, found in faults.items():
             if found.any():

@@ -8,12 +8,16 @@ import importlib.util
 import io
 from typing import Any
 
+import joblib
 import numpy as np
+import pooch
 from PIL import Image
 
 from camix.data import images, limits
 from camix.data.source import EncodedImages, Source, Split
 from camix.errors import InputError
+
+CACHE_LABELS_ABOVE_BYTES = 2**30
 
 
 class Records(EncodedImages):
@@ -59,7 +63,10 @@ def read(name: str, directory: str) -> Source:
             limits.check_bytes(f"tfds:{name} as TFRecord", size, limits.ARRAY_BYTES, remedy)
             importlib.import_module("tensorflow").config.set_visible_devices([], "GPU")
             examples = list(tfds.as_numpy(builder.as_dataset(part, decoders=decoders)))
-        labels = np.fromiter((example[label] for example in examples), np.int32, len(examples))
+        is_large = builder.info.splits[part].num_bytes > CACHE_LABELS_ABOVE_BYTES
+        cache = joblib.Memory(pooch.os_cache("camix") if is_large else None, verbose=0)
+        identity = f"{builder.data_dir} {builder.info.splits[part].to_proto()}"
+        labels = cache.cache(_labels, ignore=["examples"])(examples, label, identity)
         is_labelled = labels.min() >= 0  # TFDS gives a hidden test set the label -1.
         return (
             Split(Records(examples, image, np.arange(len(labels))), labels) if is_labelled else None
@@ -72,6 +79,11 @@ def read(name: str, directory: str) -> Source:
     if test is None:
         validation, test = None, validation
     return Source(train, features[label].names, test, validation)
+
+
+def _labels(examples: Any, feature: str, identity: str) -> np.ndarray:
+    """Reads every record, image and all, which is why it is cached by the split's `identity`."""
+    return np.fromiter((example[feature] for example in examples), np.int32, len(examples))
 
 
 def _prepared_builder(tfds: Any, name: str, directory: str | None) -> Any:

@@ -36,16 +36,9 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     flat = {key: setting.default for key, setting in schema.SETTINGS.items()}
     flat |= {key: schema.checked(key, value) for key, value in given.items()}
     if changes.get("model.name", flat["model.name"]) != flat["model.name"]:
-        flat |= {
-            "model.depth": 0,
-            "model.width": 0,
-        }  # One backbone's sizes mean nothing to another.
+        # One backbone's sizes mean nothing to another.
+        flat |= {"model.depth": 0, "model.width": 0}
     flat |= changes
-    depth, width = schema.MODEL_SIZES.get(flat["model.name"], (0, 0))
-    flat |= {
-        "model.depth": flat["model.depth"] or depth,
-        "model.width": flat["model.width"] or width,
-    }
     config = _locked(flat | _absolute_paths(flat))
     _check_combinations(config)
     return config
@@ -70,8 +63,9 @@ def _read(source: ConfigSource, kind: str | None) -> Any:
     if get_config is None:
         raise InputError(f"{name} must define get_config(kind), which returns the config.")
     try:
-        takes_kind = kind and inspect.signature(get_config).parameters
-        config = get_config(kind) if takes_kind else get_config()
+        first = next(iter(inspect.signature(get_config).parameters.values()), None)
+        takes_kind = first and (kind or first.default is first.empty)
+        config = get_config(kind or "batch") if takes_kind else get_config()
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(f"In {name}: {error}") from error
     if not hasattr(config, "items"):
@@ -116,7 +110,9 @@ def _check_combinations(config: ConfigDict) -> None:
             "data.validation and data.holdout leave nothing to train on. Lower them.",
         ),
         (
-            model.name != "wide_resnet" or (model.depth >= 10 and model.depth % 6 == 4),
+            model.name != "wide_resnet"
+            or not model.depth
+            or (model.depth >= 10 and model.depth % 6 == 4),
             f"A Wide ResNet's model.depth is 6n + 4 (10, 16, 22, 28, ...), not {model.depth}.",
         ),
         (

@@ -15,6 +15,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from camix.errors import InputError
+from camix.runs import schema
 from camix.runs.config import load_config
 from camix.runs.identity import effective_settings
 
@@ -23,6 +24,7 @@ FORMAT = 1
 _CONTENTS = (
     "result.json",
     "shift.json",
+    "shift-progress.json",
     "checkpoints",
     "predictions",
     "tensorboard",
@@ -67,7 +69,7 @@ class RunFolder:
         if not folder.has("config.json"):
             raise InputError(f"{folder.path} holds no run. Give the folder that has config.json.")
         if not folder.finished:
-            raise InputError(f"The run in {folder.path} is unfinished. Repeat its command first.")
+            raise InputError(f"The run in {folder.path} is unfinished. Resume it first.")
         return folder
 
     def has(self, name: str) -> bool:
@@ -146,7 +148,7 @@ class RunFolder:
         """Begins a run of `config`, in place of any earlier one."""
         self.discard()
         self.write("run.json", {"format": FORMAT, **record})
-        self.write("config.json", config.to_dict())
+        self.write("config.json", schema.nest(schema.flatten(config) | schema.model_sizes(config)))
 
     @contextlib.contextmanager
     def lock(self, wait: float = 0) -> Iterator[None]:

@@ -18,7 +18,7 @@ _TRAINING_CODE = ("augment", "data", "metrics", "models", "training")
 def effective_settings(config: ConfigDict) -> dict[str, Any]:
     """The settings that affect a run's result and differ from their defaults, less any folders."""
     flat, unused = schema.flatten(config), tuple(_unused_prefixes(config))
-    flat |= {key: short_name(flat[key]) for key in _NAMES}
+    flat |= {key: short_name(flat[key]) for key in _NAMES} | schema.model_sizes(config)
     return {
         key: value
         for key, value in flat.items()

@@ -92,7 +92,7 @@ SETTINGS = {
 OPTIONS = "mixing.options."  # Any key below this goes to a user's own policy.
 
 # What `model.depth` and `model.width` are when left at 0.
-MODEL_SIZES = {"mlp": (2, 256), "convnet": (3, 32), "wide_resnet": (28, 10), "resnet50": (0, 64)}
+_MODEL_SIZES = {"mlp": (2, 256), "convnet": (3, 32), "wide_resnet": (28, 10), "resnet50": (0, 64)}
 
 _KINDS = {
     bool: "true or false",
@@ -164,3 +164,12 @@ def _convert(value: Any, kind: type) -> Any:
     if kind in (int, float) and is_number and math.isfinite(value) and kind(value) == value:
         return kind(value)
     raise TypeError
+
+
+def model_sizes(config: Any) -> dict[str, int]:
+    """`model.depth` and `model.width`, with a built-in backbone's own in place of 0.
+
+    A config keeps the zeros, so that one which changes `model.name` gets the new backbone's sizes.
+    """
+    depth, width = _MODEL_SIZES.get(config.model.name, (0, 0))
+    return {"model.depth": config.model.depth or depth, "model.width": config.model.width or width}

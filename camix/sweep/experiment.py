@@ -89,7 +89,8 @@ def expand(
     base = load_config(source, settings)
     rows = _with_own_policy(experiment.rows, base.mixing.method)
     for key, value in overrides.items():
-        if key != "mixing.method" or value in _PAPERS_POLICIES:
+        is_added = value not in (*_PAPERS_POLICIES, *(row.get(key) for row in experiment.rows))
+        if not (key == "mixing.method" and is_added):
             rows = _narrowed(rows, key, value)
 
     trials: dict[str, Trial] = {}

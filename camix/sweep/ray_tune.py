@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -42,11 +43,17 @@ def run_on_ray(runner: Runner, trials: Sequence[Trial], options: RayOptions) -> 
             for folder in map(runner.folder, trials):
                 with folder.lock():
                     folder.discard()
+        environment = {}
+        if data := os.environ.get("CAMIX_DATA_DIR"):
+            environment["CAMIX_DATA_DIR"] = str(as_path(data))
+        if resources["GPU"] % 1:  # Or each trial on a shared card would claim most of its memory.
+            environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         work = functools.partial(
             _run_trial,
             configs={trial.name: trial.config.to_dict() for trial in trials},
             workdir=str(runner.workdir),
             with_shift=runner.with_shift,
+            environment=environment,
         )
         say(f"Running {len(trials)} trials on Ray, each with {resources}.")
         results: Any = tune.Tuner(
@@ -84,9 +91,14 @@ def _resources(ray: Any, options: RayOptions) -> dict[str, float]:
 
 
 def _run_trial(
-    point: dict[str, str], configs: dict[str, Any], workdir: str, with_shift: bool
+    point: dict[str, str],
+    configs: dict[str, Any],
+    workdir: str,
+    with_shift: bool,
+    environment: dict[str, str],
 ) -> dict[str, str]:
     """Runs in a worker. A crash is retried; an error that camix raised would only recur."""
+    os.environ.update(environment)
     process.configure()
     runner = Runner(as_path(workdir), rerun=False, with_shift=with_shift)
     try:
@@ -94,7 +106,6 @@ def _run_trial(
         with runner.folder(trial).lock(wait=LOCK_SECONDS):
             pass
         run.run(trial.config, runner.dataset(trial), runner.folder(trial), rerun=False)
-        runner.evaluate_shift([trial])
     except (InputError, TrainingError) as error:
         return {"failure": str(error)}
-    return {"failure": ""}
+    return {"failure": runner.evaluate_shift([trial]).get(trial.name, "")}

@@ -50,18 +50,28 @@ class Runner:
                     raise
                 failures[trial.name] = describe_failure(error)
                 say(f"{trial.name} failed: {failures[trial.name]}")
-        self.evaluate_shift([trial for trial in trials if trial.name not in failures])
-        return failures
+        return failures | self.evaluate_shift([t for t in trials if t.name not in failures])
 
-    def evaluate_shift(self, trials: Sequence[Trial]) -> None:
-        """Evaluates trials on the same data together: corrupting it costs more than predicting."""
+    def evaluate_shift(self, trials: Sequence[Trial]) -> dict[str, str]:
+        """As `run_all`. Trials on the same data go together, so that it is corrupted once."""
         groups: dict[str, list[Trial]] = {}
         for trial in trials if self.with_shift else []:
             if not shift.is_current(self.folder(trial), trial.config):
                 groups.setdefault(repr(trial.config.data), []).append(trial)
+        failures = {}
         for group in groups.values():
-            folders = [self.folder(trial) for trial in group]
-            shift.evaluate_shift(folders, group[0].config, self.dataset(group[0]))
+            try:
+                folders = [self.folder(trial) for trial in group]
+                shift.evaluate_shift(folders, group[0].config, self.dataset(group[0]))
+            except Exception as error:
+                if jax.distributed.is_initialized():
+                    raise
+                if len(group) == 1:
+                    failures[group[0].name] = describe_failure(error)
+                    continue
+                for trial in group:  # One at a time, to find which of them fail.
+                    failures |= self.evaluate_shift([trial])
+        return failures
 
 
 def describe_failure(error: BaseException) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from camix.errors import InputError
-from camix.runs import schema
+from camix.runs import identity, schema
 from camix.runs.config import ConfigSource, load_config
 from camix.sweep.experiment import Experiment, Row
 
@@ -27,6 +27,7 @@ def search_experiment(
                 f"{key} cannot be searched: rows are compared on the same seeds and examples."
             )
         axes[key] = [schema.checked(key, value) for value in re.split(r",(?![^(\[]*[)\]])", values)]
+    _check_every_key_matters(axes, source, overrides)
     holdout = load_config(source, overrides).data.holdout
     if not holdout and "data.holdout" in overrides:
         raise InputError("A sweep ranks on data.holdout, never on test. Set it above 0.")
@@ -39,3 +40,17 @@ def search_experiment(
         splits=["holdout"],
         rank_by=f"holdout.{metric}",
     )
+
+
+def _check_every_key_matters(axes: dict[str, list], source: ConfigSource, overrides: Row) -> None:
+    def runs(grid: dict[str, list]) -> set[str]:
+        rows = Experiment.grid(grid)
+        return {identity.run_key(load_config(source, {**overrides, **row})) for row in rows}
+
+    every_run = runs(axes)
+    for key, values in axes.items():
+        if len(values) > 1 and runs(axes | {key: values[:1]}) == every_run:
+            raise InputError(
+                f"Every value of {key} gives the same run. Turn on what uses it, as "
+                "--config.mixing.method=mixup does for mixing.alpha; files must differ in name."
+            )

@@ -45,7 +45,8 @@ class Checkpoints:
         except (OSError, ValueError) as error:
             raise TrainingError(
                 f"Cannot write a checkpoint in {self.directory}: {error}. Earlier checkpoints are "
-                "intact. Free space or mend the permissions, then repeat the command."
+                "intact. Free space or mend the permissions, then repeat the command, less any "
+                "--rerun."
             ) from error
         kept = {str(epoch) for epoch in self.epochs()[-KEPT:]}
         for path in self.directory.iterdir():

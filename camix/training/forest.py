@@ -10,7 +10,6 @@ from camix.augment.camixup import decide
 from camix.data.dataset import Dataset
 from camix.data.source import Split
 from camix.errors import InputError, unknown
-from camix.training.process import usable_cores
 
 # A forest often gives a class no vote at all, which would make NLL infinite.
 PROBABILITY_FLOOR = 1e-4
@@ -91,7 +90,7 @@ def _fit(config: ConfigDict, rows: np.ndarray, targets: np.ndarray) -> Any:
         max_depth=config.forest.depth or None,
         max_features="sqrt" if config.forest.features == "sqrt" else 1.0,
         random_state=config.seed,
-        n_jobs=usable_cores(),
+        n_jobs=-1,
     )
     # Trees read one feature of many examples at a time, so columns are stored together.
     forest.fit(np.asfortranarray(rows), targets)

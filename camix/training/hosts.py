@@ -79,8 +79,8 @@ def explain_lost_peer() -> Iterator[None]:
         ):
             raise
         raise TrainingError(
-            "Lost contact with another process. Repeat the command on every host to go on from "
-            f"the last checkpoint. ({str(error)[:200]})"
+            "Lost contact with another process. Repeat the command on every host, less any "
+            f"--rerun, to go on from the last checkpoint. ({str(error)[:200]})"
         ) from error
 
 

@@ -5,6 +5,7 @@ import os
 import platform
 
 import jax
+import joblib
 import pooch
 
 MOST_CPU_DEVICES = 8
@@ -24,7 +25,7 @@ def configure() -> None:
     devices_are_set = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 1 and not devices_are_set:
         # XLA spreads one convolution over cores poorly; a share of the batch each does better.
-        jax.config.update("jax_num_cpu_devices", min(usable_cores(), MOST_CPU_DEVICES))
+        jax.config.update("jax_num_cpu_devices", min(joblib.cpu_count(), MOST_CPU_DEVICES))
     if platform.libc_ver()[0] == "glibc":
         # XLA frees its scratch memory after each step. By default glibc hands it back to the
         # kernel, and the next step pays a page fault for every 4 KiB of it.
@@ -32,8 +33,3 @@ def configure() -> None:
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
         mallopt(_M_ARENA_MAX, 1)
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, which a scheduler may have limited."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
