@@ -42,7 +42,9 @@ def test_the_folder_holds_what_the_manual_says(finished):
     assert result["test"]["n"] == 539
     assert result["test"]["accuracy"] == pytest.approx(np.mean(probs.argmax(-1) == saved["labels"]))
     assert result["test"]["accuracy"] > 0.8
-    assert result["test"]["ece"] == pytest.approx(camix.ece(probs, saved["labels"]), abs=1e-6)
+    assert result["test"]["ece"] == pytest.approx(
+        float(camix.ece(probs, saved["labels"])), abs=1e-6
+    )
     scaled = scipy.special.softmax(np.log(probs) / result["temperature"], -1)
     assert result["test"]["scaled"]["ece"] == pytest.approx(
         camix.ece(scaled, saved["labels"]), abs=1e-5
@@ -150,6 +152,8 @@ def slow():
 
 
 def test_signals_lose_only_the_work_since_the_last_checkpoint(tmp_path, cli):
+    # A suite started in the background ignores SIGINT, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     (tmp_path / "policy.py").write_text(SLOW_POLICY)
     flags = [
         "train",
