@@ -15,6 +15,7 @@ from torch import Tensor
 
 import camix
 from camix.data.dataset import Dataset, load_dataset
+from camix.runs.schema import model_sizes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 Batches = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # Views [M, B, H, W, C] and labels [B].
@@ -22,8 +23,8 @@ Batches = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # Views [M, B, H, W, C]
 
 def network(config: ConfigDict, dataset: Dataset) -> torch.nn.Module:
     sizes = dataset.info.shape, len(dataset.info.class_names)
-    model = config.model
-    return build(model.name, model.depth, model.width, config.ensemble.size, *sizes).to(DEVICE)
+    depth, width = model_sizes(config).values()
+    return build(config.model.name, depth, width, config.ensemble.size, *sizes).to(DEVICE)
 
 
 def epoch(name: str, overrides: dict[str, Any], compiled: bool) -> Callable[[], None]:
