@@ -47,7 +47,7 @@ def test_the_folder_holds_what_the_manual_says(finished):
     )
     scaled = scipy.special.softmax(np.log(probs) / result["temperature"], -1)
     assert result["test"]["scaled"]["ece"] == pytest.approx(
-        camix.ece(scaled, saved["labels"]), abs=1e-5
+        float(camix.ece(scaled, saved["labels"])), abs=1e-5
     )
     assert result["validation"]["scaled"]["nll"] <= result["validation"]["nll"]
     assert b"validation/ece" in next((finished / "tensorboard").glob("events.*")).read_bytes()
