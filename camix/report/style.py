@@ -50,5 +50,6 @@ def shared_legend(figure: Figure, styles: dict[str, dict[str, Any]]) -> None:
 
 def render(figure: Figure, file_format: str) -> bytes:
     file = io.BytesIO()
-    figure.savefig(file, format=file_format, dpi=200)
+    # The layout can widen tick labels after it has made room for them, so crop to what is drawn.
+    figure.savefig(file, format=file_format, dpi=200, bbox_inches="tight", pad_inches=0.04)
     return file.getvalue()
