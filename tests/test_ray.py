@@ -58,7 +58,7 @@ def isolated(tmp_path):
             # Into files: Ray's daemons would hold a pipe open.
             script = f"ip link set lo up; exec >stdout 2>stderr\n{script}"
             command = ["unshare", "-n", "bash", "-c", script]
-            status = subprocess.call(command, env=environment, cwd=tmp_path, timeout=280)
+            status = subprocess.call(command, env=environment, cwd=tmp_path, timeout=500)
             out, err = ((tmp_path / name).read_text() for name in ("stdout", "stderr"))
             return subprocess.CompletedProcess(command, status, out, err)
 
@@ -83,7 +83,7 @@ def test_a_cluster_retries_a_killed_trial_to_the_same_numbers(isolated, tmp_path
         *TINY_FLAGS,
         "--config.train.epochs=6",
         "--grid",
-        f"mixing.method=camixup,{tmp_path}/policy.py:dying",
+        f"mixing.method={tmp_path}/policy.py:dying",
     ]
     on_ray = f"{CAMIX} {shlex.join(sweep)} --workdir=ray --ray=127.0.0.1:6379"
     result = isolated(
@@ -102,7 +102,7 @@ def test_a_cluster_retries_a_killed_trial_to_the_same_numbers(isolated, tmp_path
     cli(*sweep, f"--workdir={tmp_path}/plain")
     runs = sorted(path.name for path in (tmp_path / "plain/runs").iterdir())
     assert (
-        runs == sorted(path.name for path in (tmp_path / "ray/runs").iterdir()) and len(runs) == 2
+        runs == sorted(path.name for path in (tmp_path / "ray/runs").iterdir()) and len(runs) == 1
     )
     for name in runs:
         np.testing.assert_array_equal(

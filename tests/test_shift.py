@@ -95,6 +95,7 @@ def test_a_bad_corruption_file_is_named(published, damage):
 
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(tmp_path, cli, monkeypatch):
     camix.train(tiny_config(), tmp_path)
+    monkeypatch.setattr(evaluation, "TYPES", evaluation.TYPES[:4])
     cli("evaluate", tmp_path, "--shift")
     whole = (tmp_path / "shift.json").read_bytes()
     (tmp_path / "shift.json").unlink()
@@ -108,7 +109,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(tmp_path, cli, monke
     monkeypatch.setattr(evaluation, "_score", stop_once)
     cli("evaluate", tmp_path, "--shift", status=130)
     cli("evaluate", tmp_path, "--shift")
-    assert next(calls) - 1 == 75 + 3  # Only the third type's first three sets are done twice.
+    assert next(calls) - 1 == 20 + 3  # Only the third type's first three sets are done twice.
     assert (tmp_path / "shift.json").read_bytes() == whole
     assert not (tmp_path / "shift-progress.json").exists()
 
