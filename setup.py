@@ -5,7 +5,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 TFDS = ["tensorflow-datasets>=4.9.10", "importlib_resources"]
-RAY = ["ray[tune]>=2.50"]
+RAY = ["ray[tune]>=2.52"]  # The first with token authentication.
 
 setup(
     name="camix",
@@ -18,7 +18,7 @@ setup(
     packages=[*find_packages(include=["camix*"]), "camix.configs", "camix.experiments"],
     package_dir={"camix.configs": "configs", "camix.experiments": "experiments"},
     package_data={"camix": ["py.typed"], "camix.report": ["*.html"]},
-    entry_points={"console_scripts": ["camix = camix.cli:main"]},
+    entry_points={"console_scripts": ["camix = camix.cli:console"]},
     install_requires=[
         "chex>=0.1.90",
         "etils[epath]>=1.13",
@@ -33,9 +33,10 @@ setup(
         "numpy>=2",
         "optax>=0.2.6",
         "orbax-checkpoint>=0.12",
-        "pandas>=2.2",
+        "pandas>=2.2.2",
         "pillow>=11",
         "pooch>=1.8",
+        "psutil>=6",
         "scikit-learn>=1.6",
         "scipy>=1.14",
         "tensorboardX>=2.6",
@@ -43,13 +44,14 @@ setup(
     ],
     extras_require={
         "cuda": ["jax[cuda13]"],
+        "cuda12": ["jax[cuda12]"],
         "tpu": ["jax[tpu]", "gcsfs"],
         "gcs": ["gcsfs"],
         "tfds": TFDS,
         "tf": [*TFDS, "tensorflow"],
         "ray": RAY,
         "benchmark": ["torch", "torchmetrics"],
-        "test": ["psutil", "pytest", "pytest-xdist", *TFDS, *RAY],
+        "test": ["pytest", "pytest-xdist", *TFDS, *RAY],
         "lint": ["mypy", "ruff"],
     },
 )

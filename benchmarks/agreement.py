@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import camix
 from camix.data.dataset import load_dataset
-from camix.training.build import plan_run
+from camix.runs import assemble, schema
 
 LOGIT_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-2  # Rounding flips the odd ReLU, which moves a gradient but not a logit.
@@ -26,13 +26,18 @@ def compare(name: str, overrides: dict[str, Any]) -> tuple[float, float, float, 
     """The relative errors of logits and gradients in float32; an epoch's FLOPs; its dtype."""
     config = camix.load_config(name, overrides)
     dataset = load_dataset(**config.data)
-    plan = plan_run(config, dataset)
-    model, state = plan.recipe.model.clone(axis_name=None, dtype=jnp.float32), plan.initial_state()
-    x = np.random.default_rng(0).normal(size=(model.size, BATCH, *dataset.info.shape)).astype("f")
-    labels = np.tile(dataset.train.labels[:BATCH], model.size)
+    learner: Any = assemble.learner(schema.flatten(config))
+    plan = learner.plan(dataset, config.seed)
+    model, state = plan.spec.model.clone(axis_name=None, dtype=jnp.float32), plan.initial_state()
+    x = (
+        np.random.default_rng(0)
+        .normal(size=(model.members(train=True), BATCH, *dataset.info.shape))
+        .astype("f")
+    )
+    labels = np.tile(dataset.train.labels[:BATCH], model.members(train=True))
 
     def loss(params: Any) -> tuple[jax.Array, jax.Array]:
-        variables = {"params": params, "batch_stats": state.batch_stats}
+        variables = {"params": params, **state.collections}
         logits = jnp.concatenate(model.apply(variables, x, train=True, mutable=True)[0])
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), logits
 

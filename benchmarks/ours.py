@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from cases import probabilities
 
 import camix
 from camix.data.dataset import load_dataset
-from camix.training.build import Plan, plan_run
+from camix.losses import Batch, CrossEntropy, View
+from camix.runs import assemble, schema
 from camix.training.epoch import EpochRunner
-from camix.training.views import Views
+from camix.training.plan import Plan
 
 Work = Callable[[], object]
 
@@ -27,20 +27,15 @@ def four_epochs(config: str, overrides: dict[str, Any]) -> Work:
     return lambda: [one() for _ in range(4)]
 
 
-class _Unmixed(Views):
-    def mix(self, key: jax.Array, lam: jax.Array, views: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return views, lam
+class _Unmixed(CrossEntropy):
+    def views(self, key: jax.Array, batch: Batch) -> list[View]:
+        return [batch.clean()]
 
 
 def epoch_without_mixing(config: str, overrides: dict[str, Any]) -> Work:
     """With nothing drawn and no inputs blended; `mixing.method=none` would still do both."""
     plan = _plan(config, overrides)
-    recipe = dataclasses.replace(
-        plan.recipe,
-        views=_Unmixed(**dataclasses.asdict(plan.recipe.views)),
-        draw=lambda state, key, pairs: jnp.ones(pairs.ids.shape),
-    )
-    return _epochs(dataclasses.replace(plan, recipe=recipe))
+    return _epochs(dataclasses.replace(plan, spec=dataclasses.replace(plan.spec, loss=_Unmixed())))
 
 
 def ece() -> Work:
@@ -55,7 +50,8 @@ def peak_device_bytes() -> int:
 def _plan(name: str, overrides: dict[str, Any]) -> Plan:
     camix.configure()
     config = camix.load_config(name, overrides)
-    return plan_run(config, load_dataset(**config.data))
+    network: Any = assemble.learner(schema.flatten(config))
+    return network.plan(load_dataset(**config.data), config.seed)
 
 
 def _epochs(plan: Plan) -> Work:

@@ -15,7 +15,8 @@ from torch import Tensor
 
 import camix
 from camix.data.dataset import Dataset, load_dataset
-from camix.runs.schema import model_sizes
+from camix.runs.schema import flatten
+from camix.runs.seams import model_sizes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 Batches = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # Views [M, B, H, W, C] and labels [B].
@@ -23,7 +24,7 @@ Batches = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # Views [M, B, H, W, C]
 
 def network(config: ConfigDict, dataset: Dataset) -> torch.nn.Module:
     sizes = dataset.info.shape, len(dataset.info.class_names)
-    depth, width = model_sizes(config).values()
+    depth, width = model_sizes(flatten(config)).values()
     return build(config.model.name, depth, width, config.ensemble.size, *sizes).to(DEVICE)
 
 

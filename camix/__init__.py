@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING, Any
 from camix.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
-    from camix import augment, data, metrics, models
+    from camix import augment, data, losses, metrics, models, posthoc, report
     from camix.metrics import ece
     from camix.runs.config import default_config, load_config
+    from camix.runs.load import load
+    from camix.runs.run import train
+    from camix.runtime.process import configure
     from camix.sweep.experiment import Experiment
-    from camix.training.classifier import load
-    from camix.training.process import configure
-    from camix.training.run import train
+    from camix.training.learner import Learner
 
 __version__ = "0.1.0"
 __all__ = [
     "Experiment",
     "InputError",
+    "Learner",
     "TrainingError",
     "augment",
     "configure",
@@ -29,19 +31,23 @@ __all__ = [
     "ece",
     "load",
     "load_config",
+    "losses",
     "metrics",
     "models",
+    "posthoc",
+    "report",
     "train",
 ]
 
 _HOMES = {
     "Experiment": "sweep.experiment",
-    "configure": "training.process",
+    "Learner": "training.learner",
+    "configure": "runtime.process",
     "default_config": "runs.config",
     "ece": "metrics",
-    "load": "training.classifier",
+    "load": "runs.load",
     "load_config": "runs.config",
-    "train": "training.run",
+    "train": "runs.run",
 }
 
 

@@ -1,6 +1,6 @@
 """`python -m camix` is the `camix` command."""
 
-from camix.cli import main
+from camix.cli import console
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(console())

@@ -1,6 +1,7 @@
 """WRN-28-10 on CIFAR-10, by the published recipe of each ensemble kind. For accelerators.
 
-Values are from the code of Wen et al. (2021), but for those marked "ours".
+Values are from the code of Wen et al. (2021), but for those marked "ours". A kind that the
+paper lacks gets a single network's recipe.
 """
 
 from ml_collections import ConfigDict
@@ -17,7 +18,7 @@ RECIPES = {
 
 
 def get_config(kind: str = "batch") -> ConfigDict:
-    batch_size, learning_rate, epochs, decay_at, l2 = RECIPES[kind]
+    batch_size, learning_rate, epochs, decay_at, l2 = RECIPES.get(kind, RECIPES["single"])
     config = camix.default_config(kind)
     config.data.name = "cifar10"
     config.data.validation = 2_500 / 50_000

@@ -15,6 +15,8 @@ EXPERIMENT = Experiment(
     settings={
         "data.name": "five_clusters",
         "data.validation": 0.2,
+        "data.holdout": 0.0,
+        "data.train_limit": 0,
         "data.stream": False,
         "data.image_size": 0,
         "model.name": "mlp",

@@ -80,7 +80,7 @@ def save_every_epoch(monkeypatch):
     monkeypatch.setattr(Checkpoints, "is_due", lambda self: True)
 
 
-def interrupted(config, workdir, monkeypatch, after=2):
+def interrupted(config, workdir, monkeypatch, after=2, rerun=False):
     feed = EpochRunner.feed
 
     def stop(self, epoch):
@@ -90,4 +90,4 @@ def interrupted(config, workdir, monkeypatch, after=2):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(EpochRunner, "feed", stop)
-        camix.train(config, workdir)
+        camix.train(config, workdir, rerun)

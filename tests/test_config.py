@@ -6,9 +6,9 @@ import pytest
 
 import camix
 from camix.data.dataset import READERS
-from camix.runs import identity, schema
-from camix.runs.config import shipped
-from camix.training.build import BACKBONES
+from camix.models.backbones import BACKBONES
+from camix.plugins import shipped
+from camix.runs import identity, schema, seams
 
 
 @pytest.mark.parametrize(
@@ -38,13 +38,16 @@ def test_overrides_come_after_the_recipe_and_are_parsed():
 
 
 def test_another_backbone_gets_its_own_sizes():
-    assert schema.model_sizes(camix.load_config("cifar10", {"model.name": "mlp"})) == {
+    def sizes(config):
+        return seams.model_sizes(schema.flatten(config))
+
+    assert sizes(camix.load_config("cifar10", {"model.name": "mlp"})) == {
         "model.depth": 2,
         "model.width": 256,
     }
     config = camix.load_config("digits")
     config.model.name = "convnet"
-    assert schema.model_sizes(camix.load_config(config)) == {"model.depth": 3, "model.width": 32}
+    assert sizes(camix.load_config(config)) == {"model.depth": 3, "model.width": 32}
 
 
 @pytest.mark.parametrize("name", BACKBONES)

@@ -18,8 +18,9 @@ import pytest
 from sklearn.model_selection import train_test_split
 
 from camix import InputError
-from camix.data import Split, cifar, download, fashion_mnist, toy
+from camix.data import Split
 from camix.data.dataset import load_dataset
+from camix.data.sources import cifar, download, fashion_mnist, toy
 from camix.data.splits import carve, carve_at_random
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (60, 32, 32, 3), np.uint8)

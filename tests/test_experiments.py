@@ -18,12 +18,14 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.model_selection import train_test_split
 
 import camix
-from camix.data import toy
+from camix.data.sources import toy
+from camix.files import as_path
+from camix.plugins import shipped
 from camix.report import build, formats
-from camix.report.study import read_study
-from camix.runs.config import shipped
-from camix.runs.folder import RunFolder, as_path
-from camix.sweep.experiment import expand, find_experiment
+from camix.report.manifest import read_study
+from camix.runs.folder import RunFolder
+from camix.sweep.experiment import find_experiment
+from camix.sweep.trials import expand
 from camix.training import forest
 
 ROOT = Path(__file__).parents[1]
@@ -124,7 +126,8 @@ PLUGINS = """
 import flax.linen as nn
 import numpy as np
 import camix
-from camix.data import Source, Split, toy
+from camix.data import Source, Split
+from camix.data.sources import toy
 
 def blobs(directory):
     source = toy.five_clusters()

@@ -5,15 +5,18 @@ import socket
 import subprocess
 import time
 
+import jax
 import numpy as np
 import pytest
-from conftest import COMMAND, TINY_FLAGS, run_command, saved_logits
+from conftest import COMMAND, TINY_FLAGS, run_command, saved_logits, tiny_config
 
+import camix
 from camix.runs.folder import RunFolder
+from camix.runtime import hosts, process
 
 SETTINGS = [
     "model.name=convnet", "model.depth=1", "model.width=4", "mixing.method=camixup",
-    "augment.crop=1", "train.optimizer=sgd", "train.batch_size=500", "train.epochs=12",
+    "augment.crop=1", "train.optimizer=sgd", "train.batch_size=500", "train.epochs=16",
 ]  # fmt: skip
 FLAGS = ["train", *TINY_FLAGS, *(f"--config.{setting}" for setting in SETTINGS)]
 
@@ -49,12 +52,12 @@ def start_pair():
         return started[-2:]
 
     yield start
-    for process in started:
-        process.kill()
-        process.communicate()
+    for each in started:
+        each.kill()
+        each.communicate()
 
 
-def test_two_processes_match_one_and_resume_after_one_is_killed(tmp_path, cli, start_pair):
+def test_two_processes_match_one_and_resume_after_a_kill_and_a_sigterm(tmp_path, cli, start_pair):
     pair, folder = start_pair(tmp_path / "two"), RunFolder(tmp_path / "two")
     while pair[1].poll() is None and not folder.has_progress():
         time.sleep(0.01)
@@ -62,9 +65,18 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(tmp_path, cli, s
     assert "Lost contact with another process" in pair[0].communicate(timeout=150)[1]
     assert pair[0].returncode == 1 and not folder.finished
 
+    pair, saved = start_pair(tmp_path / "two"), folder.checkpoints.epochs()
+    while pair[1].poll() is None and folder.checkpoints.epochs() == saved:
+        time.sleep(0.01)
+    pair[1].terminate()
+    errors = [each.communicate(timeout=150)[1] for each in pair]
+    last = folder.history()[-1]["epoch"]
+    assert all(f"Stopped by SIGTERM after saving epoch {last}." in error for error in errors)
+    assert folder.checkpoints.epochs()[-1] == last and not folder.finished
+
     pair = start_pair(tmp_path / "two")
-    (out, err), (silent, _) = (process.communicate(timeout=150) for process in pair)
-    assert [process.returncode for process in pair] == [0, 0], err
+    (out, err), (silent, _) = (each.communicate(timeout=150) for each in pair)
+    assert [each.returncode for each in pair] == [0, 0], err
     assert "Resuming after epoch" in err and "Accuracy" in out and "Accuracy" not in silent
     assert folder.read("result.json")["device"]["processes"] == 2
 
@@ -79,9 +91,9 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(tmp_path, cli, s
 
 
 def test_processes_with_different_configs_are_refused(tmp_path, start_pair):
-    for process in start_pair(tmp_path, second=["--config.seed=1"]):
-        assert "differ in config or data" in process.communicate(timeout=150)[1]
-        assert process.returncode == 2
+    for each in start_pair(tmp_path, second=["--config.seed=1"]):
+        assert "differ in config or data" in each.communicate(timeout=150)[1]
+        assert each.returncode == 2
 
 
 @pytest.mark.parametrize("process_id", [0, 1])
@@ -94,3 +106,47 @@ def test_a_missing_peer_is_an_error_after_the_wait(tmp_path, process_id):
     ]
     result = run_command("train", *flags, f"--workdir={tmp_path}")
     assert result.returncode == 2 and "not every process joined" in result.stderr
+
+
+def test_on_a_pod_that_jax_found_by_itself_one_host_writes(tmp_path, cli, monkeypatch):
+    camix.train(tiny_config(), tmp_path / "run")
+    np.save(tmp_path / "x.npy", np.zeros((2, 8, 8), np.uint8))
+    classifier = camix.load(tmp_path / "run")
+    found = classifier.predict(tmp_path / "x.npy")
+    monkeypatch.setattr("camix.cli.runs.load", lambda workdir: classifier)
+    monkeypatch.setattr(classifier, "predict", lambda *arguments: found)
+    monkeypatch.setattr(jax, "process_index", lambda: 1)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert hosts.has_peers() and not hosts.is_writer() and not jax.distributed.is_initialized()
+    assert cli("predict", tmp_path / "run", tmp_path / "x.npy") == ""
+    cli("predict", tmp_path / "run", tmp_path / "x.npy", f"--out={tmp_path}/out.csv")
+    assert not (tmp_path / "out.csv").exists()
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_several_hosts_use_only_a_cache_that_the_user_named(monkeypatch, is_ours):
+    changes = {}
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(jax.config, "update", changes.__setitem__)
+    if is_ours:
+        monkeypatch.setattr(process, "_own_cache", lambda: jax.config.jax_compilation_cache_dir)
+    process.drop_unshared_cache()
+    assert changes == ({"jax_enable_compilation_cache": False} if is_ours else {})
+
+
+@pytest.mark.parametrize(
+    ("platforms", "plugins", "choice", "keeps"),
+    [
+        (None, [], "", True),
+        (None, ["cuda"], "", False),
+        ("cpu", ["cuda"], "", True),
+        ("tpu,cpu", [], "", False),
+        (None, ["cuda"], "1", True),
+        ("cpu", [], "0", False),
+    ],
+)
+def test_the_allocator_is_tuned_only_for_a_cpu(monkeypatch, platforms, plugins, choice, keeps):
+    monkeypatch.setattr(type(jax.config), "values", {"jax_platforms": platforms})
+    monkeypatch.setattr(process.importlib.metadata, "entry_points", lambda group: plugins)
+    monkeypatch.setenv("CAMIX_KEEP_FREED_MEMORY", choice)
+    assert process.keeps_freed_memory() == keeps

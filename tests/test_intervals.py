@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from camix.metrics import intervals
-from camix.metrics.intervals import Outcomes
+from camix.metrics import Predictions, intervals
+
+
+def outcomes_of(confidence, right):
+    return Predictions.from_top_labels(np.int32(right), confidence, np.ones(len(right), int))
 
 
 def simulate(generator, count, excess):
@@ -16,7 +19,7 @@ def simulate(generator, count, excess):
         np.where(generator.random(count) < 0.2, generator.random(count) < chance, right)
         for _ in excess
     ]
-    return [Outcomes(chance + each, own) for each, own in zip(excess, flips, strict=True)]
+    return [outcomes_of(chance + each, own) for each, own in zip(excess, flips, strict=True)]
 
 
 def test_intervals_cover_the_true_values_well_above_the_noise_floor():
@@ -75,3 +78,17 @@ def test_a_means_interval_is_scipys():
     values = np.random.default_rng(0).exponential(size=12)
     expected = scipy.stats.ttest_1samp(values, 0).confidence_interval()
     np.testing.assert_allclose(intervals.mean_interval(values)[1:], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("right", "count"), [(56, 80), (0, 5), (10, 10), (6200, 10000)])
+def test_accuracys_interval_is_wilsons(right, count):
+    expected = scipy.stats.binomtest(right, count).proportion_ci(method="wilson")
+    assert intervals.accuracy_interval(right / count, count)[1:] == pytest.approx(tuple(expected))
+
+
+def test_variation_between_seeds_widens_an_interval_by_students():
+    seeds = np.array([1.0, 2.0, 4.0])
+    expected = scipy.stats.ttest_1samp(seeds, 0).confidence_interval()
+    certain = intervals.Estimate(*[seeds.mean()] * 3)
+    assert intervals.with_seeds(certain, seeds)[1:] == pytest.approx(tuple(expected))
+    assert intervals.with_seeds(intervals.Estimate(2, 1, 4), seeds[:1]) == (2, 1, 4)

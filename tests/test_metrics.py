@@ -7,11 +7,13 @@ import pytest
 import scipy.optimize
 import scipy.special
 import scipy.stats
+import sklearn.metrics
 from sklearn.metrics import log_loss
 
 import camix
 from camix import metrics
-from camix.metrics import Evaluator
+from camix.metrics import Evaluator, Predictions
+from camix.metrics.metric import measure
 
 
 def two_classes(confidence, right):
@@ -145,7 +147,8 @@ def test_temperature_matches_scipy_and_stays_bounded():
 
     best = scipy.optimize.minimize_scalar(nll, bounds=(0.5, 10)).x
     assert metrics.fit_temperature(logits, labels) == pytest.approx(best, rel=1e-4)
-    assert 0.0499 < metrics.fit_temperature(logits, logits.argmax(-1)) < 0.1
+    with pytest.warns(UserWarning, match="ended on its bound"):
+        assert 0.0499 < metrics.fit_temperature(logits, logits.argmax(-1)) < 0.1
 
 
 def test_an_ensemble_averages_probabilities_and_measures_pairs():
@@ -190,3 +193,38 @@ def test_published_values(real_data, cli, name, num_bins, expected, tolerance):
     assert camix.ece(probs, labels, num_bins) == pytest.approx(expected, abs=tolerance)
     card = json.loads(cli("score", real_data / name, f"--bins={num_bins}", "--json"))
     assert card["ece"] == pytest.approx(expected, abs=tolerance)
+
+
+def test_a_probability_of_0_is_ordinary_in_a_temperature():
+    with np.errstate(divide="ignore"):
+        logits = np.log([[0.9, 0.1, 0]] * 5)
+    assert metrics.fit_temperature(logits[:4], [0, 0, 0, 1]) == pytest.approx(2, abs=1e-4)
+    assert metrics.fit_temperature(logits, [0, 0, 0, 1, 2]) == pytest.approx(2, abs=1e-4)
+    members = metrics.ensemble_log_probs(np.stack([logits[:4]] * 2))
+    assert metrics.fit_temperature(members, [0, 0, 0, 1]) == pytest.approx(2, abs=1e-4)
+    np.testing.assert_allclose(metrics.pairwise_kl(np.stack([logits] * 3)), 0, atol=1e-6)
+
+
+@pytest.mark.parametrize("labels", [[0, -100], [1, 2], [0, 0.5]])
+def test_a_temperature_refuses_the_labels_that_ece_does(labels):
+    logits, labels = np.array([[1.0, 0.0], [0.0, 1.0]]), np.array(labels)
+    with pytest.raises(camix.InputError, match=r"Row 1 .* from 0 to 1"):
+        metrics.fit_temperature(logits, labels)
+    assert np.isnan(jax.jit(metrics.fit_temperature)(logits, labels))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_saved_and_streamed_predictions_have_the_same_metrics(seed):
+    generator = np.random.default_rng(seed)
+    logits, labels = 3 * generator.normal(size=(3, 500, 6)), generator.integers(0, 6, 500)
+    probs = scipy.special.softmax(logits, -1)
+    streamed = Evaluator.empty(6).update(probs.mean(0), labels).compute()
+    for make, scores in [(Predictions.from_logits, logits), (Predictions.from_probs, probs)]:
+        found = measure(make(scores, labels))
+        assert found == pytest.approx({name: float(streamed[name]) for name in found}, abs=1e-5)
+        assert found["nll"] == pytest.approx(sklearn.metrics.log_loss(labels, probs.mean(0)))
+
+
+def test_nll_is_exact_where_every_members_probability_underflows():
+    logits = np.float32([[[0, -200]], [[0, -300]]])
+    assert measure(Predictions.from_logits(logits, [1]))["nll"] == pytest.approx(200 + np.log(2))

@@ -1,4 +1,5 @@
 import functools
+import itertools
 from pathlib import Path
 
 import jax
@@ -54,6 +55,51 @@ def test_published_parameter_counts(backbone, classes, method, millions):
     model = Ensemble(backbone, classes, method)
     shapes = jax.eval_shape(model.init, KEY, jnp.zeros((model.members(False), 1, 32, 32, 3)))
     assert round(sum(x.size for x in jax.tree.leaves(shapes["params"])) / 1e6, 1) == millions
+
+
+def test_resnet_50_matches_numpy():
+    """He et al.'s table 1 with v1.5's strides, on random weights and statistics."""
+    x, model = (
+        normal(1, 2, 35, 33, 3),
+        Ensemble(functools.partial(models.resnet50, width=2), 5, "single"),
+    )
+    generator = np.random.default_rng(0)
+
+    def random(path, leaf):
+        if path[-1].key in ("var", "scale"):
+            return generator.uniform(0.5, 1, leaf.shape).astype("f")
+        return (generator.normal(size=leaf.shape) / np.prod(leaf.shape[:-1]) ** 0.5).astype("f")
+
+    variables = jax.tree.map_with_path(random, jax.eval_shape(model.init, KEY, x))
+    params, stats = (variables[name]["network_0"] for name in ("params", "batch_stats"))
+    layers = itertools.count()
+
+    def windows(x, size, stride, fill=0.0):
+        padded = np.pad(x, [(0, 0), *[(size // 2,) * 2] * 2, (0, 0)], constant_values=fill)
+        return np.lib.stride_tricks.sliding_window_view(padded, (size, size), (1, 2))[
+            :, ::stride, ::stride
+        ]
+
+    def unit(x, size, features, stride=1):
+        i = next(layers)
+        kernel, norm = (
+            params[f"Linear_{i}"]["kernel"],
+            params[f"BatchNorm_{i}"] | stats[f"BatchNorm_{i}"],
+        )
+        assert kernel.shape == (size, size, x.shape[-1], features)
+        y = np.einsum("nhwcij,ijcf->nhwf", windows(x, size, stride), kernel)
+        return (y - norm["mean"]) / np.sqrt(norm["var"] + 1e-5) * norm["scale"] + norm["bias"]
+
+    y = windows(unit(np.float64(x[0]), 7, 2, 2).clip(0), 3, 2, -np.inf).max((-2, -1))
+    for width, blocks, stride in [(2, 3, 1), (4, 4, 2), (8, 6, 2), (16, 3, 2)]:
+        for step in [stride] + [0] * (blocks - 1):
+            branch = unit(
+                unit(unit(y, 1, width).clip(0), 3, width, step or 1).clip(0), 1, 4 * width
+            )
+            y = (branch + (unit(y, 1, 4 * width, step) if step else y)).clip(0)
+    expected = y.mean((1, 2)) @ params["Linear_53"]["kernel"] + params["Linear_53"]["bias"]
+    assert np.abs(expected[0] - expected[1]).max() > 1e-3
+    np.testing.assert_allclose(jax.jit(model.apply)(variables, x)[0], expected, atol=1e-4)
 
 
 def test_rank_1_factors_start_around_one():

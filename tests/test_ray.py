@@ -16,6 +16,8 @@ import psutil
 import pytest
 from conftest import COMMAND, TINY_FLAGS, saved_logits
 
+from camix.sweep import ray_tune
+
 CAMIX = shlex.join(COMMAND)
 RAY = shlex.join([sys.executable, "-m", "ray.scripts.scripts"])
 
@@ -93,11 +95,15 @@ def test_a_cluster_retries_a_killed_trial_to_the_same_numbers(isolated, tmp_path
             --include-dashboard=false >&2
         {RAY} start --address=127.0.0.1:6379 --node-ip-address=127.0.0.1 --num-cpus=1 >&2
         {on_ray} --cpus-per-trial=64; echo "too large: $?"
+        {on_ray} && cp -r ray/runs first && rm died && {on_ray} --rerun --retries=0
+        echo "killed rerun: $?"; diff -r --exclude=.rerun first ray/runs && echo "old run is whole"
         {on_ray}
         """
     )
     assert result.returncode == 0, result.stderr
     assert "too large: 2" in result.stdout and "asks for 64 CPUs" in result.stderr
+    assert "killed rerun: 1" in result.stdout and "old run is whole" in result.stdout
+    assert not list(tmp_path.glob("ray/runs/*/.rerun"))
     assert (tmp_path / "died").exists() and "Resuming after epoch" in result.stderr
     cli(*sweep, f"--workdir={tmp_path}/plain")
     runs = sorted(path.name for path in (tmp_path / "plain/runs").iterdir())
@@ -143,3 +149,19 @@ def test_a_missing_extra(cli, monkeypatch, tmp_path):
     assert "[ray] extra" in cli(
         "reproduce", "forest", "--ray=local", f"--workdir={tmp_path}", status=2
     )
+
+
+@pytest.mark.parametrize(
+    ("node", "gpus", "tpus", "expected"),
+    [
+        ({"TPU": 4}, None, None, {"GPU": 0, "TPU": 4}),
+        ({"TPU": 4}, None, 1, {"GPU": 0, "TPU": 1}),
+        ({"GPU": 8}, None, None, {"GPU": 1}),
+        ({"GPU": 8}, 0, None, {"GPU": 0}),
+    ],
+)
+def test_what_a_trial_asks_for(node, gpus, tpus, expected):
+    options = ray_tune.RayOptions("local", 1, gpus, 0, tpus)
+    resources = ray_tune.trial_resources([{"CPU": 2}, {"CPU": 2} | node], options)
+    assert resources == {"CPU": 1} | expected
+    assert ("JAX_PLATFORMS" in ray_tune.trial_environment(resources)) == (gpus == 0)

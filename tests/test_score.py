@@ -82,7 +82,7 @@ def test_a_stray_column_among_logits_is_pointed_out(score):
 def test_logits_are_known_by_name_or_flag(score):
     for table, flags in [
         ("label,logit_0,logit_1\n1,0.2,0.8", []),
-        ("label,0,1\n1,0.2,0.8", ["--logits"]),
+        ("label,0,1\n1,1.2,1.8", ["--logits"]),
         ({"logits": [[0.2, 0.8]], "labels": [1]}, []),
     ]:
         assert score(table, *flags)["ece"] == pytest.approx(1 - 0.6457, abs=1e-4)
@@ -109,7 +109,7 @@ def test_logits_are_known_by_name_or_flag(score):
         ({"probs": [[0.5, 0.5], [np.nan, 1]], "labels": [0, 1]}, "Row 1"),
         ({"probs": [[0.5, 0.5], [0.5, 0.5]], "labels": [0, 2]}, "Row 1"),
         ({"probs": [[0.5, 0.5]], "labels": [0, 1]}, "1 rows of probs but 2 labels"),
-        ({"probs": [0.5, 0.5], "labels": [0, 1]}, "a column for each"),
+        ({"probs": [0.5, 0.5, 0.5], "labels": [0, 1, 2]}, "a column for each"),
         ({"probs": [[0.5, 0.5]], "labels": np.array([0], object)}, "Python objects"),
     ],
 )

@@ -11,10 +11,10 @@ from sklearn.datasets import load_sample_image
 from test_datasets import write_cifar
 
 import camix
-from camix.data import shift
 from camix.data.corruptions import SEVERITIES, TYPES, corrupt
+from camix.data.corruptions import sets as shift
 from camix.data.dataset import load_dataset
-from camix.training import shift as evaluation
+from camix.runs import shift as evaluation
 
 PHOTO = np.asarray(Image.fromarray(load_sample_image("china.jpg")).resize((192, 128)))
 TILES = PHOTO.reshape(4, 32, 6, 32, 3).swapaxes(1, 2).reshape(-1, 32, 32, 3)
@@ -99,14 +99,14 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(tmp_path, cli, monke
     cli("evaluate", tmp_path, "--shift")
     whole = (tmp_path / "shift.json").read_bytes()
     (tmp_path / "shift.json").unlink()
-    score, calls = evaluation._score, itertools.count(1)
+    score, calls = evaluation.score, itertools.count(1)
 
     def stop_once(*arguments):
         if next(calls) == 13:
             raise KeyboardInterrupt
         return score(*arguments)
 
-    monkeypatch.setattr(evaluation, "_score", stop_once)
+    monkeypatch.setattr(evaluation, "score", stop_once)
     cli("evaluate", tmp_path, "--shift", status=130)
     cli("evaluate", tmp_path, "--shift")
     assert next(calls) - 1 == 20 + 3  # Only the third type's first three sets are done twice.

@@ -4,19 +4,23 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
 from conftest import tiny_config
 
 import camix
+from camix.augment import Pairs
 from camix.data.batches import epoch_order
 from camix.data.dataset import load_dataset
-from camix.training.build import plan_run
-from camix.training.devices import AXIS, Devices, unreplicate
+from camix.losses import Consistency
+from camix.runs import assemble, schema
+from camix.runtime.backend import PLAIN
+from camix.runtime.devices import Devices, unreplicate
 from camix.training.epoch import EpochRunner, _streamed_step
-from camix.training.step import Batch
-from camix.training.tuning import PLAIN, tuning_for
+from camix.training.step import Examples
+from camix.training.views import Views
 
 CONVNET = {
     "model__name": "convnet",
@@ -27,16 +31,33 @@ CONVNET = {
 digits = functools.cache(load_dataset)
 
 
-def plan_for(devices=1, tuning=None, **overrides):
+def plan_for(devices=1, choices=None, **overrides):
     config = tiny_config(**overrides)
-    tuning = (tuning or tuning_for(config.model.name))._replace(most_cpu_devices=devices)
-    return plan_run(config, digits(**config.data), tuning)
+    learner, dataset = assemble.learner(schema.flatten(config)), digits(**config.data)
+    choices = choices or learner.architecture.choices(dataset.info)
+    return learner.plan(dataset, config.seed, choices._replace(most_cpu_devices=devices))
+
+
+def views_of(plan, images, ask=Views.mixed, **changes):
+    """The inputs `[M, B, ...]` of a view of `images [B, ...]`, with nothing mixed."""
+    shape, key = (plan.spec.model.members(train=True), len(images)), jax.random.key(0)
+    pairs = Pairs.of(*[jnp.zeros(shape, int)] * 2)
+    settings = dataclasses.replace(plan.spec.augmentation, **changes)
+
+    def make(x):
+        return ask(
+            Views(settings, x, pairs, shape, (key, key), jnp.ones(shape), lambda x: x)
+        ).inputs
+
+    return unreplicate(plan.devices.map(make)(images[None, None]))
 
 
 def one_step(plan, state, ids):
     train, devices, ids = plan.dataset.train, plan.devices, np.int32(ids)
-    batch = Batch(devices.shard(train.inputs[ids], 1), *devices.replicate((train.labels[ids], ids)))
-    return unreplicate(_streamed_step(plan.recipe, devices)(devices.replicate(state), batch)[0])
+    batch = Examples(
+        devices.shard(train.inputs[ids], 1), *devices.replicate((train.labels[ids], ids))
+    )
+    return unreplicate(_streamed_step(plan.spec, devices)(devices.replicate(state), batch)[0])
 
 
 def one_epoch(plan, state=None):
@@ -90,7 +111,7 @@ def test_the_same_update_on_1_2_and_4_devices(overrides):
     one, two, four = (one_step(plan, state, np.arange(12)[None]) for plan in plans)
     assert_close(one, two)
     assert_close(one, four)
-    assert np.abs(one.batch_stats["network_0"]["BatchNorm_0"]["mean"]).max() > 1e-3
+    assert np.abs(one.collections["batch_stats"]["network_0"]["BatchNorm_0"]["mean"]).max() > 1e-3
 
 
 def test_a_deep_ensembles_member_trains_as_it_would_alone():
@@ -104,7 +125,10 @@ def test_a_deep_ensembles_member_trains_as_it_would_alone():
         start = single.initial_state()._replace(params={"network_0": state.params[f"network_{i}"]})
         alone = one_step(single, start, ids[i : i + 1])
         assert_close(alone.params["network_0"], together.params[f"network_{i}"])
-        assert_close(alone.batch_stats["network_0"], together.batch_stats[f"network_{i}"])
+        assert_close(
+            alone.collections["batch_stats"]["network_0"],
+            together.collections["batch_stats"][f"network_{i}"],
+        )
 
 
 def test_each_stream_and_epoch_has_its_own_order():
@@ -148,14 +172,8 @@ def test_the_tuned_path_gives_the_plain_paths_numbers():
 
 
 def test_augmix_over_a_whole_batch_equals_the_cpus_loop():
-    views = plan_for(augment__augmix=True, train__batch_size=16).recipe.views
-    key, images = jax.random.key(0), digits("digits").train.inputs[None, None, :16]
-    looped, batched = (
-        jax.pmap(functools.partial(dataclasses.replace(views, one_at_a_time=loop).make, key), AXIS)(
-            images
-        )
-        for loop in (True, False)
-    )
+    plan, images = plan_for(augment__augmix=True), digits("digits").train.inputs[:16]
+    looped, batched = (views_of(plan, images, one_at_a_time=loop) for loop in (True, False))
     np.testing.assert_allclose(looped, batched, atol=1e-3)
 
 
@@ -184,24 +202,63 @@ def test_an_epoch_transfers_nothing_and_donates_its_state(overrides):
 )
 def test_only_a_batch_ensembles_first_member_skips_augmix(method, size, clean):
     plan = plan_for(ensemble__method=method, ensemble__size=size, augment__augmix=True)
-    images = plan.dataset.train.inputs[None, :64]
-    make = plan.devices.map(lambda x: plan.recipe.views.make(jax.random.key(0), x))
-    views = unreplicate(make(images[None]))
+    images = plan.dataset.train.inputs[:64]
+    views = views_of(plan, images)
     changed = (np.abs(views - images).max((2, 3, 4)) > 0).mean(1)
     assert [share == 0 for share in changed] == clean
     assert all(share > 0.9 for share in changed if share)
     assert len({view.tobytes() for view in views}) == len(clean)
 
 
-def test_the_jensen_shannon_term_is_added_to_the_clean_loss():
-    plain, ids = plan_for(ensemble__method="single"), np.arange(64)[None]
-    consistent = plan_for(
-        ensemble__method="single", augment__augmix=True, augment__jensen_shannon=12
+@pytest.mark.parametrize("weight", [12, 0.5])
+def test_the_jensen_shannon_loss_matches_numpy(weight):
+    """The step's own three views go through the network by hand."""
+    plan = plan_for(
+        ensemble__method="single",
+        model__depth=1,
+        augment__augmix=True,
+        augment__jensen_shannon=weight,
     )
-    clean, with_term = (
-        one_step(plan, plan.initial_state(), ids).loss_sum for plan in (plain, consistent)
+    seen = []
+
+    class Watched(Consistency):
+        def views(self, key, batch):
+            views = super().views(key, batch)
+            jax.debug.callback(seen.append, jnp.concatenate([view.inputs for view in views]))
+            return views
+
+    assert plan.spec.loss == Consistency(weight)
+    plan = dataclasses.replace(plan, spec=dataclasses.replace(plan.spec, loss=Watched(weight)))
+    state, train, info = plan.initial_state(), plan.dataset.train, plan.dataset.info
+    loss = one_step(plan, state, np.arange(64)[None]).loss_sum
+    views = np.float64(seen[0])
+    np.testing.assert_array_equal(views[0], train.inputs[:64])
+    assert not np.allclose(views[1], views[0]) and not np.allclose(views[1], views[2])
+    first, head = (state.params["network_0"][f"Linear_{i}"]["kernel"] for i in (0, 1))
+    hidden = np.maximum((views.reshape(3, 64, -1) - info.mean[0]) / info.std[0] @ first, 0)
+    probs = scipy.special.softmax(hidden @ head, -1)
+    divergence = scipy.special.rel_entr(probs, probs.mean(0)).sum(-1).mean()
+    clean = -np.log(probs[0, np.arange(64), train.labels[:64]]).mean()
+    assert weight * divergence > 1e-3 and loss == pytest.approx(
+        clean + weight * divergence, rel=1e-5
     )
-    assert clean + 0.01 < with_term < clean + 12 * np.log(3)
+
+
+def test_labels_can_be_mixed_by_another_lambda_than_inputs():
+    """With hard labels and inputs that are wholly the partners', the loss is of swapped images."""
+    mixup = camix.augment.mixup()
+    policy = dataclasses.replace(
+        mixup,
+        draw=lambda state, key, pairs: jnp.zeros(pairs.ids.shape),
+        label_lambda=lambda state, pairs, lam: lam + 1,
+    )
+    plan = plan_for(2, ensemble__method="single", model__depth=1, mixing__method=policy)
+    state, train, info = plan.initial_state(), plan.dataset.train, plan.dataset.info
+    first, head = (state.params["network_0"][f"Linear_{i}"]["kernel"] for i in (0, 1))
+    x = (train.inputs[np.arange(64) ^ 1].reshape(64, -1) - info.mean[0]) / info.std[0]
+    log_probs = scipy.special.log_softmax(np.maximum(x @ first, 0) @ head, -1)
+    expected = -log_probs[np.arange(64), train.labels[:64]].mean()
+    assert one_step(plan, state, np.arange(64)[None]).loss_sum == pytest.approx(expected, rel=1e-5)
 
 
 def test_weight_decay_spares_rank_1_factors_which_can_learn_slower():
@@ -209,7 +266,7 @@ def test_weight_decay_spares_rank_1_factors_which_can_learn_slower():
         **CONVNET, train__rank1_learning_rate_factor=0.25, train__decay_batch_norm=False
     )
     params = jax.tree.map(np.ones_like, plan.initial_state().params)
-    optimizer = plan.recipe.optimizer.build()
+    optimizer = plan.spec.optimizer.build(plan.initial_state().collections)
     updates = jax.jit(optimizer.update)(params, optimizer.init(params), params)[0]["network_0"]
     sizes = {
         f"{layer}.{name}": -x.mean() / (0.02 * 1.9)
@@ -232,7 +289,7 @@ def test_the_published_schedule():
         key: train[key]
         for key in ("learning_rate", "warmup", "schedule", "decay_at", "decay_factor")
     }
-    optimizer = dataclasses.replace(plan_for().recipe.optimizer, steps=250 * 9, **fields)
+    optimizer = dataclasses.replace(plan_for().spec.optimizer, steps=250 * 9, **fields)
     epochs = np.array([0, 1, 99, 100, 199, 200, 225])
     np.testing.assert_allclose(
         optimizer.rate(9 * epochs), [0.01, 0.1, 0.1, 0.02, 0.02, 0.004, 0.0008], rtol=1e-5

@@ -8,15 +8,18 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from conftest import TINY_FLAGS, interrupted, saved_logits, tiny_config
 from PIL import Image
 
 import camix
 from camix import InputError
-from camix.data import batches, folders, images, limits, tfds
+from camix.data import batches, images, limits
 from camix.data.corruptions import SEVERITIES, TYPES
 from camix.data.dataset import load_dataset
+from camix.data.images import Framing
+from camix.data.sources import folders, tfds
 
 COLOURS = {"=red": (220, 30, 30), "$blue$ <b>": (30, 30, 220), "grün": (30, 220, 30)}
 
@@ -46,7 +49,7 @@ def test_every_mode_loads_as_rgb_and_strays_are_ignored(tmp_path):
     greys = [i for i in range(9) if "grey" in source.train.inputs.name(i)]
     assert (
         len(greys) == 6
-        and (images.to_array(source.train.inputs.take(greys), (4, 4, 3)) == 102).all()
+        and (images.to_array(source.train.inputs.take(greys), Framing((4, 4, 3))) == 102).all()
     )
 
 
@@ -221,7 +224,7 @@ def test_a_hosts_share_of_a_stream_is_its_part_of_the_whole(tmp_path):
         batches.epoch_order(0, 1, 52, 2, 8),
     )
     whole, share, later = (
-        np.stack(list(batches.training_batches(encoded, ids, (6, 6, 3), 0, epoch)))
+        np.stack(list(batches.training_batches(encoded, ids, Framing((6, 6, 3)), 0, epoch)))
         for ids, epoch in [(order, 1), (order[..., 4:], 1), (order, 2)]
     )
     assert whole.shape == (6, 2, 8, 6, 6, 3) and (whole != later).any()
@@ -315,3 +318,16 @@ def test_tfrecord_is_read_with_tensorflow_and_explained_without(tfds_dir):
     for name in ("tfds:shades", "tfds:mnist"):
         with pytest.raises(InputError, match=r"needs the \[tf\] extra"):
             load_dataset(name, str(tfds_dir / "tfrecord"))
+
+
+def test_1024_shards_are_read_with_few_open_files(tmp_path):
+    writer = pytest.importorskip("array_record.python.array_record_module").ArrayRecordWriter
+    from tensorflow_datasets.core.utils.shard_utils import FileInstruction
+
+    for index in range(1024):
+        shard = writer(str(tmp_path / str(index)), "group_size:1")
+        shard.write(b"a%d" % index), shard.write(b"b%d" % index), shard.close()
+    shards = tfds.Shards([FileInstruction(str(tmp_path / str(i)), 0, 2, 2) for i in range(1024)])
+    before, order = psutil.Process().num_fds(), np.random.default_rng(0).permutation(2048)
+    assert [shards[i] for i in order] == [b"%c%d" % (b"ab"[i % 2], i // 2) for i in order]
+    assert psutil.Process().num_fds() - before <= tfds.MOST_OPEN_SHARDS < 1024 / 3

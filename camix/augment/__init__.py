@@ -2,11 +2,12 @@
 
 from camix.augment.augmix import augmix, jensen_shannon
 from camix.augment.blend import cutmix, mix, partners, sample_lambda, smooth_labels
-from camix.augment.camixup import camixup
 from camix.augment.crop import random_crop, random_flip
-from camix.augment.feedback import feedback
-from camix.augment.forgetting import forgetting
-from camix.augment.policy import Pairs, Policy, Table, mixup, no_mixing
+from camix.augment.policies.camixup import camixup
+from camix.augment.policies.feedback import feedback
+from camix.augment.policies.forgetting import forgetting
+from camix.augment.policies.mixup import mixup, no_mixing
+from camix.augment.policies.policy import Pairs, Policy, Table
 
 __all__ = [
     "Pairs",

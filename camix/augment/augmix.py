@@ -107,8 +107,9 @@ def augmix(
     width: int = 3,
     depth: int = 3,
 ) -> jax.Array:
-    """One AugMix view of a uint8 `image [H, W, C]`, as float32 from 0 to 255.
+    """One AugMix view (Hendrycks et al., 2020) of a uint8 `image [H, W, C]`.
 
+    The view has the same shape, as float32 from 0 to 255.
     `width` chains of one to `depth` operations are summed with Dirichlet(α) weights, then blended
     with the image by m ~ Beta(α, α). Batch it with `vmap` on an accelerator, and with `lax.map`
     on the CPU, where only the chosen operations then run.
@@ -121,7 +122,11 @@ def augmix(
 
 
 def jensen_shannon(logits: jax.Array) -> jax.Array:
-    """The Jensen-Shannon divergence among the views' predictions: `[V, ..., K]` to `[...]`."""
+    """The Jensen-Shannon divergence in nats, `[...]`, among V views' `logits [V, ..., K]`.
+
+    It is the mean over views of KL(view ‖ the views' mean), from 0 to log V: the consistency term
+    of AugMix (Hendrycks et al., 2020).
+    """
     log_probs = jax.nn.log_softmax(logits)
     log_mean = jax.nn.logsumexp(log_probs, axis=0) - jnp.log(len(logits))
     return (jnp.exp(log_probs) * (log_probs - log_mean)).sum(-1).mean(0)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 
 def sample_lambda(key: jax.Array, alpha: jax.Array) -> jax.Array:
-    """max(λ, 1 − λ) for λ ~ Beta(α, α), one for each element of `alpha`.
+    """max(λ, 1 − λ) for λ ~ Beta(α, α), float32 from ½ to 1 in the shape of `alpha`.
 
     `jax.random.beta` loops until it accepts a draw. This is exact with no loop: for Student's T
     with 2α degrees of freedom, (1 + T / √(2α + T²)) / 2 is Beta(α, α), and by the polar method
@@ -32,7 +32,11 @@ def partners(batch: jax.Array) -> jax.Array:
 def mix(lam: jax.Array, own: jax.Array, partner: jax.Array) -> jax.Array:
     """Mixup (Zhang et al., 2018): λ · own + (1 − λ) · partner, for inputs or for labels.
 
-    `lam` has the leading axes of the others, such as `[M, B]`.
+    `own` and `partner` have one shape, such as `[M, B, ...]`, and `lam` has their leading axes,
+    such as `[M, B]`.
+
+    >>> mix(jnp.array([0.75]), jnp.array([[1.0, 0.0]]), jnp.array([[0.0, 1.0]]))
+    Array([[0.75, 0.25]], dtype=float32)
     """
     chex.assert_equal_shape([own, partner])
     lam = jnp.expand_dims(lam, range(jnp.ndim(lam), own.ndim))
@@ -57,5 +61,11 @@ def cutmix(
 
 
 def smooth_labels(labels: jax.Array, num_classes: int, smoothing: float = 0.0) -> jax.Array:
-    """One-hot labels with the share `smoothing` spread evenly over all classes."""
+    """Targets `[..., K]` for `labels [...]`, with the share `smoothing` spread over all classes.
+
+    That is label smoothing (Szegedy et al., 2016); at 0 they are one-hot.
+
+    >>> smooth_labels(jnp.array([1]), num_classes=4, smoothing=0.5)
+    Array([[0.125, 0.625, 0.125, 0.125]], dtype=float32)
+    """
     return (1 - smoothing) * jax.nn.one_hot(labels, num_classes) + smoothing / num_classes

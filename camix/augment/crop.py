@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 
 def random_crop(key: jax.Array, image: jax.Array, padding: int) -> jax.Array:
-    """Pads each side with black and cuts the original size out at a random place."""
+    """Shifts `image [H, W, C]` by up to `padding` pixels each way, filling with black."""
     chex.assert_rank(image, 3)
     padded = jnp.pad(image, [(padding, padding), (padding, padding), (0, 0)])
     top, left = jax.random.randint(key, (2,), 0, 2 * padding + 1)
@@ -14,6 +14,6 @@ def random_crop(key: jax.Array, image: jax.Array, padding: int) -> jax.Array:
 
 
 def random_flip(key: jax.Array, image: jax.Array) -> jax.Array:
-    """Mirrors left and right, half of the time."""
+    """Mirrors `image [H, W, C]` left and right, half of the time."""
     chex.assert_rank(image, 3)
     return jnp.where(jax.random.bernoulli(key), image[:, ::-1], image)

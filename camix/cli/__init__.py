@@ -1,12 +1,42 @@
 """The `camix` command: parsing and printing only."""
 
+import contextlib
 import importlib
+import io
+import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 
 from camix.cli.parser import parse
 from camix.errors import InputError, TrainingError
+
+_INTERRUPTED = "repeat the command, less any --rerun, to resume."
+
+
+def console() -> int:
+    """`main`, in a process that is camix's own."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, stop_at_once)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = main()
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would complain of what is left in the buffer, again, as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return status
+
+
+def stop_at_once(*_: object) -> None:
+    """Ends the process on Ctrl-C. Every file is written whole or not at all, so nothing is lost.
+
+    A `KeyboardInterrupt` is dropped if it arrives in JAX's garbage-collection callback.
+    """
+    with contextlib.suppress(OSError):
+        os.write(2, f"\ncamix: interrupted: {_INTERRUPTED}\n".encode())
+    os._exit(130)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,20 +47,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         module, function = args.handler
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            return getattr(importlib.import_module(f"camix.cli.{module}"), function)(args) or 0
+            status = getattr(importlib.import_module(f"camix.cli.{module}"), function)(args) or 0
+        sys.stdout.flush()
+        return status
     except (InputError, TrainingError) as error:
         _complain("error", error)
         status = 2 if isinstance(error, InputError) else 1
-    except (PermissionError, IsADirectoryError, NotADirectoryError) as error:
-        _complain("error", f"{error.strerror}: {error.filename}")
+    except BrokenPipeError:
+        status = 128 + signal.SIGPIPE  # The reader has had enough, as `head` has.
+    except OSError as error:
+        _complain("error", f"{error.strerror or error}: {error.filename or 'the output'}")
+        status = 2
+    except MemoryError as error:
+        _complain("error", f"Out of memory. {error} Use less data, or a larger machine.")
         status = 2
     except KeyboardInterrupt:
-        _complain("interrupted", "repeat the command, less any --rerun, to resume.")
+        _complain("interrupted", _INTERRUPTED)
         status = 130
-    if hosts := sys.modules.get("camix.training.hosts"):
+    if hosts := sys.modules.get("camix.runtime.hosts"):
         hosts.leave(status)
     return status
 
 
 def _complain(kind: str, message: object) -> None:
-    print(f"camix: {kind}: {message}", file=sys.stderr)
+    from tqdm import tqdm  # It writes above any bar.
+
+    with contextlib.suppress(OSError):
+        tqdm.write(f"camix: {kind}: {message}", file=sys.stderr)

@@ -3,10 +3,11 @@
 import argparse
 import ast
 
-from camix.runs.config import shipped
+from camix.plugins import shipped
 
 
 def list_command(args: argparse.Namespace) -> None:
+    """Prints each shipped config and experiment, with the first line of its docstring."""
     for title, package in [("Configs", "camix.configs"), ("Experiments", "camix.experiments")]:
         print(title)
         for name, file in shipped(package).items():

@@ -32,8 +32,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser, commands = _build()
     if rest and not rest[0].startswith("-") and rest[0] not in commands:
         raise unknown("command", rest[0], commands)
-    args, strays = parser.parse_known_args(rest or ["--help"])
-    command = commands[args.command]
+    if not rest or rest[0] not in commands:
+        parser.parse_args(rest[:1] or ["--help"])  # --help and --version end the process.
+    command, args = commands[rest[0]], argparse.Namespace(command=rest[0])
+    args, strays = command.parse_known_intermixed_args(rest[1:], args)
     if strays:
         flags = [word.strip("[]") for word in command.format_usage().split() if "--" in word]
         raise unknown(f"argument of camix {args.command}:", strays[0].partition("=")[0], flags)
@@ -88,6 +90,9 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     )
     predict.add_argument("--out", metavar="FILE", help="the CSV file to write (default: stdout)")
     predict.add_argument("--scaled", action="store_true", help="apply the run's fitted temperature")
+    predict.add_argument(
+        "--probs", action="store_true", help="add each class's probability, for `camix score`"
+    )
 
     reproduce = command(
         "reproduce", "experiments", "Run an experiment and write its report.", _OVERRIDES_HELP
@@ -96,6 +101,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "experiment", metavar="EXPERIMENT", help="a name from `camix list`, or a .py file"
     )
     _add_grid_flags(reproduce)
+    _add_report_flags(reproduce, "metric", "calibrator", "figure")
 
     sweep = command(
         "sweep",
@@ -114,8 +120,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     sweep.add_argument(
         "--metric",
         default="nll",
-        choices=["nll", "ece", "brier", "accuracy"],
-        help="to rank by (default: nll)",
+        help="to rank by: a built-in one, such as ece, or FILE.py:NAME (default: nll)",
     )
     _add_grid_flags(sweep)
 
@@ -123,14 +128,22 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "report", "experiments", "Rebuild tables, figures and report.html from run folders."
     )
     report.add_argument("workdir", metavar="DIR")
+    _add_report_flags(report, "metric", "calibrator", "figure")
 
     score = command("score", "score", "Judge the calibration of any model's predictions.")
-    score.add_argument("file", metavar="FILE", help="an .npz, CSV or TSV file, or a run folder")
+    score.add_argument(
+        "file", metavar="FILE", help="a CSV, TSV, .npz or .npy file, or a run folder"
+    )
     score.add_argument(
         "other", metavar="OTHER", nargs="?", help="a second model, on the same examples"
     )
     score.add_argument("--bins", type=_number(int, 1, 1000), default=15, help="(default: 15)")
-    score.add_argument("--logits", action="store_true", help="a table's class columns hold logits")
+    score.add_argument("--logits", action="store_true", help="the scores are logits")
+    score.add_argument("--labels", metavar="FILE", help="the true labels, if they are kept apart")
+    score.add_argument(
+        "--label-column", default="", metavar="NAME", help="the column or array of true labels"
+    )
+    _add_report_flags(score, "metric")
     score.add_argument("--json", action="store_true", help="print one JSON object")
     score.add_argument(
         "--plot", metavar="PNG", help="draw the reliability diagram (.png, .pdf, .svg)"
@@ -173,6 +186,18 @@ def _add_training_flags(parser: argparse.ArgumentParser, default_config: str | N
     )
 
 
+def _add_report_flags(parser: argparse.ArgumentParser, *parts: str) -> None:
+    for part in parts:
+        parser.add_argument(
+            f"--{part}",
+            dest=f"{part}s",
+            action="append",
+            default=[],
+            metavar="NAME",
+            help=f"a further {part} to show: a built-in one, or FILE.py:NAME",
+        )
+
+
 def _add_grid_flags(parser: argparse.ArgumentParser) -> None:
     _add_training_flags(parser, default_config=None)
     parser.set_defaults(workdir="results")
@@ -186,6 +211,12 @@ def _add_grid_flags(parser: argparse.ArgumentParser) -> None:
         type=_number(float, 0),
         metavar="N",
         help="(default: 1 if there are any)",
+    )
+    add(
+        "--tpus-per-trial",
+        type=_number(int, 0),
+        metavar="N",
+        help="(default: a host's chips, if there are any and no GPU is taken)",
     )
     add(
         "--retries",

@@ -2,58 +2,55 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-
-from camix.data.predictions import TopLabels, read_predictions
 from camix.errors import InputError
-from camix.metrics.intervals import Outcomes, ece_difference
-from camix.metrics.scorecard import Judged, judge, scorecard
+from camix.files import as_path, write_atomically
+from camix.metrics import Predictions
+from camix.metrics.intervals import ece_difference
+from camix.metrics.metric import find_metric
 from camix.report.score import describe, reliability_diagram, verdict
-from camix.runs.folder import as_path, write_atomically
+from camix.runs.folder import RunFolder
+from camix.scoring.files import read_predictions
+from camix.scoring.scorecard import check_same_examples, scorecard
 
 
 def score_command(args: argparse.Namespace) -> None:
+    """`camix score`."""
     picture_format = Path(args.plot or "").suffix.lower().lstrip(".")
     if args.plot and picture_format not in ("png", "pdf", "svg"):
         raise InputError(f"--plot must name a .png, .pdf or .svg file; it is {args.plot!r}.")
-    names = [name for name in (args.file, args.other) if name]
-    judged, labels = zip(*(_read(Path(name), args) for name in names), strict=True)
-    cards = [scorecard(each, args.bins) for each in judged]
-    cards = [card | {"verdict": f"The model {verdict(card)}"} for card in cards]
-    difference = None
+    names, metrics = [x for x in (args.file, args.other) if x], [*map(find_metric, args.metrics)]
+    cards, tops, difference = [], [], None
+    for name in names:  # One file in memory at a time.
+        predictions = _read(Path(name), args)
+        card = scorecard(predictions, args.bins, metrics)
+        cards.append(card | {"verdict": f"The model {verdict(card)}"})
+        tops.append(predictions.top_labels())
     if args.other:
-        _check_same_examples(names, *labels)
-        ece, *interval = ece_difference([judged[0].outcomes], [judged[1].outcomes], args.bins)
+        check_same_examples(names, *tops)
+        ece, *interval = ece_difference(tops[:1], tops[1:], args.bins)
         difference = {"ece": ece, "ece_interval": interval}
     if args.plot:
         write_atomically(as_path(args.plot), reliability_diagram(names, cards, picture_format))
     if args.json:
-        print(
-            json.dumps(
-                cards[0] | ({"other": cards[1], "difference": difference} if difference else {})
-            )
-        )
+        second = {"other": cards[1], "difference": difference} if difference else {}
+        print(json.dumps(cards[0] | second))
     else:
-        print(describe(names, cards, difference))
+        print(describe(names, cards, difference, metrics))
 
 
-def _read(path: Path, args: argparse.Namespace) -> tuple[Judged, np.ndarray]:
-    found = read_predictions(path, args.logits)
-    if isinstance(found, TopLabels):
-        return Judged(Outcomes(found.confidence, found.right)), found.labels
-    return judge(found.values, found.labels, found.are_logits, args.bins), found.labels
-
-
-def _check_same_examples(names: list[str], first: np.ndarray, second: np.ndarray) -> None:
-    """Labels must agree row by row, though one file may number what the other names."""
-    both = f"{names[0]} and {names[1]} must hold the same examples in the same order"
-    if len(first) != len(second):
-        raise InputError(f"{both}; they have {len(first):,} and {len(second):,} rows.")
-    differs = pd.factorize(first)[0] != pd.factorize(second)[0]
-    if differs.any():
-        raise InputError(
-            f"{both}; their labels differ at row {differs.argmax()} (counting from 0)."
-        )
+def _read(path: Path, args: argparse.Namespace) -> Predictions:
+    if path.is_dir():
+        folder = RunFolder(path)
+        folder.settle()
+        path = path / "predictions" / "test.npz"
+        if folder.is_ours():
+            print(f"Read {path}: the run's logits and labels.", file=sys.stderr)
+            saved = folder.predictions("test")
+            return Predictions.from_logits(saved["logits"], saved["labels"])
+    labels = Path(args.labels) if args.labels else None
+    predictions, reading = read_predictions(path, args.logits, labels, args.label_column)
+    print(reading, file=sys.stderr)
+    return predictions

@@ -1,21 +1,29 @@
 """What a command does before it first uses a device."""
 
 import argparse
+import signal
 
+import jax
+
+from camix.cli import stop_at_once
 from camix.errors import InputError
-from camix.training import hosts, process
-
-
-def is_distributed(args: argparse.Namespace) -> bool:
-    return (
-        args.distributed or (args.coordinator, args.num_processes, args.process_id) != (None,) * 3
-    )
+from camix.runtime import hosts, process
 
 
 def start(args: argparse.Namespace) -> None:
     """Tunes the process and, if the flags ask, joins the other hosts."""
+    placement = args.coordinator, args.num_processes, args.process_id
+    is_distributed = args.distributed or placement != (None,) * 3
+    if getattr(args, "ray", None):
+        if is_distributed:
+            raise InputError(
+                "--ray gives each run one process. Leave out the flags for several hosts."
+            )
+        jax.config.update("jax_platforms", "cpu")  # The accelerators are for the trials.
+        if signal.getsignal(signal.SIGINT) is stop_at_once:  # Ray must be shut down in order.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
     process.configure()
-    if None not in (args.process_id, args.num_processes) and args.process_id >= args.num_processes:
+    if None not in placement[1:] and args.process_id >= args.num_processes:
         raise InputError("--process-id counts from 0, so it must be below --num-processes.")
-    if is_distributed(args):
-        hosts.join(args.coordinator, args.num_processes, args.process_id, args.peer_wait)
+    if is_distributed:
+        hosts.join(*placement, args.peer_wait)

@@ -6,6 +6,7 @@ import joblib
 import numpy as np
 
 from camix.data import images
+from camix.data.images import Framing
 from camix.data.source import EncodedImages
 
 
@@ -23,7 +24,7 @@ def epoch_order(seed: int, epoch: int, examples: int, streams: int, batch_size: 
 
 
 def training_batches(
-    encoded: EncodedImages, ids: np.ndarray, shape: tuple[int, ...], seed: int, epoch: int
+    encoded: EncodedImages, ids: np.ndarray, framing: Framing, seed: int, epoch: int
 ) -> Iterator[np.ndarray]:
     """Random resized crops `[streams, B, *shape]` for each step of `ids [steps, streams, B]`.
 
@@ -34,21 +35,22 @@ def training_batches(
         step, stream, row = np.unravel_index(position, ids.shape)
         example = int(ids[step, stream, row])
         generator = np.random.default_rng([seed, epoch, int(stream), example])
-        return images.random_resized_crop(encoded.open(example), shape, generator)
+        image = images.decode(*encoded.file(example), framing.pixel_range)
+        return images.random_resized_crop(image, framing.shape, generator)
 
     for batch in _decode_ahead(load, ids.size, ids[0].size):
-        yield batch.reshape(*ids.shape[1:], *shape)
+        yield batch.reshape(*ids.shape[1:], *framing.shape)
 
 
 def evaluation_batches(
-    inputs: EncodedImages | np.ndarray, ids: np.ndarray, shape: tuple[int, ...], share: float
+    inputs: EncodedImages | np.ndarray, ids: np.ndarray, framing: Framing
 ) -> Iterator[np.ndarray]:
-    """Inputs `[B, *shape]` for each step of `ids [steps, B]`; of files, the central `share`."""
+    """Inputs `[B, *shape]` for each step of `ids [steps, B]`."""
     if isinstance(inputs, np.ndarray):
         return (inputs[batch] for batch in ids)
 
     def load(position: int) -> np.ndarray:
-        return images.fit(inputs.open(ids.flat[position]), shape, share)
+        return images.framed(inputs, ids.flat[position], framing)
 
     return _decode_ahead(load, ids.size, ids.shape[1])
 

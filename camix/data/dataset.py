@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from camix import plugins
-from camix.data import cifar, fashion_mnist, folders, imagenet, images, limits, npz, tfds, toy
+from camix.data import arrays, depth, image_files, images, limits
+from camix.data.images import Framing
 from camix.data.source import EncodedImages, Source, Split
+from camix.data.sources import cifar, fashion_mnist, folders, imagenet, npz, tfds, toy
 from camix.data.splits import carve, carve_at_random
 from camix.errors import InputError, unknown
+from camix.runtime import memory
 
 READERS: dict[str, Callable[[str], Source]] = {
     "digits": lambda directory: toy.digits(),
@@ -36,9 +39,19 @@ class DataInfo:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     fingerprint: str
+    pixel_range: tuple[int, int] = depth.FULL_RANGE
+    contents: str = ""  # A digest of streamed files, of which the fingerprint sees only a sample.
+
+    def is_same_data(self, other: "DataInfo") -> bool:
+        """Whether the examples and class names are the same, as far as both recorded them."""
+        both_streamed = self.contents and other.contents
+        return (self.fingerprint, self.class_names) == (other.fingerprint, other.class_names) and (
+            not both_streamed or self.contents == other.contents
+        )
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "DataInfo":
+        """From the entry "data" of `run.json`."""
         fields: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()
         }
@@ -47,11 +60,27 @@ class DataInfo:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """`held_out` has `validation`, `test` and, if asked for, `holdout`."""
+    """What a learner gets. `held_out` has `validation`, `test` and, if asked for, `holdout`."""
 
     train: Split
     held_out: dict[str, Split]
     info: DataInfo
+    reading: str = ""
+
+    @property
+    def framing(self) -> Framing:
+        """How an image file becomes one of its inputs."""
+        return framing_of(self.info, isinstance(self.train.inputs, EncodedImages))
+
+
+def framing_of(info: DataInfo, is_streamed: bool) -> Framing:
+    """A streamed run trains on random crops, and so is evaluated on a central one."""
+    return Framing(info.shape, images.CENTRAL_SHARE if is_streamed else 1.0, info.pixel_range)
+
+
+def is_path(name: str) -> bool:
+    """Whether `data.name` is a folder or a file of data, and not a reader's name."""
+    return not (name in READERS or name.startswith("tfds:") or plugins.is_reference(name))
 
 
 def load_dataset(
@@ -64,10 +93,19 @@ def load_dataset(
     stratify: bool = True,
     image_size: int = 0,
     stream: bool = False,
+    layout: str = "auto",
+    label_column: str = "",
+    pixel_range: tuple[int, int] | None = None,
     **_: object,
 ) -> Dataset:
-    """Reads and splits a data set. The arguments are the config's `data` keys."""
-    source = _checked(_read(name, dir), name)
+    """Reads and splits a data set. The arguments are the config's `data` keys.
+
+    `pixel_range` is black and white in 16-bit files; by default it is found from the training set.
+    """
+    source = _checked(_read(name, dir, layout, label_column), plugins.short_name(name))
+    given = (getattr(source, part) for part in ("train", "validation", "test"))
+    size = sum(getattr(split.inputs, "nbytes", 0) for split in given if split)
+    memory.check_fits(f"Splitting {plugins.short_name(name)}", size, "Use a part of it.")
     cut = carve if stratify else carve_at_random
     tested, rest = (source.test, source.train) if source.test else cut(source.train, test)
     made, held, train = cut(
@@ -79,12 +117,17 @@ def load_dataset(
         if not len(split):
             raise InputError(f"{name} has too few examples to spare any for the {part} split.")
 
-    shape = _input_shape(train, image_size, stream)
-    if not stream:
-        splits = {
-            part: Split(images.to_array(s.inputs, shape), s.labels) for part, s in splits.items()
-        }
-    sample = _sample(splits["train"], shape)
+    inputs = [split.inputs for split in splits.values()]
+    with images.naming_all_unreadable(*inputs):
+        if not pixel_range and isinstance(train.inputs, image_files.ImageFiles):
+            pixel_range = images.find_pixel_range(train.inputs)
+        shape = _input_shape(train, image_size, stream)
+        framing = Framing(shape, pixel_range=pixel_range or depth.FULL_RANGE)
+        if not stream:
+            splits = {
+                k: Split(images.to_array(s.inputs, framing), s.labels) for k, s in splits.items()
+            }
+        sample = _sample(splits["train"], framing)
     mean, std = _statistics(sample)
     info = DataInfo(
         class_names=tuple(source.class_names),
@@ -93,18 +136,33 @@ def load_dataset(
         mean=tuple(map(float, mean if source.mean is None else source.mean)),
         std=tuple(map(float, std if source.std is None else source.std)),
         fingerprint=_fingerprint(splits, sample),
+        pixel_range=framing.pixel_range,
+        contents=image_files.survey(inputs) if stream else "",
     )
-    return Dataset(splits.pop("train"), splits, info)
+    return Dataset(splits.pop("train"), splits, info, _reading(source, framing))
 
 
-def _read(name: str, directory: str) -> Source:
+def _reading(source: Source, framing: Framing) -> str:
+    if not source.reading:
+        return ""
+    made = " and ".join(part for part in ("validation", "test") if not getattr(source, part))
+    sentences = [source.reading, *[f"Examples for {made} are set aside from train."] * bool(made)]
+    if framing.pixel_range != depth.FULL_RANGE:
+        sentences.append(
+            "16-bit pixels are black at {} and white at {}.".format(*framing.pixel_range)
+        )
+    return " ".join(sentences)
+
+
+def _read(name: str, directory: str, layout: str, label_column: str) -> Source:
     if name.startswith("tfds:"):
         return tfds.read(name.removeprefix("tfds:"), directory)
-    if name in READERS or plugins.is_reference(name):
-        return plugins.find("data.name", name, READERS)(directory)
+    if not is_path(name):
+        found = plugins.find("data.name", name, READERS)
+        return found(directory) if callable(found) else found
     path = Path(name)
     if path.is_dir():
-        return folders.read(path)
+        return folders.read(path, layout, label_column)
     if path.is_file():
         return npz.read(path)
     hint = unknown("data.name", path.name, [*READERS, "tfds:NAME", "FOLDER", "FILE.npz"])
@@ -123,9 +181,9 @@ def _checked(source: Source, name: str) -> Source:
         if (split := getattr(source, part)) is None:
             continue
         where = f"the {part} split of {name}"
-        inputs, labels = split.inputs, npz.as_labels(np.asarray(split.labels), where)
+        inputs, labels = split.inputs, arrays.as_labels(np.asarray(split.labels), where)
         if not isinstance(inputs, EncodedImages):
-            inputs = npz.as_inputs(np.asarray(inputs), where)
+            inputs = arrays.as_inputs(np.asarray(inputs), where)
             forms[part] = f"{inputs.dtype} {list(inputs.shape[1:])}"
         if len(inputs) != len(labels):
             raise InputError(f"There are {len(inputs)} inputs but {len(labels)} labels in {where}.")
@@ -154,11 +212,12 @@ def _input_shape(train: Split, image_size: int, stream: bool) -> tuple[int, ...]
     return image_size, image_size, inputs.shape[-1]
 
 
-def _sample(train: Split, shape: tuple[int, ...]) -> np.ndarray:
+def _sample(train: Split, framing: Framing) -> np.ndarray:
     """Evenly spaced training inputs: enough for a mean and a standard deviation."""
-    wanted = 64 if isinstance(train.inputs, EncodedImages) else max(2**23 // math.prod(shape), 64)
+    size = math.prod(framing.shape)
+    wanted = 64 if isinstance(train.inputs, EncodedImages) else max(2**23 // size, 64)
     indices = np.linspace(0, len(train) - 1, min(wanted, len(train))).astype(int)
-    return images.to_array(train.take(indices).inputs, shape)
+    return images.to_array(train.take(indices).inputs, framing)
 
 
 def _statistics(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

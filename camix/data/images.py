@@ -1,47 +1,131 @@
 """Decodes and resizes images with Pillow."""
 
+import contextlib
+import functools
 import math
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 import joblib
 import numpy as np
 from PIL import Image, ImageOps
 
-from camix.data import limits
+from camix.data import depth, limits
 from camix.data.source import EncodedImages
 from camix.errors import InputError
 
 LARGEST_DEFAULT_SIDE = 64
 CENTRAL_SHARE = 224 / 256  # Of the shorter side: ImageNet's crop for evaluation.
+MOST_NAMED = 50
 
 
-def decode(file: str | IO[bytes], name: str) -> Image.Image:
+class Framing(NamedTuple):
+    """How an image becomes a model's input."""
+
+    shape: tuple[int, ...]
+    share: float = 1.0  # Of an image of another size, the central part to keep.
+    pixel_range: tuple[int, int] = depth.FULL_RANGE  # Black and white, in a 16-bit file.
+
+
+class UnreadableImage(InputError):
+    """One image that cannot be decoded. `naming_all_unreadable` finds the others."""
+
+
+def decode(
+    file: str | IO[bytes], name: str, pixel_range: tuple[int, int] = depth.FULL_RANGE
+) -> Image.Image:
     """The image upright and in RGB, with any transparency over white."""
-    try:
-        with Image.open(file) as opened:
-            if opened.width * opened.height > limits.IMAGE_PIXELS:
-                raise ValueError(f"it has over {limits.IMAGE_PIXELS:,} pixels")
-            image = ImageOps.exif_transpose(opened)
-        # Pillow's own conversion would clip deep pixels to white. It opens a 16-bit PGM as "I".
-        if image.mode.startswith("I;16") or (image.mode, opened.format) == ("I", "PPM"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    with opened(file, name) as original:
+        if (deep := depth.pixels(original, file)) is None:
+            image = ImageOps.exif_transpose(original)
+        else:
+            image = depth.to_eight_bits(deep, pixel_range)
         if image.mode in ("I", "F"):
             raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
+
+
+@contextlib.contextmanager
+def opened(file: str | IO[bytes], name: str) -> Iterator[Image.Image]:
+    """The image with only its header read. A fault in it, now or in decoding, is named."""
+    with reading(name), Image.open(file) as image:
+        if image.width * image.height > limits.IMAGE_PIXELS:
+            raise ValueError(f"it has over {limits.IMAGE_PIXELS:,} pixels")
+        yield image
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turns a failure to read the image called `name` into `UnreadableImage`."""
+    try:
+        yield
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the image {name}: {error}. Replace or remove it.") from error
+        raise UnreadableImage(f"Cannot read the image {name}: {error}.") from error
+
+
+def check_readable(sets: Sequence[EncodedImages]) -> None:
+    """Decodes every image, and names all that fail at once."""
+
+    def fault(images: EncodedImages, index: int) -> str:
+        try:
+            decode(*images.file(index))
+        except UnreadableImage as error:
+            return str(error)
+        return ""
+
+    found = (on_every_core(functools.partial(fault, each), len(each)) for each in sets)
+    faults = [message for messages in found for message in messages if message]
+    if faults:
+        more = [f"So it is with {len(faults) - MOST_NAMED:,} more."] * (len(faults) > MOST_NAMED)
+        advice = f"Replace or remove {'it' if len(faults) == 1 else f'these {len(faults):,}'}."
+        raise InputError("\n".join([*faults[:MOST_NAMED], *more, advice]))
+
+
+@contextlib.contextmanager
+def naming_all_unreadable(*inputs: EncodedImages | np.ndarray) -> Iterator[None]:
+    """If an image among `inputs` turns out unreadable, the error names every such image."""
+    try:
+        yield
+    except UnreadableImage:
+        check_readable([each for each in inputs if isinstance(each, EncodedImages)])
+        raise
+
+
+def on_every_core(function: Callable[[int], Any], count: int) -> Iterator[Any]:
+    """`function` of each index below `count`, in order. Pillow works without the GIL."""
+    with ThreadPoolExecutor(joblib.cpu_count()) as pool:
+        for start in range(0, count, 1024):
+            yield from pool.map(function, range(start, min(start + 1024, count)))
+
+
+def find_pixel_range(images: EncodedImages) -> tuple[int, int]:
+    """Black and white for the set's 16-bit files, from up to 500 evenly spaced images."""
+
+    def count_levels(index: int) -> Any:
+        file, name = images.file(sample[index])
+        with opened(file, name) as image:
+            deep = depth.pixels(image, file)
+        return 0 if deep is None else np.bincount(deep.ravel(), minlength=2**16)
+
+    sample = _evenly_spaced(len(images), 500)
+    return depth.range_of(sum(on_every_core(count_levels, len(sample))))
 
 
 def typical_shape(images: EncodedImages) -> tuple[int, int, int]:
     """The median height and width of a sample, shrunk to `LARGEST_DEFAULT_SIDE` if larger."""
-    sample = np.unique(np.linspace(0, len(images) - 1, 25).astype(int))
-    size = np.median([images.open(index).size for index in sample], axis=0)
+    size = np.median(
+        [decode(*images.file(i)).size for i in _evenly_spaced(len(images), 25)], axis=0
+    )
     width, height = np.maximum(size * min(1, LARGEST_DEFAULT_SIDE / size.max()), 1).round()
     return int(height), int(width), 3
+
+
+def _evenly_spaced(count: int, most: int) -> np.ndarray:
+    return np.unique(np.linspace(0, count - 1, most).astype(int))
 
 
 def fit(image: Image.Image, shape: tuple[int, ...], share: float = 1.0) -> np.ndarray:
@@ -68,10 +152,19 @@ def random_resized_crop(
     return fit(image, shape)
 
 
-def to_array(
-    images: EncodedImages | np.ndarray, shape: tuple[int, ...], share: float = 1.0
-) -> np.ndarray:
+def framed(images: EncodedImages | np.ndarray, index: int, framing: Framing) -> np.ndarray:
+    """One image of a set, or of uint8 `[N, H, W, 1 or 3]`, as uint8 in the framing's shape."""
+    if isinstance(images, np.ndarray):
+        pixels = images[index]
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    else:
+        image = decode(*images.file(index), framing.pixel_range)
+    return fit(image, framing.shape, framing.share)
+
+
+def to_array(images: EncodedImages | np.ndarray, framing: Framing) -> np.ndarray:
     """All the images as uint8 `[N, *shape]`, decoded and resized on every core."""
+    shape = framing.shape
     if isinstance(images, np.ndarray) and images.shape[1:] == shape:
         return images
     limits.check_bytes(
@@ -80,16 +173,5 @@ def to_array(
         limits.ARRAY_BYTES,
         "Lower data.image_size, or set data.stream=true.",
     )
-    array = np.empty((len(images), *shape), np.uint8)
-
-    def fill(index: int) -> None:
-        if isinstance(images, np.ndarray):
-            pixels = images[index]
-            image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-        else:
-            image = images.open(index)
-        array[index] = fit(image, shape, share)
-
-    with ThreadPoolExecutor(joblib.cpu_count()) as pool:
-        list(pool.map(fill, range(len(images))))
-    return array
+    each = on_every_core(lambda index: framed(images, index, framing), len(images))
+    return np.fromiter(each, np.dtype((np.uint8, shape)), len(images))

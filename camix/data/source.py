@@ -3,9 +3,9 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
+from typing import IO
 
 import numpy as np
-from PIL import Image
 
 
 class EncodedImages(abc.ABC):
@@ -15,8 +15,8 @@ class EncodedImages(abc.ABC):
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def open(self, index: int) -> Image.Image:
-        """The decoded image, in RGB."""
+    def file(self, index: int) -> tuple[str | IO[bytes], str]:
+        """An image's path or its open bytes, and what to call it in a message."""
 
     @abc.abstractmethod
     def take(self, indices: np.ndarray) -> "EncodedImages":
@@ -34,6 +34,7 @@ class Split:
         return len(self.labels)
 
     def take(self, indices: np.ndarray) -> "Split":
+        """The examples at `indices [n]`, in that order."""
         inputs = self.inputs
         subset = inputs[indices] if isinstance(inputs, np.ndarray) else inputs.take(indices)
         return Split(subset, self.labels[indices])
@@ -43,7 +44,14 @@ class Split:
 class Source:
     """A data set as it is published. Missing splits and statistics are made from `train`.
 
-    `mean` and `std` are per channel or feature, in the inputs' own units.
+    Attributes:
+        train: the examples to learn from, and to take the missing splits from.
+        class_names: a name for each of the labels 0 to K − 1.
+        test: if the set has its own.
+        validation: if the set has its own.
+        mean: of each channel or feature, `[C]`, in the inputs' own units.
+        std: likewise.
+        reading: a line that tells the user how their files were understood.
     """
 
     train: Split
@@ -52,3 +60,4 @@ class Source:
     validation: Split | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    reading: str = ""

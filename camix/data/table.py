@@ -1,10 +1,11 @@
 """Reads a CSV or TSV file as people save it, keeping each row's line number for messages."""
 
 import csv
+import decimal
 import itertools
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -13,49 +14,48 @@ import pandas as pd
 from camix.data import limits
 from camix.errors import InputError
 
-_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t| "
 _LINES_SEARCHED = 100
 _LONGEST_LINE = 2**22
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
-def plain(header: str) -> str:
-    """A column's name, whatever its letter case and spacing."""
-    return re.sub(r"[\s_-]+", "_", header.strip().casefold())
+def read_table(
+    path: Path, is_header: Callable[[list[str]], bool], is_text: Callable[[str], bool]
+) -> pd.DataFrame | None:
+    """The rows below the first row that `is_header`, indexed by line number; None if none is.
 
-
-def read_table(path: Path, anchors: Collection[str], text_columns: Collection[str]) -> pd.DataFrame:
-    """The rows below the first line that names one of `anchors`, indexed by line number.
-
-    Blank rows, empty columns and columns without a name are left out.
+    If that row is numbers, other than pandas' 0, 1, 2, ..., it is the first of a table without a
+    header, whose columns are then called `column 1` and so on. Columns whose name `is_text` are
+    categories. Blank rows, and columns without a name, are left out.
     """
     limits.check_bytes(str(path), path.stat().st_size, limits.TABLE_BYTES, "Save it as .npz.")
     try:
         with path.open(encoding="utf-8-sig") as file:
             lines = [file.readline(_LONGEST_LINE) for _ in range(_LINES_SEARCHED)]
-        start, separator, header = _find_header(path, lines, anchors)
-        has_commas = separator != "," and re.search(r"\d,\d", "".join(lines[start + 1 :]))
-        columns = range(
-            len(header) + 1
-        )  # One more, to notice rows that are longer than the header.
-        table = pd.read_csv(
-            path,
-            sep=separator,
-            decimal="," if has_commas else ".",
-            encoding="utf-8-sig",
-            skiprows=start + 1,
-            names=list(columns),
-            dtype={i: "category" for i, name in enumerate(header) if plain(name) in text_columns},
-            keep_default_na=False,
-            na_values=[""],
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
+            if not (found := _find_header(lines, is_header)):
+                return None
+            start, separator, header = found
+            has_commas = separator != "," and re.search(r"\d,\d", "".join(lines[start:]))
+            file.seek(0)
+            file.read(sum(map(len, lines[:start])))
+            table = pd.read_csv(
+                file,
+                sep=separator,
+                decimal="," if has_commas else ".",
+                names=list(range(len(header) + 1)),  # One more, to notice rows that are longer.
+                dtype={i: "category" for i, name in enumerate(header) if is_text(name)},
+                keep_default_na=False,
+                na_values=[""],
+                skip_blank_lines=False,
+                skipinitialspace=True,
+            )
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, or as .npz.") from error
     except (pd.errors.ParserError, csv.Error) as error:
         raise InputError(f"Cannot read {path}: {str(error).strip()}") from error
     is_too_wide = not isinstance(table.index, pd.RangeIndex)
-    table.index = pd.RangeIndex(start + 2, start + 2 + len(table))
+    table.index = pd.RangeIndex(start + 1, start + 1 + len(table))
     surplus = table.pop(len(header)).notna()
     if is_too_wide or surplus.any():
         raise InputError(
@@ -73,22 +73,38 @@ def read_table(path: Path, anchors: Collection[str], text_columns: Collection[st
     return table
 
 
+def read_lines(path: Path) -> list[str]:
+    """A small table's lines, with their endings. Bytes stay as those of a file's name do."""
+    limits.check_bytes(str(path), path.stat().st_size, limits.TABLE_BYTES, "Move it away.")
+    return path.read_text("utf-8-sig", "surrogateescape").splitlines(keepends=True)
+
+
 def _find_header(
-    path: Path, lines: list[str], anchors: Collection[str]
-) -> tuple[int, str, list[str]]:
-    for (number, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
-        fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-        names = [field.strip() for field in fields]
-        if sum(map(bool, names)) > 1 and any(plain(name) in anchors for name in names):
-            return number, separator, names
-    raise InputError(
-        f"{path} has no header that names the true labels ({', '.join(anchors)}), with columns "
-        "separated by commas, semicolons or tabs. For example: true_label,pred_label,confidence"
-    )
+    lines: list[str], is_header: Callable[[list[str]], bool]
+) -> tuple[int, str, list[str]] | None:
+    """The number of lines before the rows, the separator, and the columns' names."""
+    # A title's words are separated by spaces too, so those are tried last.
+    for separators in (SEPARATORS[:-1], SEPARATORS[-1:]):
+        for start, separator in itertools.product(range(len(lines)), separators):
+            # `numpy.savetxt` begins its header with "# ".
+            rest = [re.sub(r"^# (?=\w)", "", lines[start]), *lines[start + 1 :]]
+            reader = csv.reader(rest, delimiter=separator, skipinitialspace=True)
+            names = [" ".join(field.split()) for field in next(reader, [])]
+            if is_header(names):
+                named = [name for name in names if name]
+                if all(map(is_number, named)) and named != [*map(str, range(max(len(named), 2)))]:
+                    return start, separator, [f"column {i + 1}" for i in range(len(names))]
+                return start + reader.line_num, separator, names
+    return None
+
+
+def is_number(text: str) -> bool:
+    """Whether `text` is a number, with a decimal point or a decimal comma."""
+    return bool(_NUMBER.fullmatch(text))
 
 
 def numbers(column: pd.Series, path: Path) -> np.ndarray:
-    """A column as floats. Decimal commas and percent signs are understood."""
+    """A column as floats `[N]`. Decimal commas and percent signs are understood."""
     values = column
     if not pd.api.types.is_numeric_dtype(column):
         text = (
@@ -104,14 +120,18 @@ def numbers(column: pd.Series, path: Path) -> np.ndarray:
 
 
 def names(column: pd.Series, path: Path) -> tuple[np.ndarray, list[str]]:
-    """A text column as codes into its distinct values, among which 3.0 is spelt 3."""
+    """A column as codes `[N]` into its distinct values, in their `canonical` spelling."""
     if column.isna().any():
         raise InputError(f"Line {column.isna().idxmax()} of {path}: {column.name} is empty.")
-    return column.cat.codes.to_numpy(), [
-        canonical(name) for name in column.cat.categories.astype(str)
-    ]
+    codes, values = pd.factorize(column)
+    distinct, merged = np.unique([canonical(str(value)) for value in values], return_inverse=True)
+    return merged[codes], distinct.tolist()
 
 
 def canonical(label: str) -> str:
-    whole = re.fullmatch(r"([+-]?\d+)([.,]0*)?", label.strip())
-    return str(int(whole[1])) if whole else unicodedata.normalize("NFC", label.strip())
+    """A class's name in one spelling: 3.0 and 3.000e+00 are 3, and accents are composed."""
+    label = label.strip()
+    if is_number(label) and (number := decimal.Decimal(label.replace(",", "."))).adjusted() < 30:
+        return str(int(number)) if number == int(number) else label
+    # An apostrophe keeps a spreadsheet from running the name as a formula.
+    return unicodedata.normalize("NFC", re.sub(r"^'(?=[=+@-])", "", label))

@@ -1,11 +1,15 @@
-"""Calibration and proper scores, on arrays. M members, N examples, K classes."""
+"""One definition of each measure, on arrays. M members, N examples, K classes."""
 
 from camix.metrics.ensemble import disagreement, ensemble_log_probs, pairwise_kl
 from camix.metrics.evaluator import Evaluator, ece
+from camix.metrics.metric import Metric
+from camix.metrics.predictions import Predictions
 from camix.metrics.temperature import fit_temperature
 
 __all__ = [
     "Evaluator",
+    "Metric",
+    "Predictions",
     "disagreement",
     "ece",
     "ensemble_log_probs",

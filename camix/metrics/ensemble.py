@@ -1,18 +1,47 @@
-"""An ensemble's prediction, and how much its members differ."""
+"""An ensemble's prediction, and how much its members differ. NumPy or JAX arrays."""
+
+from typing import Any
 
 import chex
-import jax
 import jax.numpy as jnp
+import numpy as np
+
+from camix.metrics.scores import finite_logs, log_softmax
 
 
-def ensemble_log_probs(logits: jax.Array) -> jax.Array:
-    """The log of the members' mean probabilities: `[M, N, K]` to `[N, K]`."""
-    chex.assert_rank(logits, 3)
-    return jax.nn.logsumexp(jax.nn.log_softmax(logits), axis=0) - jnp.log(len(logits))
+def average_members(probs: Any) -> Any:
+    """An ensemble's prediction: the mean of its members' probabilities, `[M, N, K]` to `[N, K]`.
+
+    Averaging logits instead would not lower confidence, which is the effect under study.
+    """
+    chex.assert_rank(probs, 3)
+    return probs.mean(0)
 
 
-def disagreement(logits: jax.Array) -> jax.Array:
-    """The share of pairs of members that predict different classes: `[M, N, K]` to `[N]`.
+def average_logs(log_probs: Any) -> Any:
+    """`average_members` on log-probabilities `[M, N, K]`, which `exp` could round to 0."""
+    xp = log_probs.__array_namespace__()
+    largest = finite_logs(log_probs.max(0))
+    with np.errstate(divide="ignore"):
+        return xp.log(average_members(xp.exp(log_probs - largest))) + largest
+
+
+def ensemble_log_probs(logits: Any) -> Any:
+    """The log of the members' mean probabilities, `[N, K]`, from their `logits [M, N, K]`.
+
+    The result can stand for the ensemble's logits, as in `fit_temperature`.
+
+    >>> logits = np.log([[[0.9, 0.1]], [[0.5, 0.5]]])
+    >>> [f"{p:.1f}" for p in np.exp(ensemble_log_probs(logits))[0]]
+    ['0.7', '0.3']
+    """
+    return average_logs(log_softmax(jnp.asarray(logits)))
+
+
+def disagreement(logits: Any) -> Any:
+    """The share `[N]` of pairs of members that name different classes, from `logits [M, N, K]`.
+
+    It runs from 0 to 1, and is 0 for a single network (Fort et al., 2019).
 
     >>> disagreement(jnp.array([[[2.0, 0.0]], [[0.0, 1.0]]]))
     Array([1.], dtype=float32)
@@ -22,13 +51,24 @@ def disagreement(logits: jax.Array) -> jax.Array:
     return (predicted[:, None] != predicted).sum((0, 1)) / _ordered_pairs(len(logits))
 
 
-def pairwise_kl(logits: jax.Array) -> jax.Array:
-    """KL(pᵢ ‖ pⱼ), averaged over ordered pairs of members: `[M, N, K]` to `[N]`."""
-    chex.assert_rank(logits, 3)
-    log_probs = jax.nn.log_softmax(logits)
+def pairwise_kl(logits: Any) -> Any:
+    """KL(pᵢ ‖ pⱼ) in nats, `[N]`, averaged over ordered pairs of members' `logits [M, N, K]`.
+
+    As in NLL, a probability of 0 counts as 10⁻¹² inside the logarithm.
+
+    >>> print(f"{pairwise_kl(np.log([[[0.9, 0.1]], [[0.5, 0.5]]]))[0]:.3f}")
+    0.439
+    """
+    return mean_divergence(log_softmax(jnp.asarray(logits)))
+
+
+def mean_divergence(log_probs: Any) -> Any:
+    """`pairwise_kl` `[N]`, from the members' `log_probs [M, N, K]`."""
+    chex.assert_rank(log_probs, 3)
+    logs = finite_logs(log_probs)
     # Σᵢⱼ pᵢ (log pᵢ − log pⱼ) = Σᵢ pᵢ (M log pᵢ − Σⱼ log pⱼ), which is linear in M.
-    total = jnp.exp(log_probs) * (len(logits) * log_probs - log_probs.sum(0))
-    return total.sum((0, 2)) / _ordered_pairs(len(logits))
+    total = log_probs.__array_namespace__().exp(log_probs) * (len(logs) * logs - logs.sum(0))
+    return total.sum((0, 2)) / _ordered_pairs(len(logs))
 
 
 def _ordered_pairs(members: int) -> int:

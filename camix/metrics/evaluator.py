@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 
 from camix.errors import InputError
 from camix.metrics.calibration import Tally, confidence_bin, expected_calibration_error, top_label
+from camix.metrics.scores import brier_score, negative_log_likelihood
 from camix.metrics.sums import BLOCK, Sum
 
-PROBABILITY_FLOOR = 1e-12  # Keeps NLL finite where the label's probability is given as 0.
 SUM_TOLERANCE = 0.01  # How far from 1 a row of rounded probabilities may sum.
 _ROWS_PER_CALL = 8 * BLOCK
 
@@ -37,6 +37,7 @@ class Evaluator(NamedTuple):
 
     @classmethod
     def empty(cls, num_classes: int, num_bins: int = 15) -> "Evaluator":
+        """The evaluator of no examples yet, for K = `num_classes` and ECE in `num_bins` bins."""
         return cls(Tally.empty(num_bins), Tally.empty(num_classes), Sum.zeros(2))
 
     def update(
@@ -44,12 +45,12 @@ class Evaluator(NamedTuple):
     ) -> "Evaluator":
         """Adds `probs [B, K]` and `labels [B]`, but for the rows where `mask [B]` is false."""
         probs = jnp.asarray(probs, jnp.float32)
-        return self._add(probs, jnp.log(jnp.maximum(probs, PROBABILITY_FLOOR)), labels, mask)
+        return self._add(probs, jnp.log(probs), labels, mask)
 
     def update_from_logits(
         self, logits: ArrayLike, labels: ArrayLike, mask: ArrayLike | None = None
     ) -> "Evaluator":
-        """As `update`, from `logits [B, K]`. NLL then needs no floor."""
+        """As `update`, from `logits [B, K]`. NLL stays exact for tiny probabilities."""
         log_probs = jax.nn.log_softmax(jnp.asarray(logits, jnp.float32))
         return self._add(jnp.exp(log_probs), log_probs, labels, mask)
 
@@ -58,7 +59,12 @@ class Evaluator(NamedTuple):
         return jax.lax.psum(self, axis_name)
 
     def compute(self) -> dict[str, jax.Array]:
-        """The metrics so far, as fractions. A gap is confidence minus accuracy."""
+        """The metrics so far, by name. NLL is in nats, and all but it and the counts are fractions.
+
+        `n`, `accuracy`, `nll`, `brier`, `ece` and `confidence_gap` are scalars. `bin_count`,
+        `bin_accuracy` and `bin_confidence` are `[num_bins]`, and `class_count` and `class_gap` are
+        `[K]`, by true class. A gap is confidence minus accuracy.
+        """
         bins, classes = self.bins, self.classes
         count = bins.size.sum()
         nll, brier = self.scores.value / count
@@ -83,8 +89,7 @@ class Evaluator(NamedTuple):
         chex.assert_rank(labels, 1)
         chex.assert_shape(probs, (len(labels), len(self.classes.size)))
         confidence, predicted = top_label(probs)
-        nll = -jnp.take_along_axis(log_probs, labels[:, None], axis=-1)[:, 0]
-        brier = jnp.square(probs - jax.nn.one_hot(labels, probs.shape[-1])).sum(-1)
+        nll, brier = negative_log_likelihood(log_probs, labels), brier_score(probs, labels)
 
         def add_block(self: Evaluator, mask: jax.Array, *block: jax.Array) -> Evaluator:
             labels, confidence, right, scores = block
@@ -125,8 +130,10 @@ def _add_to_bins(bins: Tally, probs: jax.Array, labels: jax.Array) -> tuple[Tall
 
 
 def ece(probs: ArrayLike, labels: ArrayLike, num_bins: int = 15) -> jax.Array:
-    """Expected calibration error of `probs [N, K]` against `labels [N]`, in constant memory.
+    """Expected calibration error of `probs [N, K]` against `labels [N]`, as a fraction.
 
+    Examples are binned by their top probability, and ECE = Σₘ (nₘ / N) · |accuracyₘ − confidenceₘ|
+    (Naeini et al., 2015). Bin m is ((m − 1) / num_bins, m / num_bins]. It takes constant memory.
     Rows that are not probabilities are refused; under `jit` they make the result NaN.
 
     >>> print(f"{ece(np.array([[0.95, 0.05], [1.0, 0.0]]), np.array([0, 1])):.3f}")

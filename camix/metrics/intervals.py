@@ -1,4 +1,4 @@
-"""How much of an ECE is chance. NumPy, on the host, in float64.
+"""How much of a figure is chance. NumPy, on the host, in float64.
 
 An interval here covers the binned ECE that these fixed models would show on unlimited data from
 the same source. It does not cover variation between training seeds. Near the noise floor no
@@ -12,54 +12,45 @@ import numpy as np
 import scipy.sparse
 import scipy.special
 
+from camix.metrics.bins import equal_width_bins
+from camix.metrics.predictions import Predictions
+
 DRAWS = 4000
 LEVEL = 0.95
 
 
-class Outcomes(NamedTuple):
-    """Each example's confidence `[N]`, and whether its prediction was right `[N]`."""
-
-    confidence: np.ndarray
-    right: np.ndarray
-
-    @property
-    def gaps(self) -> np.ndarray:
-        return self.confidence.astype(np.float64) - self.right
-
-
 class Estimate(NamedTuple):
+    """A value and the ends of its 95% interval."""
+
     value: float
     low: float
     high: float
 
 
-def equal_width_bins(values: np.ndarray, num_bins: int) -> np.ndarray:
-    """The index m of the bin (m / num_bins, (m + 1) / num_bins] that holds each value."""
-    return np.searchsorted((np.arange(1, num_bins) / num_bins).astype(values.dtype), values)
-
-
-def ece_interval(models: Sequence[Outcomes], num_bins: int = 15) -> Estimate:
+def ece_interval(models: Sequence[Predictions], num_bins: int = 15) -> Estimate:
     """The mean ECE of one or more models on the same examples, with a 95% interval."""
-    value, low, high = _bootstrap(models, np.full(len(models), 1 / len(models)), num_bins)
+    value, low, high = ece_contrast(models, np.full(len(models), 1 / len(models)), num_bins)
     return Estimate(value, max(low, 0.0), min(high, 1.0))
 
 
 def ece_difference(
-    first: Sequence[Outcomes], second: Sequence[Outcomes], num_bins: int = 15
+    first: Sequence[Predictions], second: Sequence[Predictions], num_bins: int = 15
 ) -> Estimate:
     """The mean ECE of `first` minus that of `second`, with a paired 95% interval."""
     weights = [1 / len(first)] * len(first) + [-1 / len(second)] * len(second)
-    return _bootstrap([*first, *second], np.array(weights), num_bins)
+    return ece_contrast([*first, *second], np.array(weights), num_bins)
 
 
-def _bootstrap(models: Sequence[Outcomes], weights: np.ndarray, num_bins: int) -> Estimate:
-    """The Gaussian multiplier bootstrap of Σ weight · ECE.
+def ece_contrast(
+    models: Sequence[Predictions], weights: np.ndarray, num_bins: int = 15
+) -> Estimate:
+    """Σ weight · ECE over models on the same examples, by the Gaussian multiplier bootstrap.
 
     An ECE depends on the examples only through each bin's summed gap. Giving every example a
     random weight from Normal(1, 1) makes those sums jointly normal, with a covariance that takes
     one pass to compute, so a draw costs the same for a million examples as for a hundred.
     """
-    count = len(models[0].right)
+    count = len(models[0])
     shape, starts = (count, num_bins), np.arange(count + 1)
     columns = [(m.gaps, equal_width_bins(m.confidence, num_bins), starts) for m in models]
     gaps = scipy.sparse.hstack([scipy.sparse.csr_array(column, shape) for column in columns])
@@ -99,9 +90,32 @@ def mean_interval(values: np.ndarray) -> Estimate:
     return _around(values.mean(), quantile * np.sqrt(values.var() / freedom))
 
 
-def gap_interval(outcomes: Outcomes) -> Estimate:
+def accuracy_interval(accuracy: float, count: int) -> Estimate:
+    """An accuracy on `count` examples, as a fraction, with Wilson's (1927) 95% interval.
+
+    >>> [f"{x:.3f}" for x in accuracy_interval(0.7, 80)]
+    ['0.700', '0.592', '0.789']
+    """
+    pull = scipy.special.ndtri((1 + LEVEL) / 2) ** 2 / count
+    reach = np.sqrt(pull * accuracy * (1 - accuracy) + pull**2 / 4)
+    _, low, high = _around((accuracy + pull / 2) / (1 + pull), reach / (1 + pull))
+    return Estimate(accuracy, max(low, 0.0), min(high, 1.0))
+
+
+def with_seeds(estimate: Estimate, of_seeds: np.ndarray) -> Estimate:
+    """Widens an interval over examples by Student's over the figure's values `[seeds]`.
+
+    The two half-widths add in quadrature. One seed adds nothing.
+    """
+    mean, _, high = mean_interval(of_seeds)
+    value, below, above = estimate
+    reach = np.hypot([value - below, above - value], high - mean)
+    return Estimate(value, float(value - reach[0]), float(value + reach[1]))
+
+
+def gap_interval(predictions: Predictions) -> Estimate:
     """Mean confidence minus accuracy, with a normal 95% interval."""
-    gaps, confidence = outcomes.gaps, outcomes.confidence.astype(np.float64)
+    gaps, confidence = predictions.gaps, predictions.confidence.astype(np.float64)
     # A few examples that are all right have little spread, yet prove little: the variance that a
     # calibrated model would have is a lower limit.
     variance = max(gaps.var(), np.mean(confidence * (1 - confidence)))

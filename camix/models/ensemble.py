@@ -1,4 +1,4 @@
-"""The four kinds of ensemble, as ways to build and call one backbone."""
+"""A backbone and a kind, joined into one Flax module."""
 
 from collections.abc import Callable
 
@@ -8,17 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from camix.errors import unknown
+from camix import plugins
+from camix.errors import InputError
+from camix.models.kinds import KINDS, Kind
 from camix.models.layers import Convolve, Layers, convolve
 
-METHODS = ("single", "batch", "dropout", "deep")
-Backbone = Callable[[jax.Array, Layers], jax.Array]
+Features = Callable[[jax.Array, Layers], jax.Array]
 
 
-class Network(nn.Module):
-    """A backbone and its head: rows `[R, ...]` to float32 logits `[R, K]`."""
+class _Network(nn.Module):
+    """A backbone and its head, under one name. The head computes in float32."""
 
-    backbone: Backbone
+    backbone: Features
+    kind: Kind
     num_classes: int
     layers: Layers
 
@@ -26,17 +28,19 @@ class Network(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         features = self.backbone(x, self.layers)
         chex.assert_shape(features, (len(x), None))
-        return self.layers.dense(features.astype(jnp.float32), self.num_classes)
+        return self.kind.head(features.astype(jnp.float32), self.layers, self.num_classes)
 
 
 class Ensemble(nn.Module):
-    """Maps inputs `[M, B, ...]` to logits `[M, B, K]`, where M is `members(train)`.
+    """Maps inputs `[M, B, ...]` to float32 logits `[M, B, K]`, where M is `members(train)`.
 
     Attributes:
-        backbone: `(x, layers) -> features`, such as `mlp`.
-        method: "single", "batch" (BatchEnsemble), "dropout" (MC-Dropout, which needs a
-            "dropout" key at test time too) or "deep" (independent networks).
-        size: the number of members, or of MC-Dropout's samples.
+        backbone: a `Backbone`, or a function `(x, layers) -> features` such as `mlp`.
+        num_classes: K.
+        method: a `Kind`, or the name of one: "single", "batch" (BatchEnsemble), "dropout"
+            (MC-Dropout, which needs a "dropout" key at test time too) or "deep".
+        size: for a kind given by name, the number of members, or of MC-Dropout's samples.
+        dropout_rate: for a kind given by name, MC-Dropout's.
         dtype: of the backbone's arithmetic. Weights, statistics and the head stay float32.
         axis_name: the `pmap` axis over which BatchNorm takes its statistics.
         convolve: the convolution to use, for a backend that has a faster one.
@@ -47,38 +51,44 @@ class Ensemble(nn.Module):
     (4, 8, 10)
     """
 
-    backbone: Backbone
+    backbone: Features
     num_classes: int
-    method: str = "batch"
+    method: str | Kind = "batch"
     size: int = 4
     dropout_rate: float = 0.1
     dtype: DTypeLike = jnp.float32
     axis_name: str | None = None
     convolve: Convolve = convolve
 
+    @property
+    def kind(self) -> Kind:
+        """The kind that `method` is or names."""
+        if isinstance(self.method, Kind):
+            return self.method
+        make = plugins.find("ensemble method", self.method, KINDS)
+        settings = {"size": self.size, "dropout_rate": self.dropout_rate}
+        return make if isinstance(make, Kind) else make(**plugins.accepted_by(make, settings))
+
     @nn.nowrap
     def members(self, train: bool) -> int:
-        """M. MC-Dropout trains one network and predicts with `size` samples of it."""
-        if self.method not in METHODS:
-            raise unknown("ensemble method", self.method, METHODS)
-        return 1 if self.method == "single" or (train and self.method == "dropout") else self.size
+        """M. It can differ between training and prediction, as it does for MC-Dropout."""
+        return self.kind.members(train)
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        """Logits `[M, B, K]` for `x [M, B, ...]`. With `train`, BatchNorm uses the batch."""
         chex.assert_axis_dimension(x, 0, self.members(train))
-        layers = Layers(
-            train=train,
-            members=self.size if self.method == "batch" else None,
-            dropout_rate=self.dropout_rate if self.method == "dropout" else 0.0,
-            axis_name=self.axis_name,
-            convolve=self.convolve,
-        )
+        kind = self.kind
+        layers = kind.layers(Layers(train, None, 0.0, self.axis_name, self.convolve))
+        networks: dict[int, _Network] = {}
 
-        def network(index: int, rows: jax.Array) -> jax.Array:
-            module = Network(self.backbone, self.num_classes, layers, name=f"network_{index}")
-            return module(rows.astype(self.dtype))
+        def network(rows: jax.Array, index: int = 0) -> jax.Array:
+            if index not in networks:
+                parts = self.backbone, kind, self.num_classes, layers
+                networks[index] = _Network(*parts, name=f"network_{index}")
+            return networks[index](rows.astype(self.dtype))
 
-        if self.method == "deep":
-            # Unrolled: `vmap` over weights would turn into slow grouped convolutions.
-            return jnp.stack([network(index, rows) for index, rows in enumerate(x)])
-        return network(0, x.reshape(-1, *x.shape[2:])).reshape(*x.shape[:2], -1)
+        logits = kind(network, x)
+        if logits.shape != (wanted := (*x.shape[:2], self.num_classes)):
+            raise InputError(f"{kind} must return logits [M, B, K], {wanted}, not {logits.shape}.")
+        return logits

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 Convolve = Callable[[jax.Array, jax.Array, int], jax.Array]
+RANK1 = ("r", "s")  # The names of the rank-1 factors, which weight decay spares.
 
 
 def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -62,7 +63,15 @@ class Linear(nn.Module):
 class Layers:
     """What a backbone builds with, so that it is written once for every kind of ensemble.
 
-    Each call makes a new layer and applies it. `Ensemble` supplies this object.
+    Each call makes a new layer and applies it to rows `[R, ...]`, which hold the examples of one
+    member after another. `Ensemble` supplies this object, as its kind has varied it.
+
+    Attributes:
+        train: whether this is a training step.
+        members: the number of rank-1 members, or None for plain layers.
+        dropout_rate: the share that `dropout` drops.
+        axis_name: the `pmap` axis of the devices that share the batch, if any.
+        convolve: the backend's convolution.
     """
 
     train: bool
@@ -72,15 +81,21 @@ class Layers:
     convolve: Convolve
 
     def dense(self, x: jax.Array, features: int) -> jax.Array:
-        """A dense layer with a bias."""
+        """A dense layer with a bias: `[R, ..., C]` to `[R, ..., features]`."""
         return Linear(features, self.members)(x)
 
     def conv(self, x: jax.Array, features: int, window: int = 3, stride: int = 1) -> jax.Array:
-        """A square convolution without a bias, padded by `window // 2`."""
+        """A square convolution without a bias, padded by `window // 2` pixels.
+
+        It maps `[R, H, W, C]` to `[R, H / stride, W / stride, features]`, rounding up.
+        """
         return Linear(features, self.members, window, stride, False, self.convolve)(x)
 
     def norm(self, x: jax.Array, **options: Any) -> jax.Array:
-        """BatchNorm, shared by the members, with float32 statistics over all devices."""
+        """BatchNorm (Ioffe and Szegedy, 2015) of `x [R, ..., C]`, shared by the members.
+
+        Its statistics are float32 and cover all devices. `options` go to Flax's layer.
+        """
         return nn.BatchNorm(
             use_running_average=not self.train,
             momentum=0.9,
@@ -91,5 +106,5 @@ class Layers:
         )(x)
 
     def dropout(self, x: jax.Array) -> jax.Array:
-        """Dropout in an MC-Dropout model, at test time too; nothing in the other kinds."""
+        """Dropout of `x [R, ...]` in an MC-Dropout model, at test time too; else nothing."""
         return nn.Dropout(self.dropout_rate, deterministic=False)(x)

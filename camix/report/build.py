@@ -4,16 +4,21 @@ import base64
 import collections
 import importlib.resources
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
 
-from camix.errors import unknown
-from camix.report import figures, maps, style
+from camix import plugins
+from camix.errors import InputError
+from camix.files import write_atomically
+from camix.posthoc import Temperature
+from camix.report import compounding, figures, maps, style
+from camix.report.formats import Table
 from camix.report.study import Study
 from camix.report.tables import all_tables, results_csv
-from camix.runs.folder import write_atomically
+from camix.runs.run import describe_change
 
 FIGURES: dict[str, Callable[[Study], Figure | None]] = {
     "error_and_ece": figures.error_and_ece,
@@ -22,30 +27,42 @@ FIGURES: dict[str, Callable[[Study], Figure | None]] = {
     "shift": figures.shift,
     "confidence_maps": maps.confidence_maps,
     "mixed_classes": maps.mixed_classes,
+    "confidence_gap": compounding.confidence_gap,
+}
+TABLES: dict[str, Callable[[Study], Table | None]] = {
+    "mixup_effects": compounding.mixup_effects,
+    "claims": compounding.claims,
 }
 
 
-def check_figures(names: Iterable[str]) -> None:
+def find_all(what: str, names: Iterable[str], table: Mapping[str, Any]) -> dict[str, Any]:
+    """The function of each name, under a name for its files that no other has."""
+    found: dict[str, Any] = {}
     for name in names:
-        if name not in FIGURES:
-            raise unknown("figure", name, FIGURES)
+        if not callable(function := plugins.find(what, name, table)):
+            raise InputError(f"A {what} is a function of the study; {name} is {function!r}.")
+        stem = "".join(c if c.isalnum() else "_" for c in plugins.plain_name(name))
+        found[f"{stem}_{len(found)}" if stem in found else stem] = function
+    return found
 
 
 def write_report(study: Study) -> str:
     """Writes every file, and returns the summary to print."""
-    tables, best = all_tables(study), _describe_best(study)
+    makers = find_all("table", study.tables, TABLES).values()
+    own = [table for make in makers if study.by_kind() and (table := make(study))]
+    main, *others = all_tables(study)
+    tables, best, notes = [main, *own, *others], _describe_best(study), _notes(study)
     files = {"results.csv": results_csv(study)}
     for table in tables:
         files[f"{table.name}.md"] = table.markdown().encode()
         files[f"{table.name}.tex"] = table.latex().encode()
 
     pictures = []
-    check_figures(study.figures)
     with style.styled():
-        for name in study.figures:
-            if study.by_kind() and (figure := FIGURES[name](study)):
+        for name, draw in find_all("figure", study.figures, FIGURES).items():
+            if study.by_kind() and (figure := draw(study)):
                 files |= {f"{name}.{form}": style.render(figure, form) for form in ("png", "pdf")}
-                caption = " ".join((FIGURES[name].__doc__ or "").split())
+                caption = " ".join((draw.__doc__ or "").split())
                 pictures.append((caption, base64.b64encode(files[f"{name}.png"]).decode()))
 
     template = (importlib.resources.files("camix.report") / "page.html").read_text("utf-8")
@@ -54,15 +71,39 @@ def write_report(study: Study) -> str:
         tables=tables,
         best=best,
         figures=pictures,
-        problems=[run for run in study.runs if not run.result],
+        notes=notes,
         provenance=_provenance(study),
     )
     files["report.html"] = page.encode(errors="backslashreplace")
     for name, content in files.items():
         write_atomically(study.directory / name, content)
 
-    printed = [f"{t.text()}\n{t.note}" for t in tables if t.name in ("table", "shift")]
-    return "\n\n".join(filter(None, [*printed, best, f"Report: {study.directory / 'report.html'}"]))
+    printed = [main, *own, *(table for table in others if table.name == "shift")]
+    parts = [*(f"{table.text()}\n{table.note}" for table in printed), best, "\n".join(notes)]
+    return "\n\n".join(filter(None, [*parts, f"Report: {study.directory / 'report.html'}"]))
+
+
+def _notes(study: Study) -> list[str]:
+    """What a reader must know before trusting the tables."""
+    notes = list(study.notes)
+    for changed in ("data", "code"):
+        if names := [run.folder.path.name for run in study.runs if run.changed == changed]:
+            notes.append(describe_change(changed, names))
+    for row in study.rows:
+        if len({run.data["fingerprint"] for run in row.finished}) > 1:
+            notes.append(f"The data has changed between the seeds of {row.label()}.")
+    statuses = collections.Counter(run.status for run in study.runs)
+    if statuses["awaiting rerun"]:
+        notes.append(
+            "Some results are from before --rerun. Repeat the command without it to go on."
+        )
+    if statuses["unfinished"]:
+        notes.append(f"The tables leave out the unfinished runs: {statuses['unfinished']}.")
+    notes += [f"{run.folder.path.name} failed: {run.failure}" for run in study.runs if run.failure]
+    fits = [
+        (run.value("temperature"), run.value("validation.n")) for run in study.runs if run.result
+    ]
+    return notes + sorted({Temperature(fitted).caveat(n) for fitted, n in fits} - {""})
 
 
 def _describe_best(study: Study) -> str:

@@ -23,7 +23,7 @@ _LATEX = {
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """The first column names the rows; the others hold figures."""
+    """A table of text. The first column names the rows, and `name` is that of its files."""
 
     name: str
     title: str
@@ -32,7 +32,8 @@ class Table:
     note: str = ""
 
     def text(self) -> str:
-        lines = [[_one_line(cell) for cell in line] for line in (self.header, *self.rows)]
+        """The title and the table, aligned for a terminal."""
+        lines = [[printable(cell) for cell in line] for line in (self.header, *self.rows)]
         first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
         padded = (
             "  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in lines
@@ -40,6 +41,8 @@ class Table:
         return "\n".join([self.title, *map(str.rstrip, padded)])
 
     def markdown(self) -> str:
+        """The table as Markdown, between its title and its note."""
+
         def line(cells: Iterable[str]) -> str:
             return "| " + " | ".join(cells) + " |"
 
@@ -50,6 +53,7 @@ class Table:
         )
 
     def latex(self) -> str:
+        """A LaTeX `table`, with the title and the note as its caption."""
         header, *rows = (
             " & ".join(map(_latex, cells)) + r" \\" for cells in (self.header, *self.rows)
         )
@@ -86,13 +90,15 @@ def to_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
     return file.getvalue().encode(errors="backslashreplace")
 
 
-def _one_line(text: str) -> str:
+def printable(text: str) -> str:
+    """`text` on one line. A byte of a file's name that is not UTF-8 is shown as its code."""
+    text = re.sub("[\udc80-\udcff]", lambda byte: rf"\x{ord(byte[0]) & 255:x}", text)
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", _one_line(text))
+    return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", printable(text))
 
 
 def _latex(text: str) -> str:
-    return _one_line(text).translate(str.maketrans(_LATEX))
+    return printable(text).translate(str.maketrans(_LATEX))

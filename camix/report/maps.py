@@ -3,10 +3,11 @@
 import math
 
 import numpy as np
-import scipy.special
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from camix.errors import InputError
+from camix.metrics.ensemble import ensemble_log_probs
 from camix.report.study import Run, Study
 from camix.report.style import line_styles, shared_legend
 
@@ -22,13 +23,13 @@ def confidence_maps(study: Study) -> Figure | None:
     ]
     if not rows:
         return None
-    names = rows[0].finished[0].data["class_names"]
+    names = rows[0].finished[0].class_names
     styles = line_styles(names)
     height = math.ceil(len(rows) / 2)
     figure = Figure(figsize=(6.6, 2.9 * height + 0.4))
     for place, row in enumerate(rows):
         saved = row.finished[0].folder.predictions("map")
-        confidence = scipy.special.softmax(saved["logits"], axis=-1).mean(0).max(-1)
+        confidence = np.exp(ensemble_log_probs(saved["logits"]).max(-1))
         axes = figure.add_subplot(
             height, 2, place + 1, title=row.label(), xticks=[], yticks=[], aspect="equal"
         )
@@ -46,13 +47,15 @@ def confidence_maps(study: Study) -> Figure | None:
 def mixed_classes(study: Study) -> Figure | None:
     """Which classes were mixed in which epochs, as the share of members and seeds.
 
-    Of more than 30 classes, the 15 most and the 15 least mixed are shown.
+    Rows whose mixing never varied are left out. Of more than 30 classes, the 15 most and
+    the 15 least mixed are shown.
     """
     schedules = {}
     for row in study.rows:
         of_seeds = [schedule for run in row.finished if (schedule := _schedule(run)) is not None]
-        if of_seeds and row.settings.get("mixing.method") not in ("none", "mixup"):
-            schedules[row.label()] = np.mean(of_seeds, axis=0), row.finished[0].data["class_names"]
+        of_seeds = [each for each in of_seeds if len(each) == max(map(len, of_seeds))]
+        if of_seeds and np.ptp(of_seeds):
+            schedules[row.label()] = np.mean(of_seeds, axis=0), row.finished[0].class_names
     if not schedules:
         return None
     tallest = min(max(len(names) for _, names in schedules.values()), MOST_CLASSES_SHOWN)
@@ -82,5 +85,8 @@ def mixed_classes(study: Study) -> Figure | None:
 
 def _schedule(run: Run) -> np.ndarray | None:
     """`[epochs, K]`, if the run's policy logged a table."""
-    tables = [line["policy"].get("probability") for line in run.folder.history()]
+    try:
+        tables = [line["policy"].get("probability") for line in run.folder.history()]
+    except InputError:  # A damaged log costs this figure one seed, and not the whole report.
+        return None
     return np.mean(tables, axis=1) if np.ndim(tables) == 3 else None

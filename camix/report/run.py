@@ -3,8 +3,9 @@
 import functools
 from typing import Any
 
+from camix.posthoc import Temperature
 from camix.report.formats import Table
-from camix.report.tables import LEGEND, Column, cell, metric_columns
+from camix.report.tables import LEGEND, Column, cell, column, metric_columns
 
 
 def describe_result(result: dict[str, Any]) -> str:
@@ -15,30 +16,36 @@ def describe_result(result: dict[str, Any]) -> str:
         for split in ("train", "validation", "holdout", "test")
         if split in result
     }
-    rows[f"test, temperature {result['temperature']:.2f}"] = test["scaled"]
+    rows[f"test, temperature {result['temperature']:.2f}"] = test["scaled"] | {"n": test["n"]}
     notes = ["Gap is confidence minus accuracy. The temperature is fitted on validation."]
     if len(test["members"]) > 1:
-        rows |= {f"test, member {index}": member for index, member in enumerate(test["members"])}
+        rows |= {f"test, member {i}": x | {"n": test["n"]} for i, x in enumerate(test["members"])}
         notes.append(
             f"Members disagree on {test['disagreement']:.2%}; "
             f"their pairwise KL is {test['pairwise_kl']:.3f}."
         )
-    columns = [*metric_columns("")[:4], Column("Brier", "brier", ".3f", 1)]
-    return "\n".join([_text("Results", rows, columns), *notes])
+    notes.append(Temperature(result["temperature"]).caveat(result["validation"]["n"]))
+    *main, _, _, interval = metric_columns("", "n")
+    table = _text("Results", rows, [*main, column("brier", ""), interval])
+    return "\n".join(filter(None, [table, *notes]))
 
 
-def describe_shift(shift: dict[str, Any]) -> str:
-    """The metrics of `shift.json`."""
+def describe_shift(shift: dict[str, Any], test_size: int) -> str:
+    """The metrics of `shift.json`. Each of its sets corrupts the same `test_size` images."""
     rows = {f"{each['corruption']} {each['severity']}": each for each in shift["sets"]}
     means = shift["by_corruption"] | {f"severity {s}": x for s, x in shift["by_severity"].items()}
     title = f"Under {shift['source']} corruptions"
     tables = [(title, rows), (f"{title}: means", means | {"all": shift["mean"]})]
-    return "\n\n".join([*(_text(*table, metric_columns("")) for table in tables), LEGEND])
+    size, columns = {"n": shift["sets"][0].get("n", test_size)}, metric_columns("", "n")
+    texts = [_text(name, {k: size | x for k, x in own.items()}, columns) for name, own in tables]
+    return "\n\n".join([*texts, LEGEND])
 
 
 def _text(title: str, rows: dict[str, Any], columns: list[Column]) -> str:
     def value(metrics: dict[str, Any], column: Column) -> str:
-        return cell(functools.reduce(dict.__getitem__, column.path.split("."), metrics), column)
+        return cell(
+            lambda path: functools.reduce(dict.__getitem__, path.split("."), metrics), column
+        )
 
     lines = [
         [name, *(value(metrics, column) for column in columns)] for name, metrics in rows.items()

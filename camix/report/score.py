@@ -1,18 +1,21 @@
 """What `camix score` says of a model's predictions, in words and as a diagram."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from camix.metrics import Metric
 from camix.report import style
-from camix.report.formats import Table
+from camix.report.formats import Table, printable
 
 Card = dict[str, Any]
 
 _LINES = {
     "n": ("Examples", "{:,}"),
     "accuracy": ("Accuracy", "{:.2%}"),
+    "accuracy_interval": ("  95% interval", "{0[0]:.2%} to {0[1]:.2%}"),
     "nll": ("NLL", "{:.4f}"),
     "brier": ("Brier", "{:.4f}"),
     "ece": ("ECE, equal-width bins", "{:.2%}"),
@@ -26,10 +29,16 @@ _LINES = {
 }
 
 
-def describe(names: list[str], cards: list[Card], difference: Card | None) -> str:
+def describe(
+    names: list[str], cards: list[Card], difference: Card | None, metrics: Sequence[Metric]
+) -> str:
+    """The scorecards of the files of these `names`, side by side, and what they come to."""
+    further = {m.name: (m.heading or m.name, "{:.2%}" if m.percent else "{:.4f}") for m in metrics}
     rows = [
         [title, *(form.format(card[key]) if key in card else "n/a" for card in cards)]
-        for key, (title, form) in _LINES.items()
+        for key, (title, form) in (
+            _LINES | {k: x for k, x in further.items() if k not in _LINES}
+        ).items()
     ]
     title = f"Calibration, in {len(cards[0]['bin_count'])} bins"
     parts = [Table("score", title, ["", *names], rows).text(), ""]
@@ -61,11 +70,13 @@ def verdict(card: Card) -> str:
 
 
 def reliability_diagram(names: list[str], cards: list[Card], file_format: str) -> bytes:
+    """Accuracy against confidence for each scorecard, above its examples in each bin."""
     with style.styled():
         figure = Figure(figsize=(4.6, 5.6))
         top, bottom = figure.subplots(2, sharex=True, height_ratios=[3, 1])
         labels = [
-            f"{name} (ECE {card['ece']:.2%})" for name, card in zip(names, cards, strict=True)
+            f"{printable(name)} (ECE {card['ece']:.2%})"
+            for name, card in zip(names, cards, strict=True)
         ]
         styles = style.line_styles(labels)
         for label, card in zip(labels, cards, strict=True):

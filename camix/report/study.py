@@ -1,61 +1,75 @@
-"""The runs behind a report, grouped into the rows of its table."""
+"""The runs behind a report, grouped into the rows of its table. A figure is drawn from these."""
 
 import dataclasses
 import functools
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
 from camix.errors import InputError
-from camix.runs import identity
+from camix.metrics import Metric, Predictions
+from camix.metrics.metric import METRICS, measure
+from camix.posthoc import Calibrator, Temperature
+from camix.report import labels
+from camix.report.formats import printable
 from camix.runs.folder import RunFolder
 
-MANIFEST = "runs.json"
-_NAMES = {
-    "ensemble.method": {
-        "single": "Single",
-        "batch": "BatchEnsemble",
-        "dropout": "MC-Dropout",
-        "deep": "Deep Ensemble",
-    },
-    "mixing.method": {
-        "none": "no mixing",
-        "mixup": "Mixup",
-        "camixup": "CAMixup",
-        "forgetting": "forgetting CAMixup",
-    },
-}
-_AUGMIX_NAMES = {"no mixing": "AugMix", "Mixup": "AugMixup", "CAMixup": "AugCAMixup"}
+
+@dataclasses.dataclass(frozen=True)
+class Analysis:
+    """What is computed from saved predictions when a report is made, beyond `result.json`."""
+
+    splits: Sequence[str] = ("test",)
+    metrics: Sequence[Metric] = ()
+    calibrators: Mapping[str, Calibrator] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
 class Run:
-    """A run that an experiment asked for. It may have failed, or not have begun."""
+    """A run that an experiment asked for. It may have failed, or not have begun.
+
+    `changed` is "data" or "code" if the run was reused although that had changed.
+    """
 
     folder: RunFolder
     seed: int
+    analysis: Analysis
     failure: str | None = None
+    changed: str = ""
 
     @functools.cached_property
     def result(self) -> dict[str, Any]:
-        """`result.json`, with `shift.json` as "shift" if there is one; empty if unfinished."""
-        if not self.folder.finished:
-            return {}
+        """`result.json`, with "shift" and the analysis's values; empty if unfinished or damaged."""
         try:
-            shift = (
-                {"shift": self.folder.read("shift.json")} if self.folder.has("shift.json") else {}
-            )
-            return self.folder.read("result.json") | shift
+            self.folder.settle()
+            if not self.folder.finished:
+                return {}
+            result = self.folder.read("result.json")
+            saved = {split: self.predictions(split) for split in self.analysis.splits}
+            validation = self.predictions("validation") if self.analysis.calibrators else None
+            if self.folder.has("shift.json"):
+                result["shift"] = self.folder.read("shift.json")
         except InputError as error:
             self.failure = str(error)
             return {}
+        for split, predictions in saved.items():
+            scaled = Temperature(result["temperature"]).apply(predictions)
+            for metric in self.analysis.metrics:
+                result[split].setdefault(metric.name, metric(predictions))
+                result[split]["scaled"].setdefault(metric.name, metric(scaled))
+            for name, calibrator in self.analysis.calibrators.items() if validation else ():
+                calibrated = calibrator.fit(validation).apply(predictions)  # type: ignore[arg-type]
+                result[split][name] = measure(calibrated, self.analysis.metrics)
+        return result
 
     @property
     def status(self) -> str:
-        return "finished" if self.result else "failed" if self.failure else "unfinished"
+        """One of "finished", "awaiting rerun", "failed" and "unfinished"."""
+        if self.result:
+            return "awaiting rerun" if self.folder.awaits_rerun else "finished"
+        return "failed" if self.failure else "unfinished"
 
     def value(self, path: str) -> Any:
         """The entry of `result` at a dotted path, such as `test.scaled.ece`; None if absent."""
@@ -64,48 +78,59 @@ class Run:
             entry = (entry or {}).get(key)
         return entry
 
+    def predictions(self, split: str = "test") -> Predictions:
+        """The members' logits `[M, N, K]` on a split, with its labels and class names."""
+        saved = self.folder.predictions(split)
+        return Predictions.from_logits(saved["logits"], saved["labels"], self.class_names)
+
+    @property
+    def class_names(self) -> list[str]:
+        """The K classes' names, fit to be drawn."""
+        return [printable(name) for name in self.data["class_names"]]
+
     @functools.cached_property
     def data(self) -> dict[str, Any]:
+        """The entry "data" of `run.json`."""
         return self.folder.read("run.json")["data"]
 
 
 @dataclasses.dataclass
 class Row:
-    """The runs that differ only in their seed."""
+    """The runs that differ only in their seed.
+
+    Attributes:
+        settings: the config keys that set this row apart, with their values.
+        runs: one for each seed.
+        titles: what to call the methods among the settings, by key.
+        name: the label that the experiment gave it, if any.
+        suffix: what tells it from other rows that would have its label.
+    """
 
     settings: Mapping[str, Any]
     runs: list[Run]
+    titles: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    name: str = ""
+    suffix: str = ""
 
     @property
     def finished(self) -> list[Run]:
+        """The runs that have a result."""
         return [run for run in self.runs if run.result]
 
     def values(self, path: str) -> np.ndarray:
-        """A value for each seed that has it."""
+        """`[seeds, ...]`: each finished run's value at a dotted path, such as `test.ece`."""
         return np.array([v for run in self.finished if (v := run.value(path)) is not None])
 
     def label(self, without: str = "") -> str:
-        """The row in the paper's words, such as "BatchEnsemble, AugCAMixup"."""
-        words = {
-            key: _describe(key, value) for key, value in self.settings.items() if key != without
-        }
-        if "mixing.method" in words and words.pop("augment.augmix", None) == "augmix True":
-            method = words["mixing.method"]
-            words["mixing.method"] = _AUGMIX_NAMES.get(method, f"AugMix + {method}")
-        return ", ".join(words.values()) or "all runs"
+        """Its own name, or the paper's words, such as "BatchEnsemble, AugCAMixup", less one key."""
+        shown = {key: value for key, value in self.settings.items() if key != without}
+        return printable((self.name or labels.describe(shown, self.titles)) + self.suffix)
 
     @property
     def kind(self) -> str:
         """The kind of ensemble, or nothing if the rows do not say."""
-        return _describe("ensemble.method", self.settings.get("ensemble.method", ""))
-
-
-def _describe(key: str, value: Any) -> str:
-    if key in _NAMES:
-        return _NAMES[key].get(value, value.rpartition(":")[2])
-    group, _, name = key.rpartition(".")
-    shown = identity.short_name(value) if isinstance(value, str) else value
-    return f"{group if name == 'name' else name.replace('_', ' ')} {shown}"
+        key = "ensemble.method"
+        return labels.word(key, self.settings[key], self.titles) if key in self.settings else ""
 
 
 @dataclasses.dataclass
@@ -115,19 +140,22 @@ class Study:
     directory: epath.Path
     title: str
     rows: list[Row]
-    figures: list[str]
-    splits: list[str]
+    analysis: Analysis
+    figures: Sequence[str] = ()
+    tables: Sequence[str] = ()
     rank_by: str | None = None
     shift: bool = False
     command: str = ""
+    notes: Sequence[str] = ()
 
     @property
     def split(self) -> str:
         """The split that the report is about."""
-        return self.splits[-1]
+        return self.analysis.splits[-1]
 
     @property
     def runs(self) -> list[Run]:
+        """The runs of all rows."""
         return [run for row in self.rows for run in row.runs]
 
     def by_kind(self) -> dict[str, list[Row]]:
@@ -138,70 +166,22 @@ class Study:
                 groups.setdefault(row.kind, []).append(row)
         return groups
 
+    def find(self, settings: Mapping[str, Any]) -> Row | None:
+        """The first row that has results and these `settings`."""
+        rows = (row for row in self.rows if row.finished)
+        return next((row for row in rows if {**row.settings, **settings} == row.settings), None)
+
     def best(self) -> Row | None:
         """The row with the best mean of `rank_by`, among those with all their seeds."""
-        complete = [row for row in self.rows if len(row.finished) == len(row.runs)]
-        if not (path := self.rank_by) or not complete:
+        if not (path := self.rank_by):
             return None
-        return (max if path.endswith("accuracy") else min)(
-            complete, key=lambda row: row.values(path).mean()
-        )
-
-
-def find_studies(directory: epath.Path) -> list[Study]:
-    """The experiments in or just below `directory`; failing that, all runs below it as one."""
-    if not directory.is_dir():
-        raise InputError(f"There is no folder {directory}.")
-    manifests = [*directory.glob(MANIFEST), *sorted(directory.glob(f"*/{MANIFEST}"))]
-    return [read_study(path.parent) for path in manifests] or [_study_of_loose_runs(directory)]
-
-
-def read_study(directory: epath.Path) -> Study:
-    manifest = RunFolder(directory).read(MANIFEST)
-    runs = [
-        (
-            run["row"],
-            Run(RunFolder(directory.parent / "runs" / run["name"]), run["seed"], run["failure"]),
-        )
-        for run in manifest.pop("runs")
-    ]
-    del manifest["format"]
-    return Study(directory, rows=_group(runs), **manifest)
-
-
-def _study_of_loose_runs(directory: epath.Path) -> Study:
-    found = [
-        path for depth in range(4) for path in sorted(directory.glob("*/" * depth + "run.json"))
-    ]
-    if not found:
-        raise InputError(f"There are no runs in {directory}. Give the --workdir of a command.")
-    folders = [RunFolder(path.parent) for path in found]
-    configs = [folder.config() for folder in folders]
-    settings = [identity.effective_settings(config) for config in configs]
-    keys = dict.fromkeys([*_NAMES, *(key for each in settings for key in each if key != "seed")])
-    varied = [
-        key
-        for key in keys
-        if key in _NAMES or len({repr(config.get(key)) for config in configs}) > 1
-    ]
-    runs = [
-        ({key: config.get(key) for key in varied}, Run(folder, config.seed))
-        for folder, config in zip(folders, configs, strict=True)
-    ]
-    shift = any(folder.has("shift.json") for folder in folders)
-    figures = ["error_and_ece", "reliability"]
-    return Study(
-        directory / "report",
-        f"Runs in {directory.name}",
-        _group(runs),
-        figures,
-        ["test"],
-        shift=shift,
-    )
-
-
-def _group(runs: list[tuple[dict[str, Any], Run]]) -> list[Row]:
-    rows: dict[str, Row] = {}
-    for settings, run in runs:
-        rows.setdefault(json.dumps(settings, sort_keys=True), Row(settings, [])).runs.append(run)
-    return list(rows.values())
+        metrics = METRICS | {metric.name: metric for metric in self.analysis.metrics}
+        metric = metrics.get(path.rpartition(".")[2])  # Anything else, such as seconds, is a cost.
+        complete = [row for row in self.rows if len(row.values(path)) == len(row.runs)]
+        means = {
+            i: mean
+            for i, row in enumerate(complete)
+            if np.isfinite(mean := row.values(path).mean())
+        }
+        costs = {i: metric.cost(mean) if metric else mean for i, mean in means.items()}
+        return complete[min(costs, key=costs.__getitem__)] if costs else None

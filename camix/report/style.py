@@ -3,10 +3,12 @@
 import contextlib
 import io
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import matplotlib
+import matplotlib.font_manager
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -14,6 +16,7 @@ from matplotlib.lines import Line2D
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = "os^DvPX*"
 GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.8, "linestyle": "--", "zorder": 0}
+_FONTS_FOR_CJK = ["Noto Sans CJK JP", "WenQuanYi Zen Hei", "PingFang SC", "Microsoft YaHei"]
 _SETTINGS: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9.5,
@@ -32,7 +35,10 @@ _SETTINGS: dict[Any, Any] = {
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
     """Figures must be both made and rendered inside this."""
-    with matplotlib.rc_context(_SETTINGS):
+    installed = matplotlib.font_manager.get_font_names()
+    fonts = ["DejaVu Sans", *(name for name in _FONTS_FOR_CJK if name in installed)]
+    with matplotlib.rc_context(_SETTINGS | {"font.family": fonts}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # It is drawn as a box.
         yield
 
 
@@ -43,12 +49,14 @@ def line_styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
 
 
 def shared_legend(figure: Figure, styles: dict[str, dict[str, Any]]) -> None:
+    """One legend of `line_styles` below all panels."""
     handles = [Line2D([], [], **style) for style in styles.values()]
     columns = max(int(figure.get_figwidth() / (0.075 * max(map(len, styles)) + 0.7)), 1)
     figure.legend(handles, list(styles), loc="outside lower center", ncols=columns)
 
 
 def render(figure: Figure, file_format: str) -> bytes:
+    """The figure as a "png", "pdf" or "svg" file."""
     file = io.BytesIO()
     # The layout can widen tick labels after it has made room for them, so crop to what is drawn.
     figure.savefig(file, format=file_format, dpi=200, bbox_inches="tight", pad_inches=0.04)

@@ -1,81 +1,107 @@
 """What the tables of a study say."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from camix.data.corruptions import SEVERITIES
-from camix.metrics.summary import HEADLINE
+from camix.metrics import Metric
+from camix.metrics.intervals import accuracy_interval
+from camix.metrics.metric import HEADLINE, METRICS
 from camix.report.formats import Table, to_csv
+from camix.report.intervals import interval_tables
 from camix.report.study import Row, Study
-from camix.report.uncertainty import uncertainty_tables
 
 
 class Column(NamedTuple):
+    """A heading, the dotted path of its values in a run's result, and how to print them.
+
+    With a `size`, the path of the number of examples, it shows the accuracy's interval instead.
+    """
+
     heading: str
     path: str
     format: str = ".2f"
     scale: float = 100
+    size: str = ""
 
 
-def metric_columns(prefix: str) -> list[Column]:
-    """The main metrics below `prefix`, with temperature scaling beside them."""
+def column(metric: Metric | str, prefix: str, before: str = "") -> Column:
+    """The column of a metric below `prefix`, with the word `before` its heading."""
+    metric = METRICS[metric] if isinstance(metric, str) else metric
+    heading = f"{before} {metric.heading or metric.name}{' %' * metric.percent}".strip()
+    form = "+" * metric.signed + (".2f" if metric.percent else ".3f")
+    return Column(heading, prefix + metric.name, form, 100 if metric.percent else 1)
+
+
+def metric_columns(prefix: str, size: str, more: Sequence[Metric] = ()) -> list[Column]:
+    """The main metrics below `prefix`, those after temperature scaling, and accuracy's interval."""
     return [
-        Column("Accuracy %", f"{prefix}accuracy"),
-        Column("ECE %", f"{prefix}ece"),
-        Column("Gap %", f"{prefix}confidence_gap", "+.2f"),
-        Column("NLL", f"{prefix}nll", ".3f", 1),
-        Column("Scaled ECE %", f"{prefix}scaled.ece"),
-        Column("Scaled NLL", f"{prefix}scaled.nll", ".3f", 1),
+        *(column(metric, prefix) for metric in _IN_MAIN_TABLE),
+        *(column(metric, prefix) for metric in more),
+        *(column(metric, f"{prefix}scaled.", "Scaled") for metric in ("ece", "nll")),
+        Column("Accuracy's 95% interval", f"{prefix}accuracy", size=size),
     ]
 
 
 LEGEND = "Gap is confidence minus accuracy. Scaled is after temperature scaling on validation."
+_IN_MAIN_TABLE = ("accuracy", "ece", "confidence_gap", "nll")
 
 
 def all_tables(study: Study) -> list[Table]:
     """The main table first, then the one under shift if there is one, then the details."""
     split = study.split
-    columns = metric_columns(f"{split}.")
-    if len(study.splits) > 1:
-        columns[:1] = [
-            Column(f"{s.title()} accuracy", f"{s}.accuracy", ".6f", 1) for s in study.splits
+    analysis = study.analysis
+    further = [metric for metric in analysis.metrics if metric.name not in _IN_MAIN_TABLE]
+    columns = metric_columns(f"{split}.", f"{split}.n", further)
+    columns[-1:-1] = [
+        column(metric, f"{split}.{name}.", name)
+        for name in analysis.calibrators
+        for metric in ("ece", "nll")
+    ]
+    if len(splits := analysis.splits) > 1:
+        columns[:1] = [Column(f"{s.title()} accuracy", f"{s}.accuracy", ".6f", 1) for s in splits]
+        columns[-1:] = [
+            Column(f"{s.title()} interval", f"{s}.accuracy", size=f"{s}.n") for s in splits
         ]
     note = f"Mean ± standard deviation over seeds, on the {split} split. {LEGEND}"
     details = [
-        Column("Brier", f"{split}.brier", ".3f", 1),
+        column("brier", f"{split}."),
         Column("Temperature", "temperature", ".2f", 1),
-        Column("Disagreement %", f"{split}.disagreement"),
-        Column("Pairwise KL", f"{split}.pairwise_kl", ".3f", 1),
+        *(column(metric, f"{split}.") for metric in ("disagreement", "pairwise_kl")),
     ]
     diversity = "Disagreement and KL are means over pairs of members, and 0 for a single network."
     return [
         _table(study, "table", study.title, columns, note),
         *_shift_tables(study),
-        *uncertainty_tables(study),
+        *interval_tables(study),
         _table(study, "details", "Further measures", details, diversity),
     ]
 
 
 def _table(study: Study, name: str, title: str, columns: Sequence[Column], note: str) -> Table:
     def seeds(row: Row) -> str:
-        statuses = [run.status for run in row.runs]
-        missing = [f"{statuses.count(s)} {s}" for s in ("failed", "unfinished") if s in statuses]
-        return f"{len(row.finished)}" + (f" ({', '.join(missing)})" if missing else "")
+        marks = [run.status for run in row.runs if run.status != "finished"]
+        marks += [f"on older {run.changed}" for run in row.finished if run.changed]
+        counted = [f"{marks.count(mark)} {mark}" for mark in dict.fromkeys(marks)]
+        return f"{len(row.finished)}" + (f" ({', '.join(counted)})" if counted else "")
 
     rows = [
-        [row.label(), seeds(row), *(cell(row.values(c.path), c) for c in columns)]
-        for row in study.rows
+        [row.label(), seeds(row), *(cell(row.values, c) for c in columns)] for row in study.rows
     ]
     return Table(name, title, ["Method", "Seeds", *(c.heading for c in columns)], rows, note)
 
 
-def cell(values: Any, column: Column) -> str:
-    """Mean ± standard deviation; the value alone if there is one."""
-    values = np.multiply(values, column.scale)
+def cell(look_up: Callable[[str], Any], column: Column) -> str:
+    """Mean ± standard deviation of the values that `look_up` finds; or the one value."""
+    values = np.multiply(look_up(column.path), column.scale)
     if not values.size:
         return "n/a"
+    if column.size:
+        count = int(np.min(look_up(column.size)))
+        _, low, high = accuracy_interval(values.mean() / column.scale, count)
+        return f"{100 * low:.1f} to {100 * high:.1f} (n={count:,})"
     spread = f" ± {values.std(ddof=1):{column.format.lstrip('+')}}" if values.size > 1 else ""
     return f"{values.mean():{column.format}}{spread}"
 
@@ -88,7 +114,7 @@ def _shift_tables(study: Study) -> list[Table]:
     note = f"Means over 15 types at five severities. {LEGEND}"
     by_severity = [Column(f"Severity {s}", f"shift.by_severity.{s}.ece") for s in SEVERITIES]
     return [
-        _table(study, "shift", f"Under {which}", metric_columns("shift.mean."), note),
+        _table(study, "shift", f"Under {which}", metric_columns("shift.mean.", "test.n"), note),
         _table(
             study,
             "severity",
@@ -102,8 +128,17 @@ def _shift_tables(study: Study) -> list[Table]:
 def results_csv(study: Study) -> bytes:
     """A row for each run, as unrounded fractions. Columns without a split's name are the test's."""
     paths = {}
-    for split in reversed(study.splits):
-        for path in [*HEADLINE, *(f"scaled.{m}" for m in HEADLINE), "disagreement", "pairwise_kl"]:
+    names = [
+        *HEADLINE,
+        *(f"scaled.{name}" for name in HEADLINE),
+        "disagreement",
+        "pairwise_kl",
+        "n",
+    ]
+    names += [metric.name for metric in study.analysis.metrics]
+    names += [f"{each}.{name}" for each in study.analysis.calibrators for name in HEADLINE]
+    for split in reversed(study.analysis.splits):
+        for path in names:
             paths[f"{split}.{path}".removeprefix("test.")] = f"{split}.{path}"
     if study.shift:
         paths["shift.source"] = "shift.source"

@@ -1,1 +1,1 @@
-"""What a run is: its config, its identity and its folder."""
+"""A run: its config, which stops here and becomes plain values; its identity; and its folder."""

@@ -1,6 +1,5 @@
 """Resolves a config: the ensemble kind, then that kind's recipe, then the user's overrides."""
 
-import importlib.resources
 import inspect
 import json
 import os
@@ -12,15 +11,20 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from camix import plugins
+from camix.data.dataset import is_path
 from camix.errors import InputError, unknown
-from camix.runs import schema
+from camix.runs import assemble, schema, seams
+from camix.runs.seams import LOSS, MODEL, SEAMS
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
-BUILT_IN_DATA = ("digits", "fashion_mnist", "cifar10", "cifar100", "imagenet", "five_clusters")
 
 
 def default_config(kind: str = "batch") -> ConfigDict:
-    """Every key at its default, with `ensemble.method = kind`: what a config file starts from."""
+    """Every key at its default, with `ensemble.method = kind`: what a config file starts from.
+
+    >>> default_config("deep").ensemble.size
+    4
+    """
     config = _locked({key: setting.default for key, setting in schema.SETTINGS.items()})
     config.ensemble.method = kind
     return config
@@ -29,7 +33,11 @@ def default_config(kind: str = "batch") -> ConfigDict:
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """The checked config from a shipped name, a `.py` or `.json` file, or a mapping.
 
-    `overrides` has dotted keys, as in `{"ensemble.method": "deep"}`.
+    `overrides` has dotted keys, as in `{"ensemble.method": "deep"}`. A key that names a method
+    or the data may also hold a Python object, in `overrides` or in `source`.
+
+    >>> load_config("cifar10", {"ensemble.method": "dropout"}).train.learning_rate
+    0.2
     """
     changes = {key: schema.checked(key, value) for key, value in (overrides or {}).items()}
     given = schema.flatten(_read(source, changes.get("ensemble.method")))
@@ -39,15 +47,8 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         # One backbone's sizes mean nothing to another.
         flat |= {"model.depth": 0, "model.width": 0}
     flat |= changes
-    config = _locked(flat | _absolute_paths(flat))
-    _check_combinations(config)
-    return config
-
-
-def shipped(package: str) -> dict[str, Path]:
-    """The files of `camix.configs` or `camix.experiments`, by name."""
-    files = sorted(Path(str(importlib.resources.files(package))).glob("[!_]*.py"))
-    return {file.stem: file for file in files}
+    _check_combinations(flat)
+    return _locked(flat | _absolute_paths(flat))
 
 
 def _read(source: ConfigSource, kind: str | None) -> Any:
@@ -56,7 +57,7 @@ def _read(source: ConfigSource, kind: str | None) -> Any:
     name = os.fspath(source)
     if name.endswith(".json"):
         return _read_json(epath.Path(name))
-    configs = shipped("camix.configs")
+    configs = plugins.shipped("camix.configs")
     if not name.endswith(".py") and name not in configs:
         raise unknown("config", name, [*configs, "FILE.py", "FILE.json"])
     get_config = getattr(plugins.import_file(configs.get(name, Path(name))), "get_config", None)
@@ -81,54 +82,52 @@ def _read_json(path: epath.Path) -> dict[str, Any]:
 
 
 def _locked(flat: Mapping[str, Any]) -> ConfigDict:
-    nested = schema.nest(flat)
-    nested["mixing"].setdefault("options", {})
+    nested, groups = schema.nest(flat), [prefix.split(".")[:2] for prefix in schema.OPTIONS]
+    for group, options in groups:
+        nested[group].setdefault(options, {})
     config = ConfigDict(nested, type_safe=False).lock()
-    config.mixing.options.unlock()
+    for group, options in groups:
+        config[group][options].unlock()
     return config
 
 
 def _absolute_paths(flat: Mapping[str, Any]) -> dict[str, str]:
     """Paths made absolute, so that a saved config works from any folder."""
-    paths = {}
-    for key in ("data.name", "model.name", "mixing.method"):
-        if plugins.is_reference(flat[key]):
-            paths[key] = plugins.absolute(flat[key])
-    name = flat["data.name"]
-    is_named = name in BUILT_IN_DATA or name.startswith("tfds:") or "data.name" in paths
-    for key in ["data.dir"] if is_named else ["data.dir", "data.name"]:
-        if flat[key] and "://" not in flat[key]:
-            paths[key] = str(Path(flat[key]).expanduser().resolve())
-    return paths
+    keys = ["data.dir", "train.init_from", *["data.name"] * is_path(flat["data.name"])]
+    local = (key for key in keys if flat[key] and "://" not in flat[key])
+    return {key: str(Path(flat[key]).expanduser().resolve()) for key in local}
 
 
-def _check_combinations(config: ConfigDict) -> None:
-    data, model, augment, mixing = config.data, config.model, config.augment, config.mixing
+def _check_combinations(flat: Mapping[str, Any]) -> None:
+    if flat[MODEL.key] in MODEL.table:  # Its sizes are checked before any data is fetched.
+        assemble.make(MODEL, flat)
+    mixes, has_plain_loss = seams.mixes(flat), flat[LOSS.key] == schema.SETTINGS[LOSS.key].default
     rules = [
         (
-            data.validation + data.holdout < 1,
+            flat["data.validation"] + flat["data.holdout"] < 1,
             "data.validation and data.holdout leave nothing to train on. Lower them.",
         ),
         (
-            model.name != "wide_resnet"
-            or not model.depth
-            or (model.depth >= 10 and model.depth % 6 == 4),
-            f"A Wide ResNet's model.depth is 6n + 4 (10, 16, 22, 28, ...), not {model.depth}.",
+            not flat["augment.jensen_shannon"]
+            or (flat["augment.augmix"] and has_plain_loss and not mixes),
+            "augment.jensen_shannon needs augment.augmix=true, train.loss=cross_entropy and "
+            "mixing.method=none: the loss is not defined with mixing.",
         ),
         (
-            model.name != "resnet50" or model.depth in (0, 50),
-            f"resnet50 has 50 layers, not {model.depth}. Leave model.depth at 0.",
-        ),
-        (
-            not augment.jensen_shannon or (augment.augmix and mixing.method == "none"),
-            "augment.jensen_shannon needs augment.augmix=true and mixing.method=none: "
-            "the loss is not defined with mixing.",
-        ),
-        (
-            config.train.batch_size > 1 or mixing.method == "none",
+            flat["train.batch_size"] > 1 or not mixes,
             "Mixing needs a partner in the same batch. Raise train.batch_size to 2 or more.",
         ),
     ]
     for holds, message in rules:
         if not holds:
             raise InputError(message)
+
+
+def unused_options(config: ConfigDict) -> dict[str, str]:
+    """A warning for each option that the built-in method beside it does not take, by its key."""
+    flat = schema.flatten(config)
+    return {
+        key: f"{key} is ignored: {seam.key}={flat[seam.key]} has no such option."
+        for seam in SEAMS.values()
+        for key in seam.unused_options(flat)
+    }

@@ -4,8 +4,9 @@ import contextlib
 import io
 import json
 import os
+import shlex
+import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
@@ -15,162 +16,223 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from camix.errors import InputError
-from camix.runs import schema
+from camix.files import as_path, is_remote, write_atomically
 from camix.runs.config import load_config
-from camix.runs.identity import effective_settings
+from camix.training.checkpoints import Checkpoints
+from camix.training.journal import EVENTS, Journal
 
 FORMAT = 1
-# In the order of deletion: a folder that has lost part of a run must not look finished.
-_CONTENTS = (
-    "result.json",
-    "shift.json",
-    "shift-progress.json",
-    "checkpoints",
-    "predictions",
-    "tensorboard",
-    "metrics.jsonl",
-    "run.json",
-    "config.json",
-)
+SPLITS = ("train", "validation", "holdout", "test")
+RERUN = ".rerun"
+SHIFT_FILES = ("shift.json", "shift-progress.json")
+_OUTPUTS = ("metrics.jsonl", *(f"predictions/{name}.npz" for name in (*SPLITS, "map")))
+_RECORDS = ("run.json", "config.json")
 
 
-def is_remote(path: epath.Path) -> bool:
-    return "://" in os.fspath(path)
-
-
-def as_path(path: str | os.PathLike[str]) -> epath.Path:
-    """An absolute path, or a bucket's address as it is."""
-    given = epath.Path(path)
-    return given if is_remote(given) else epath.Path(Path(path).expanduser().resolve())
-
-
-def write_atomically(path: epath.Path, content: bytes) -> None:
-    """Writes a file so that a reader, or a run that was killed, finds all of it or none."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error}. Check its space and permissions."
-        ) from error
+class FolderInUse(InputError):
+    """Another process holds the folder's lock."""
 
 
 class RunFolder:
-    """Reads and writes the files of one run."""
+    """Reads and writes the files of one run, and touches no others.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    A rerun trains in the subfolder `.rerun`, and moves in only when it is whole.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], checkpoints: epath.Path | None = None) -> None:
         self.path = as_path(path)
+        self.checkpoints = Checkpoints(checkpoints or self.path / "checkpoints")
 
     @classmethod
     def of_finished_run(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        """The folder at `path`, which must hold a whole run."""
         folder = cls(path)
-        if not folder.has("config.json"):
+        if not folder.is_ours():
             raise InputError(f"{folder.path} holds no run. Give the folder that has config.json.")
+        folder.settle()
         if not folder.finished:
             raise InputError(f"The run in {folder.path} is unfinished. Resume it first.")
         return folder
 
+    # What is there.
+
     def has(self, name: str) -> bool:
+        """Whether the folder has this file or subfolder."""
         return (self.path / name).exists()
 
     @property
     def finished(self) -> bool:
+        """Whether it has a result, which is written last."""
         return self.has("result.json")
 
+    def has_progress(self) -> bool:
+        """Whether it holds a result or a checkpoint."""
+        return self.finished or bool(self.checkpoints.epochs())
+
+    def is_ours(self) -> bool:
+        """Whether camix wrote its `run.json`. Other tools use that name too."""
+        try:
+            record = json.loads((self.path / "run.json").read_bytes())
+            return record["format"] > FORMAT or bool(
+                record["code"] and record["data"]["fingerprint"]
+            )
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+    def check_is_free_or_ours(self) -> None:
+        """Refuses a folder that has files by a run's names, and is not a run's."""
+        names = [*_RECORDS, "result.json", *SHIFT_FILES, "metrics.jsonl"]
+        foreign = [name for name in names if self.has(name)]
+        folders = [self.path / name for name in ("checkpoints", "predictions", "tensorboard")]
+        foreign += [path.name for path in folders if path.exists() and not _is_empty(path)]
+        if foreign and not self.is_ours():
+            raise InputError(
+                f"{self.path} holds {foreign[0]}, which is not from a camix run, or is damaged. "
+                "Choose another --workdir, or move that folder away."
+            )
+
+    # Reading and writing.
+
     def config(self, overrides: dict[str, Any] | None = None) -> ConfigDict:
-        return load_config(self.read("config.json"), overrides)
+        """The run's config, with `overrides` by dotted key."""
+        saved = self.read("config.json")
+        with self._reading("config.json"):
+            if not {"seed", "data", "model", "train"} <= saved.keys():
+                raise ValueError("it is incomplete")
+            config = load_config(saved)
+        return load_config(config, overrides) if overrides else config
 
     def read(self, name: str) -> dict[str, Any]:
         """One of the folder's JSON files."""
         with self._reading(name) as content:
             document = json.loads(content)
-        if document.get("format", FORMAT) > FORMAT:
+            is_newer = document.get("format", FORMAT) > FORMAT
+        if is_newer:
             raise InputError(f"{self.path} was written by a newer camix. Upgrade to open it.")
         return document
 
     def write(self, name: str, document: dict[str, Any]) -> None:
+        """Writes a JSON file, whole or not at all."""
         write_atomically(self.path / name, (json.dumps(document, indent=1) + "\n").encode())
+
+    def journal(self) -> Journal:
+        """The run's log and checkpoints."""
+        return Journal(self.path, self.checkpoints)
 
     def history(self) -> list[dict[str, Any]]:
         """The line that each epoch logged."""
-        if not self.has("metrics.jsonl"):
-            return []
-        with self._reading("metrics.jsonl") as content:
-            return [json.loads(line) for line in content.splitlines()]
-
-    def write_history(self, lines: list[str]) -> None:
-        # Rewritten whole: a bucket cannot append, and a resumed run drops its last lines.
-        write_atomically(self.path / "metrics.jsonl", "\n".join([*lines, ""]).encode())
+        return self.journal().history()
 
     def predictions(self, name: str) -> dict[str, np.ndarray]:
+        """The arrays of a split: `logits [M, N, K]` and `labels [N]`."""
         with self._reading(f"predictions/{name}.npz") as content:
-            return dict(np.load(io.BytesIO(content)))
+            arrays = dict(np.load(io.BytesIO(content)))
+            return arrays | {key: arrays[key] for key in ("logits", "labels")}
 
     def write_predictions(self, name: str, **arrays: Any) -> None:
+        """Writes a split's arrays, whole or not at all."""
         buffer = io.BytesIO()
         np.savez(buffer, **arrays)
         write_atomically(self.path / "predictions" / f"{name}.npz", buffer.getvalue())
 
-    def has_progress(self) -> bool:
-        """Whether the folder holds a result or a checkpoint."""
-        checkpoints = (self.path / "checkpoints").glob("*") if self.has("checkpoints") else []
-        return self.finished or any(path.name.isdigit() for path in checkpoints)
-
-    def check_is_for(self, config: ConfigDict) -> None:
-        """Refuses a folder in which `config`'s run would overwrite something of value."""
-        if not self.has("run.json"):
-            if foreign := [name for name in _CONTENTS if self.has(name)]:
-                raise InputError(
-                    f"{self.path} holds {foreign[0]}, which is not from a camix run. "
-                    "Choose another --workdir."
-                )
-        elif self.has_progress():
-            saved = self.config()
-            old, new = effective_settings(saved), effective_settings(config)
-            if keys := sorted(key for key in old | new if old.get(key) != new.get(key)):
-                changes = [f"{key} is {saved.get(key)!r}, not {config.get(key)!r}" for key in keys]
-                raise InputError(
-                    f"{self.path} holds another config's run: its {'; '.join(changes)}. "
-                    "Choose another --workdir."
-                )
+    def advice(self, name: str) -> str:
+        """How to mend this run, and no other, when its file `name` is damaged."""
+        if name in SHIFT_FILES:
+            return "Remove that file, and evaluate again."
+        if name == "config.json":
+            return "Repeat the command that trained this run, which writes it again."
+        words = ["camix", "train", f"--config={self.path}/config.json", f"--workdir={self.path}"]
+        return f"To mend this run: {shlex.join(words)}"
 
     def discard(self) -> None:
-        """Removes a run's results and checkpoints, and no other files."""
-        for path in (self.path / name for name in _CONTENTS[:-2]):
-            if path.is_dir():
-                path.rmtree()
-            elif path.exists():
-                path.unlink()
+        """Removes the run's results and checkpoints: first the result, which marks it finished."""
+        self.remove("result.json", *SHIFT_FILES, *_OUTPUTS, *self._events())
+        self.checkpoints.keep_only([])
 
-    def start(self, config: ConfigDict, record: dict[str, Any]) -> None:
-        """Begins a run of `config`, in place of any earlier one."""
-        self.discard()
-        self.write("run.json", {"format": FORMAT, **record})
-        self.write("config.json", schema.nest(schema.flatten(config) | schema.model_sizes(config)))
+    # Training again.
+
+    @property
+    def rerun(self) -> "RunFolder":
+        """Where a rerun trains. Its checkpoints are beside these, which may be on another disk."""
+        return RunFolder(self.path / RERUN, self.checkpoints.directory / RERUN)
+
+    @property
+    def awaits_rerun(self) -> bool:
+        """Whether a rerun was asked for and has not yet replaced this run."""
+        return self.has(f"{RERUN}/asked") and not self.rerun.finished
+
+    def ask_for_rerun(self) -> None:
+        """Marks the run to be trained again from the start. The caller holds the lock."""
+        self.settle(is_locked=True)
+        if self.has_progress():
+            self.rerun.write("asked", {})
+            self.rerun.discard()
+
+    def settle(self, is_locked: bool = False) -> None:
+        """Moves a finished rerun in. Every reader calls this, so a kill here is never seen."""
+        rerun = self.rerun
+        with contextlib.nullcontext() if is_locked or not rerun.finished else self.lock(wait=60):
+            if not rerun.finished:
+                return
+            if events := rerun._events():
+                self.remove(*set(self._events()) - set(events))
+            rerun.remove("asked")
+            for name in filter(rerun.has, [*events, *_OUTPUTS, *_RECORDS]):
+                _move(rerun.path / name, self.path / name)
+            self.checkpoints.take_over(rerun.checkpoints)
+            self.remove(*SHIFT_FILES)
+            _move(rerun.path / "result.json", self.path / "result.json")
+            for leftover in (rerun.checkpoints.directory, rerun.path):
+                if leftover.exists():
+                    leftover.rmtree()
 
     @contextlib.contextmanager
     def lock(self, wait: float = 0) -> Iterator[None]:
-        """Keeps other processes out, until this one ends in any way. Buckets have no locks."""
+        """Keeps other processes out, until this one ends in any way. Buckets have no locks.
+
+        It waits for `wait` seconds, or without end if that is negative.
+        """
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 if not is_remote(self.path):
                     stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=wait))
             except filelock.Timeout:
-                raise InputError(
+                raise FolderInUse(
                     f"Another process is using {self.path}. Wait, or choose another --workdir."
                 ) from None
             except OSError as error:
                 raise InputError(f"Cannot use {self.path} as the workdir: {error}") from error
             yield
 
+    def _events(self) -> list[str]:
+        return [f"tensorboard/{path.name}" for path in self.path.glob(EVENTS)]
+
+    def remove(self, *names: str) -> None:
+        """Removes those of these files that are there."""
+        for name in filter(self.has, names):
+            (self.path / name).unlink()
+
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[bytes]:
+        faults = OSError, ValueError, EOFError, KeyError, TypeError, AttributeError, RuntimeError
         try:
             yield (self.path / name).read_bytes()
-        except (OSError, ValueError, EOFError, BadZipFile) as error:
+        except (*faults, BadZipFile, zlib.error) as error:
             raise InputError(
-                f"Cannot read {self.path / name}: {error}. Restore it, or train again with --rerun."
+                f"Cannot read {self.path / name}: {error}. {self.advice(name)}"
             ) from error
+
+
+def _is_empty(folder: epath.Path) -> bool:
+    return folder.is_dir() and not any(folder.iterdir())
+
+
+def _move(source: epath.Path, target: epath.Path) -> None:
+    """Replaces a file in one step, even in a folder that is a link to another disk."""
+    target.parent.mkdir(exist_ok=True)
+    try:
+        source.replace(target)
+    except OSError:
+        write_atomically(target, source.read_bytes())
+        source.unlink()

@@ -3,54 +3,47 @@
 import functools
 import hashlib
 import json
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from camix import plugins
-from camix.runs import schema
+from camix.runs import schema, seams
+from camix.runs.seams import KIND, LOSS, MODEL, POLICY, SEAMS, Settings
+from camix.training.network import NeuralNetwork
 
-_NAMES = ("data.name", "model.name", "mixing.method")
-_TRAINING_CODE = ("augment", "data", "metrics", "models", "training")
+_TRAINING_CODE = ("augment", "data", "losses", "metrics", "models", "runtime", "training")
+_NEVER_COUNTED = ["data.dir", "data.corruptions", "data.layout"]
+PATH_KEYS = (*schema.METHOD_KEYS, "train.init_from")
 
 
 def effective_settings(config: ConfigDict) -> dict[str, Any]:
     """The settings that affect a run's result and differ from their defaults, less any folders."""
-    flat, unused = schema.flatten(config), tuple(_unused_prefixes(config))
-    flat |= {key: short_name(flat[key]) for key in _NAMES} | schema.model_sizes(config)
+    flat = schema.flatten(config)
+    unused = unused_keys(flat)
+    flat |= {key: plugins.short_name(flat[key]) for key in PATH_KEYS} | seams.model_sizes(flat)
     return {
         key: value
         for key, value in flat.items()
-        if not key.startswith(unused)
+        if key not in unused
         and (key not in schema.SETTINGS or value != schema.SETTINGS[key].default)
     }
 
 
-def _unused_prefixes(config: ConfigDict) -> list[str]:
-    kind, method = config.ensemble.method, config.mixing.method
-    is_forest, is_own_policy = config.model.name == "forest", plugins.is_reference(method)
-    when_unused = {
-        "data.dir data.corruptions": True,
-        "ensemble.size": kind == "single",
-        "ensemble.dropout_rate": kind != "dropout",
-        "mixing.alpha mixing.blend": method == "none",
-        "mixing.decide_by": method != "camixup" and not is_own_policy,
-        "mixing.options": not is_own_policy,
-        "augment.augmix_": not config.augment.augmix,
-        "train.rank1_": kind != "batch",
-        "train.decay_at train.decay_factor": config.train.schedule != "steps",
-        "forest.": not is_forest,
-        "ensemble. augment. train. model.depth model.width": is_forest,
-        "mixing. forest.folds forest.lambda_per": is_forest
-        and (method == "none" or not config.forest.folds),
-    }
-    return [prefix for keys, unused in when_unused.items() if unused for prefix in keys.split()]
-
-
-def short_name(name: str) -> str:
-    """A data set, backbone or policy's name without the folders that lead to it."""
-    return PurePath(name).name if PurePath(name).is_absolute() else name
+def unused_keys(settings: Settings, model: Any = None) -> set[str]:
+    """The keys that cannot affect the run. A user's `model` counts as a backbone unless given."""
+    learner = seams.learner_class(model or MODEL.table.get(settings[MODEL.key])) or NeuralNetwork
+    groups = _NEVER_COUNTED + learner.ignores(settings)
+    groups += [] if settings["augment.augmix"] else ["augment.augmix_"]
+    groups += [] if settings["train.schedule"] == "steps" else ["train.decay_at", "train.decay_f"]
+    unused = {key for seam in (KIND, POLICY) for key in seam.unused_keys(settings)}
+    unused |= {key for seam in (LOSS, MODEL) for key in seam.unused_options(settings)}
+    if seams.mixes(settings) or settings[LOSS.key] != schema.SETTINGS[LOSS.key].default:
+        unused.discard("mixing.blend")  # The step blends, for any policy or loss that asks.
+    else:
+        unused.add("mixing.blend")
+    return unused | {key for key in settings if key.startswith(tuple(groups))}
 
 
 def run_key(config: ConfigDict) -> str:
@@ -61,28 +54,39 @@ def run_key(config: ConfigDict) -> str:
 
 def run_name(config: ConfigDict) -> str:
     """A readable folder name, such as `digits-mlp-batch-camixup-seed0-0123456789`."""
-    settings = effective_settings(config)
-    data, model, method = (short_name(config[key]).rpartition(":")[2] for key in _NAMES)
-    if model == "forest":
-        words = [data, model, f"{config.forest.trees}trees"]
-    else:
-        words = [data, model, config.ensemble.method, *["augmix"] * config.augment.augmix, method]
+    flat, settings = schema.flatten(config), effective_settings(config)
+    unused = unused_keys(flat)
+    words = {key: plugins.plain_name(flat[key]) for key in schema.METHOD_KEYS}
+    shown = [words["data.name"], words[MODEL.key]]
+    if "forest.trees" not in unused:
+        shown.append(f"{flat['forest.trees']}trees")
+    if KIND.key not in unused:
+        shown += [words[KIND.key], *["augmix"] * flat["augment.augmix"], words[POLICY.key]]
+    if LOSS.key in settings:
+        shown.append(words[LOSS.key])
     if "train.label_smoothing" in settings:
-        words.append(f"smooth{config.train.label_smoothing:g}")
-    safe = ("".join(c if c.isalnum() or c == "." else "_" for c in word)[:30] for word in words)
+        shown.append(f"smooth{flat['train.label_smoothing']:g}")
+    safe = ("".join(c if c.isalnum() or c == "." else "_" for c in word)[:30] for word in shown)
     return "-".join([*safe, f"seed{config.seed}", run_key(config)])
 
 
+def titles(config: ConfigDict) -> dict[str, str]:
+    """What tables call each method that the run uses, by its key."""
+    flat = schema.flatten(config)
+    unused = unused_keys(flat, MODEL.find(flat))
+    used = (seam for key, seam in SEAMS.items() if key not in unused)
+    return {seam.key: plugins.title_of(flat[seam.key], seam.table) for seam in used}
+
+
 def code_fingerprint(config: ConfigDict) -> str:
-    """A digest of the source that trains: camix's, and the user's files that the config names."""
-    references = [config[key] for key in _NAMES if plugins.is_reference(config[key])]
-    files = [Path(plugins.module_of(reference).__file__ or "") for reference in references]
-    source = _own_source() + b"".join(file.read_bytes() for file in files)
-    return hashlib.sha256(source).hexdigest()[:16]
+    """A digest of the source that trains: camix's, and the user's that the config names."""
+    names = [config[key] for key in schema.METHOD_KEYS]
+    digests = [plugins.code_digest(name) for name in names if plugins.is_reference(name)]
+    return hashlib.sha256("".join([_own_code(), *digests]).encode()).hexdigest()[:16]
 
 
 @functools.cache
-def _own_source() -> bytes:
+def _own_code() -> str:
     package = Path(__file__).parents[1]
-    files = [file for name in _TRAINING_CODE for file in sorted((package / name).glob("*.py"))]
-    return b"".join(file.read_bytes() for file in files)
+    files = [file for name in _TRAINING_CODE for file in sorted((package / name).rglob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

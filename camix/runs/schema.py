@@ -6,16 +6,23 @@ a run's identity is computed from the settings that differ from these.
 
 import ast
 import contextlib
+import json
 import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from camix import plugins
+from camix.data.sources import npz
 from camix.errors import InputError, unknown
+from camix.plugins import objects
+from camix.runs.seams import SEAMS
 
 
 class Setting(NamedTuple):
+    """A key's default, which also gives its type, and what else its values must be."""
+
     default: Any
     admits: Callable[[Any], bool] = lambda value: True
     wanted: str = ""
@@ -47,6 +54,8 @@ SETTINGS = {
     "data.name": Setting("digits", bool, "a name or a path"),
     "data.dir": Setting(""),
     "data.corruptions": _one_of("auto", "published", "generated"),
+    "data.layout": _one_of("auto", "classes", "table"),
+    "data.label_column": Setting(""),
     "data.train_limit": _at_least(0, 0),
     "data.validation": _positive_fraction(0.05),
     "data.holdout": _fraction(0.0),
@@ -57,7 +66,7 @@ SETTINGS = {
     "model.name": Setting("mlp"),
     "model.depth": _at_least(0, 0),
     "model.width": _at_least(0, 0),
-    "ensemble.method": _one_of("batch", "single", "dropout", "deep"),
+    "ensemble.method": Setting("batch"),
     "ensemble.size": _at_least(1, 4),
     "ensemble.dropout_rate": _fraction(0.1),
     "mixing.method": Setting("none"),
@@ -73,6 +82,8 @@ SETTINGS = {
     "train.epochs": _at_least(1, 15),
     "train.batch_size": _at_least(1, 128),
     "train.label_smoothing": _fraction(0.0),
+    "train.loss": Setting("cross_entropy"),
+    "train.init_from": Setting(""),
     "train.dtype": _one_of("float32", "bfloat16"),
     "train.optimizer": _one_of("adamw", "sgd"),
     "train.learning_rate": _positive(2e-3),
@@ -89,10 +100,8 @@ SETTINGS = {
     "forest.lambda_per": _one_of("fold", "example"),
     "forest.features": _one_of("all", "sqrt"),
 }
-OPTIONS = "mixing.options."  # Any key below this goes to a user's own policy.
-
-# What `model.depth` and `model.width` are when left at 0.
-_MODEL_SIZES = {"mlp": (2, 256), "convnet": (3, 32), "wide_resnet": (28, 10), "resnet50": (0, 64)}
+METHOD_KEYS = ("data.name", *SEAMS)  # These take a name, a reference or a Python object.
+OPTIONS = tuple(seam.options for seam in SEAMS.values())  # Any key below is a method's own.
 
 _KINDS = {
     bool: "true or false",
@@ -107,9 +116,8 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """`{"a": {"b": 1}}` as `{"a.b": 1}`. Takes a ConfigDict too."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
-        flat |= (
-            flatten(value, f"{prefix}{key}.") if hasattr(value, "items") else {prefix + key: value}
-        )
+        is_group = hasattr(value, "items") and prefix + key not in METHOD_KEYS
+        flat |= flatten(value, f"{prefix}{key}.") if is_group else {prefix + key: value}
     return flat
 
 
@@ -128,21 +136,57 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 def checked(key: str, value: Any) -> Any:
     """`value` in the type that `key` takes, parsed first if it is text from a command line."""
     if key.startswith(OPTIONS):
-        option = _parse(value)
-        return list(option) if isinstance(option, tuple) else option
+        try:
+            return json.loads(json.dumps(_parse(value), default=_plain))
+        except TypeError:
+            raise InputError(
+                f"{key} is saved in config.json, so it must be a number, text or a list of them. "
+                "Pass the method itself as an object instead."
+            ) from None
     if key not in SETTINGS:
         raise unknown("config key", key, SETTINGS)
+    if key in METHOD_KEYS:
+        value = _name_of(key, value)
     setting = SETTINGS[key]
     kind = type(setting.default)
+    value = converted(key, value if kind is str else _parse(value), kind)
+    if setting.choices and value not in setting.choices:
+        raise unknown(key, value, setting.choices)
+    if not setting.admits(value):
+        raise InputError(f"{key} must be {setting.wanted}; it is {value!r}.")
+    return value
+
+
+def converted(key: str, value: Any, kind: Any) -> Any:
+    """`value` as a bool, int, float, str or tuple, if `kind` is one of these or names one."""
+    if not (kinds := [each for each in _KINDS if kind in (each, each.__name__)]):
+        return tuple(value) if isinstance(value, list) else value
     try:
-        converted = _convert(value if kind is str else _parse(value), kind)
+        return _convert(value, kinds[0])
     except TypeError:
-        raise InputError(f"{key} must be {_KINDS[kind]}; it is {value!r}.") from None
-    if setting.choices and converted not in setting.choices:
-        raise unknown(key, converted, setting.choices)
-    if not setting.admits(converted):
-        raise InputError(f"{key} must be {setting.wanted}; it is {converted!r}.")
-    return converted
+        raise InputError(f"{key} must be {_KINDS[kinds[0]]}; it is {value!r}.") from None
+
+
+def _name_of(key: str, value: Any) -> str:
+    """A method's name, checked if it is a built-in's. No user's file is run to find it."""
+    is_text = isinstance(value, str | os.PathLike)
+    if not (is_text or callable(value)) and key == "data.name":
+        return objects.register(npz.as_source(value), is_data=True)
+    table = SEAMS[key].table if key in SEAMS else {}
+    if not (is_text or callable(value) or isinstance(value, SEAMS[key].types)):
+        raise InputError(f"{key} must be a name, FILE.py:NAME or a method; it is {value!r}.")
+    name = plugins.name_of(value, table)
+    if table and not plugins.is_reference(name):
+        plugins.find(key, name, table)
+    return name
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError
 
 
 def _parse(value: Any) -> Any:
@@ -164,12 +208,3 @@ def _convert(value: Any, kind: type) -> Any:
     if kind in (int, float) and is_number and math.isfinite(value) and kind(value) == value:
         return kind(value)
     raise TypeError
-
-
-def model_sizes(config: Any) -> dict[str, int]:
-    """`model.depth` and `model.width`, with a built-in backbone's own in place of 0.
-
-    A config keeps the zeros, so that one which changes `model.name` gets the new backbone's sizes.
-    """
-    depth, width = _MODEL_SIZES.get(config.model.name, (0, 0))
-    return {"model.depth": config.model.depth or depth, "model.width": config.model.width or width}

@@ -26,6 +26,7 @@ def connected(address: str) -> Iterator[Any]:
     private = {
         # Ray reads this at import. Despite its name, it binds Ray to loopback on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",  # Not the default before Ray 2.59.
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Or Ray would keep one in the home folder.
     }
     variables = quiet | (private if address == "local" else {})

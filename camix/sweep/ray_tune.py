@@ -9,51 +9,53 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from camix.errors import InputError, TrainingError
-from camix.runs.config import load_config
-from camix.runs.folder import as_path
-from camix.sweep.experiment import Trial
-from camix.sweep.ray_cluster import connected
-from camix.sweep.runner import Runner
-from camix.training import process, run
-from camix.training.progress import say
+import jax
 
-LOCK_SECONDS = 30  # How long a retry waits for a dying worker to let go of the run's folder.
+from camix.errors import InputError, TrainingError
+from camix.files import as_path
+from camix.plugins import objects
+from camix.runs import schema
+from camix.runs.config import load_config
+from camix.runtime import process
+from camix.runtime.progress import say
+from camix.sweep.ray_cluster import connected
+from camix.sweep.runner import Outcomes, Runner
+from camix.sweep.trials import Trial
 
 
 @dataclasses.dataclass(frozen=True)
 class RayOptions:
+    """Where Ray is, and what each trial asks of it."""
+
     address: str
     cpus: float
     gpus: float | None  # None: one, if the cluster has any.
     retries: int
+    tpus: float | None = None  # None: all of a host's, if the cluster has any.
 
     def __post_init__(self) -> None:
         if not importlib.util.find_spec("ray"):
             raise InputError("--ray needs the [ray] extra. In the checkout: pip install '.[ray]'")
 
 
-def run_on_ray(runner: Runner, trials: Sequence[Trial], options: RayOptions) -> dict[str, str]:
-    """Returns the reason for each failure, by the trial's name."""
+def run_on_ray(runner: Runner, trials: Sequence[Trial], options: RayOptions) -> Outcomes:
+    """Completes every trial in a worker of its own."""
+    for name in (trial.config[key] for trial in trials for key in schema.METHOD_KEYS):
+        if objects.is_reference(name):
+            raise InputError(
+                f"Ray's workers cannot reach the Python object {objects.title_in(name)}. Put it in "
+                "a file, and name it as FILE.py:NAME."
+            )
     with connected(options.address) as ray, contextlib.redirect_stdout(sys.stderr):
         from ray import tune
 
-        resources = _resources(ray, options)
-        if runner.rerun:  # Here and once, so that a retried trial resumes instead of starting over.
-            for folder in map(runner.folder, trials):
-                with folder.lock():
-                    folder.discard()
-        environment = {}
-        if data := os.environ.get("CAMIX_DATA_DIR"):
-            environment["CAMIX_DATA_DIR"] = str(as_path(data))
-        if resources["GPU"] % 1:  # Or each trial on a shared card would claim most of its memory.
-            environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        resources = trial_resources([n["Resources"] for n in ray.nodes() if n["Alive"]], options)
         work = functools.partial(
             _run_trial,
             configs={trial.name: trial.config.to_dict() for trial in trials},
             workdir=str(runner.workdir),
             with_shift=runner.with_shift,
-            environment=environment,
+            environment=trial_environment(resources),
         )
         say(f"Running {len(trials)} trials on Ray, each with {resources}.")
         results: Any = tune.Tuner(
@@ -68,26 +70,45 @@ def run_on_ray(runner: Runner, trials: Sequence[Trial], options: RayOptions) -> 
             ),
         ).fit()
         reasons = {trial.name: "Ray stopped before this trial ended." for trial in trials}
+        changes = {}
         for result in results:
             if result.config and result.error:
                 reasons[result.config["name"]] = str(result.error).strip().rpartition("\n")[2]
             elif result.config and "failure" in (result.metrics or {}):
                 reasons[result.config["name"]] = result.metrics["failure"]
-    return {name: reason for name, reason in reasons.items() if reason}
+                changes[result.config["name"]] = result.metrics["changed"]
+    return Outcomes({name: reason for name, reason in reasons.items() if reason}, changes)
 
 
-def _resources(ray: Any, options: RayOptions) -> dict[str, float]:
+def trial_resources(nodes: list[dict[str, float]], options: RayOptions) -> dict[str, float]:
     """Refuses a request that no node can meet, which Tune would leave pending for ever."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    gpus = float(any(node.get("GPU") for node in nodes)) if options.gpus is None else options.gpus
-    wanted = {"CPU": options.cpus, "GPU": gpus}
+    most = {kind: max(node.get(kind, 0) for node in nodes) for kind in ("GPU", "TPU")}
+    gpus = min(most["GPU"], 1) if options.gpus is None else options.gpus
+    tpus = most["TPU"] * (not gpus) if options.tpus is None else options.tpus
+    wanted = {"CPU": options.cpus, "GPU": gpus} | ({"TPU": tpus} if tpus else {})
+
+    def describe(resources: dict[str, float]) -> str:
+        return " and ".join(f"{resources.get(kind, 0):g} {kind}s" for kind in wanted)
+
     if not any(all(node.get(kind, 0) >= wanted[kind] for kind in wanted) for node in nodes):
-        sizes = sorted({f"{n.get('CPU', 0):g} CPUs and {n.get('GPU', 0):g} GPUs" for n in nodes})
+        flags = " or ".join(f"--{kind.lower()}s-per-trial" for kind in wanted)
         raise InputError(
-            f"A trial asks for {options.cpus:g} CPUs and {gpus:g} GPUs, but the nodes have "
-            f"{'; '.join(sizes)}. Lower --cpus-per-trial or --gpus-per-trial."
+            f"A trial asks for {describe(wanted)}, but the nodes have "
+            f"{'; '.join(sorted(set(map(describe, nodes))))}. Lower {flags}."
         )
     return wanted
+
+
+def trial_environment(resources: dict[str, float]) -> dict[str, str]:
+    """The variables that a trial with these `resources` sets before it uses JAX."""
+    environment = {}
+    if data := os.environ.get("CAMIX_DATA_DIR"):
+        environment["CAMIX_DATA_DIR"] = str(as_path(data))
+    if not (resources["GPU"] or resources.get("TPU")):  # Ray leaves the cards visible then.
+        environment["JAX_PLATFORMS"] = "cpu"
+    if resources["GPU"] % 1:  # Or each trial on a shared card would claim most of its memory.
+        environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return environment
 
 
 def _run_trial(
@@ -99,13 +120,15 @@ def _run_trial(
 ) -> dict[str, str]:
     """Runs in a worker. A crash is retried; an error that camix raised would only recur."""
     os.environ.update(environment)
+    if "JAX_PLATFORMS" in environment:  # JAX read that variable when it was imported.
+        jax.config.update("jax_platforms", environment["JAX_PLATFORMS"])
     process.configure()
-    runner = Runner(as_path(workdir), rerun=False, with_shift=with_shift)
+    runner = Runner(as_path(workdir), with_shift)
     try:
         trial = Trial(point["name"], {}, load_config(configs[point["name"]]))
-        with runner.folder(trial).lock(wait=LOCK_SECONDS):
-            pass
-        run.run(trial.config, runner.dataset(trial), runner.folder(trial), rerun=False)
+        # A retry waits for the dying worker, and any trial for another command's.
+        changed = runner.run(trial).complete(wait=-1)
     except (InputError, TrainingError) as error:
-        return {"failure": str(error)}
-    return {"failure": runner.evaluate_shift([trial]).get(trial.name, "")}
+        return {"failure": str(error), "changed": ""}
+    runner.evaluate_shift([trial])
+    return {"failure": runner.outcomes.failures.get(trial.name, ""), "changed": changed}

@@ -1,77 +1,127 @@
 """Runs trials in this process. One that fails does not stop the others."""
 
+import contextlib
+import dataclasses
 import functools
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import jax
 from etils import epath
 
-from camix.data.dataset import Dataset, load_dataset
+from camix.data.corruptions import SEVERITIES, TYPES
+from camix.data.dataset import load_dataset
 from camix.errors import InputError, TrainingError
-from camix.runs.folder import RunFolder
-from camix.sweep.experiment import Trial
-from camix.training import run, shift
-from camix.training.progress import say
+from camix.report import labels
+from camix.runs import assemble, schema, shift
+from camix.runs.folder import FolderInUse, RunFolder
+from camix.runs.record import OtherRun
+from camix.runs.run import Run
+from camix.runtime import hosts
+from camix.runtime.progress import say
+from camix.sweep.progress import ExperimentProgress, Piece
+from camix.sweep.trials import Trial
+
+
+@dataclasses.dataclass
+class Outcomes:
+    """By a trial's name: why it failed, and whether a reused run's "data" or "code" changed."""
+
+    failures: dict[str, str] = dataclasses.field(default_factory=dict)
+    changes: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 class Runner:
     """Runs trials below `workdir/runs`, reading each data set once."""
 
-    def __init__(self, workdir: epath.Path, rerun: bool, with_shift: bool) -> None:
-        self.workdir, self.rerun, self.with_shift = workdir, rerun, with_shift
-        self._load = functools.lru_cache(maxsize=1)(load_dataset)
+    def __init__(self, workdir: epath.Path, with_shift: bool) -> None:
+        self.workdir, self.with_shift = workdir, with_shift
+        self.outcomes = Outcomes()
+        self._read_data = functools.lru_cache(maxsize=1)(load_dataset)
+        self._pieces: dict[str, Piece] = {}
 
     def folder(self, trial: Trial) -> RunFolder:
+        """Where the trial's run is kept."""
         return RunFolder(self.workdir / "runs" / trial.name)
 
-    def dataset(self, trial: Trial) -> Dataset:
-        return self._load(**trial.config.data)
+    def run(self, trial: Trial, rerun: bool = False) -> Run:
+        """The trial's run. Tables need no model, so a finished one's checkpoint is not read."""
+        return Run(trial.config, self.folder(trial), self._read_data, rerun, checks_model=False)
 
-    def check(self, trials: Sequence[Trial], on_these_devices: bool = True) -> None:
-        """Refuses a mistake in any trial before the first one trains."""
-        for trial in {repr(trial.row): trial for trial in trials}.values():
-            dataset = self.dataset(trial)
-            run.check(trial.config, dataset)
-            if on_these_devices:
-                run.prepare(trial.config, dataset)
+    def check(self, trials: Sequence[Trial], rerun: bool, on_these_devices: bool) -> None:
+        """Refuses a mistake in any trial before the first one trains, and weighs the work."""
+        for row, seeds in _grouped(trials, lambda trial: repr(trial.row)).items():
+            runs = {trial.name: self.run(trial, rerun) for trial in seeds}
+            to_do = [name for name, run in runs.items() if run.is_to_do]
+            first = runs[(to_do or [*runs])[0]]
+            first.check_settings(on_these_devices)
+            work = first.learner.work(first.dataset)
+            self._pieces |= dict.fromkeys(to_do, Piece(row, work))
             if self.with_shift:
-                shift.check(trial.config, dataset)
-
-    def run_all(self, trials: Sequence[Trial]) -> dict[str, str]:
-        """Returns the reason for each failure, by the trial's name."""
-        failures = {}
-        for number, trial in enumerate(trials, 1):
-            try:
-                say(f"[{number}/{len(trials)}]", end=" ")
-                run.run(trial.config, self.dataset(trial), self.folder(trial), self.rerun)
-            except Exception as error:
-                if jax.distributed.is_initialized():  # The other hosts may be out of step now.
+                shift.check(first.config, first.dataset)
+            for run in runs.values():
+                try:
+                    run.check_folder()
+                except OtherRun:
                     raise
-                failures[trial.name] = describe_failure(error)
-                say(f"{trial.name} failed: {failures[trial.name]}")
-        return failures | self.evaluate_shift([t for t in trials if t.name not in failures])
+                except InputError:
+                    continue  # Damage, which is this run's failure alone.
 
-    def evaluate_shift(self, trials: Sequence[Trial]) -> dict[str, str]:
-        """As `run_all`. Trials on the same data go together, so that it is corrupted once."""
-        groups: dict[str, list[Trial]] = {}
-        for trial in trials if self.with_shift else []:
-            if not shift.is_current(self.folder(trial), trial.config):
-                groups.setdefault(repr(trial.config.data), []).append(trial)
-        failures = {}
-        for group in groups.values():
+    def ask_for_rerun(self, trials: Sequence[Trial]) -> None:
+        """Marks all runs first, so that a resumed command knows which results are the old ones."""
+        for folder in filter(RunFolder.is_ours, map(self.folder, trials)):
+            with contextlib.suppress(FolderInUse), folder.lock():  # It is being trained just now.
+                folder.ask_for_rerun()
+
+    def run_all(self, trials: Sequence[Trial]) -> None:
+        """Completes every trial. Those that another process is training are waited for last."""
+        if work := sum(map(self._shift_work, filter(self._needs_shift, trials))):
+            self._pieces["shift"] = Piece("shift", work)
+        with contextlib.closing(ExperimentProgress(self._pieces)) as display:
+            queue = [(number, trial, 0) for number, trial in enumerate(trials, 1)]
+            for number, trial, wait in queue:
+                try:
+                    with display.doing(trial.name, trial.label or _title(trial)):
+                        say(f"[{number}/{len(trials)}]", end=" ")
+                        self.outcomes.changes[trial.name] = self.run(trial).complete(wait)
+                except Exception as error:
+                    if hosts.has_peers():  # The other hosts may be out of step now.
+                        raise
+                    if isinstance(error, FolderInUse):
+                        say(f"Another process has {trial.name}.")
+                        queue.append((number, trial, -1))
+                    else:
+                        self.outcomes.failures[trial.name] = describe_failure(error)
+                        say(f"{trial.name} failed: {self.outcomes.failures[trial.name]}")
+            with display.doing("shift", "corruptions"):
+                self.evaluate_shift([t for t in trials if t.name not in self.outcomes.failures])
+
+    def evaluate_shift(self, trials: Sequence[Trial]) -> None:
+        """Trials on the same data go together, so that it is corrupted once."""
+        wanted = [trial for trial in trials if self._needs_shift(trial)]
+        for group in _grouped(wanted, lambda trial: repr(trial.config.data)).values():
             try:
-                folders = [self.folder(trial) for trial in group]
-                shift.evaluate_shift(folders, group[0].config, self.dataset(group[0]))
+                folders, dataset = [*map(self.folder, group)], self.run(group[0]).dataset
+                shift.evaluate_shift(folders, group[0].config, dataset, again=False)
             except Exception as error:
-                if jax.distributed.is_initialized():
+                if hosts.has_peers():
                     raise
                 if len(group) == 1:
-                    failures[group[0].name] = describe_failure(error)
+                    self.outcomes.failures[group[0].name] = describe_failure(error)
                     continue
                 for trial in group:  # One at a time, to find which of them fail.
-                    failures |= self.evaluate_shift([trial])
-        return failures
+                    self.evaluate_shift([trial])
+
+    def _needs_shift(self, trial: Trial) -> bool:
+        folder = self.folder(trial)
+        return self.with_shift and (
+            folder.awaits_rerun or not shift.is_current(folder, trial.config)
+        )
+
+    def _shift_work(self, trial: Trial) -> float:
+        """In rows of training, of which a prediction costs about a third."""
+        run = self.run(trial)
+        members = assemble.architecture(schema.flatten(run.config)).kind.members(train=False)
+        return len(TYPES) * len(SEVERITIES) * len(run.dataset.held_out["test"]) * members / 3
 
 
 def describe_failure(error: BaseException) -> str:
@@ -80,3 +130,14 @@ def describe_failure(error: BaseException) -> str:
         return str(error)
     traceback.print_exception(error)
     return f"{type(error).__name__}: {error}"
+
+
+def _title(trial: Trial) -> str:
+    return f"{labels.describe(trial.row, {})}, seed {trial.config.seed}"
+
+
+def _grouped(trials: Sequence[Trial], key: Callable[[Trial], str]) -> dict[str, list[Trial]]:
+    groups: dict[str, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(key(trial), []).append(trial)
+    return groups

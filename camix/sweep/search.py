@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from camix.errors import InputError
+from camix.metrics.metric import find_metric
 from camix.runs import identity, schema
 from camix.runs.config import ConfigSource, load_config
 from camix.sweep.experiment import Experiment, Row
@@ -38,7 +39,8 @@ def search_experiment(
         settings={"data.holdout": holdout or DEFAULT_HOLDOUT},
         seeds=1,
         splits=["holdout"],
-        rank_by=f"holdout.{metric}",
+        rank_by=f"holdout.{find_metric(metric).name}",
+        metrics=[metric],
     )
 
 

@@ -1,1 +1,1 @@
-"""Everything that needs a device: the step, the loop, checkpoints and prediction."""
+"""Learners: the JAX trainer for neural networks, and the random forest. They see no config."""

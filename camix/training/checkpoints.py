@@ -1,6 +1,9 @@
 """Orbax checkpoints, one folder an epoch, that do not depend on the number of devices or hosts."""
 
+import hashlib
+import re
 import time
+import warnings
 from typing import Any
 
 import jax
@@ -9,25 +12,46 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from camix.errors import InputError, TrainingError
-from camix.training.step import TrainState
+from camix.training.state import TrainState
 
 KEPT = 2
 LARGEST_SHARE_OF_TIME = 0.05
 _ASSUMED_SECONDS = 0.1  # What a save is taken to cost until one has been timed.
+_OUR_NAMES = re.compile(r"[1-9]\d*(\.orbax-checkpoint-tmp.*|\.damaged|\.replaced)?")
+
+
+class DamagedCheckpoint(InputError):
+    """A checkpoint that cannot be read, or does not hold what was written."""
 
 
 class Checkpoints:
-    """The checkpoints of one run. Any host reads them; one writes."""
+    """The checkpoints of one run. Any host reads them; one writes. Other files are left alone."""
 
     def __init__(self, directory: epath.Path) -> None:
         self.directory = directory
         self.cost, self.last_saved = _ASSUMED_SECONDS, time.monotonic()
 
-    def epochs(self) -> list[int]:
-        """The epochs with a whole checkpoint. Orbax names a folder only once it is written."""
+    def folders(self) -> list[epath.Path]:
+        """Every folder that camix made here, whole or not."""
         paths = self.directory.iterdir() if self.directory.exists() else []
-        whole = (p for p in paths if p.name.isdigit() and ocp.utils.is_checkpoint_finalized(p))
-        return sorted(int(path.name) for path in whole)
+        return [path for path in paths if _OUR_NAMES.fullmatch(path.name) and _is_orbax(path)]
+
+    def epochs(self) -> list[int]:
+        """The epochs with a checkpoint. Orbax names a folder only once it is written."""
+        named = (path for path in self.folders() if path.name.isdigit())
+        return sorted(int(path.name) for path in named if ocp.utils.is_checkpoint_finalized(path))
+
+    def last_good(self) -> int:
+        """The last epoch whose checkpoint is sound, or 0. Damaged ones are set aside."""
+        for epoch in reversed(self.epochs()):
+            try:
+                self._read(epoch)
+            except DamagedCheckpoint as error:
+                warnings.warn(f"{error} The run goes on from before it.", stacklevel=1)
+                self._set_aside(epoch, "damaged")
+            else:
+                return epoch
+        return 0
 
     def is_due(self) -> bool:
         """Whether a save now keeps saving within its share of the time."""
@@ -39,42 +63,92 @@ class Checkpoints:
         # Plain lists of arrays, so that the files outlive optax's and the policies' classes.
         lists = {name: jax.tree.leaves(getattr(state, name)) for name in ("optimizer", "policy")}
         tree = jax.tree.map(np.asarray, state._asdict() | lists)
+        tree["batch_stats"] = tree["collections"].pop("batch_stats", {})
+        tree["digest"] = _digest(tree)
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
             _checkpointer().save(self.directory / str(epoch), tree, force=True)
         except (OSError, ValueError) as error:
             raise TrainingError(
-                f"Cannot write a checkpoint in {self.directory}: {error}. Earlier checkpoints are "
-                "intact. Free space or mend the permissions, then repeat the command, less any "
-                "--rerun."
+                f"Cannot write a checkpoint in {self.directory}: {_gist(error)}. Earlier "
+                "checkpoints are intact. Free space or mend the permissions, then repeat the "
+                "command, less any --rerun."
             ) from error
-        kept = {str(epoch) for epoch in self.epochs()[-KEPT:]}
-        for path in self.directory.iterdir():
-            if path.name not in kept and path.name[0].isdigit() and path.is_dir():
-                path.rmtree()
+        self.keep_only(self.epochs()[-KEPT:])
         self.last_saved = time.monotonic()
         self.cost = self.last_saved - started
 
-    def read(self, epoch: int) -> dict[str, Any]:
-        path = self.directory / str(epoch)
-        try:
-            return _checkpointer().restore(path)
-        except Exception as error:  # Orbax and TensorStore raise many types for damaged files.
-            raise InputError(
-                f"The checkpoint {path} is damaged ({str(error)[:200]}). "
-                "Remove that folder to go on from the one before it."
-            ) from error
+    def variables(self, epoch: int) -> dict[str, Any]:
+        """The model's Flax variables after `epoch`."""
+        return self._read(epoch).variables
 
     def restore(self, epoch: int, like: TrainState) -> TrainState:
         """The saved state, in the structure of `like`."""
-        saved = self.read(epoch)
-        leaves = [leaf for name in like._fields for leaf in jax.tree.leaves(saved[name])]
+        leaves = jax.tree.leaves(self._read(epoch))
         if list(map(np.shape, leaves)) != list(map(np.shape, jax.tree.leaves(like))):
             raise InputError(
                 f"The checkpoint in {self.directory} does not fit the model or policy as it is now "
                 "written. Train again with --rerun."
             )
         return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+    def keep_only(self, epochs: list[int]) -> None:
+        """Removes camix's other folders here. Each loses its name first, so none is left half."""
+        for epoch in set(self.epochs()) - set(epochs):
+            self._set_aside(epoch, "replaced")
+        for path in self.folders():
+            if not path.name.isdigit():
+                path.rmtree()
+
+    def take_over(self, newer: "Checkpoints") -> None:
+        """Moves `newer`'s checkpoints here in place of these. It can be repeated after a kill."""
+        old, new = self.epochs(), newer.epochs()
+        for epoch in new:
+            if epoch in old:
+                self._set_aside(epoch, "replaced")
+            (newer.directory / str(epoch)).rename(self.directory / str(epoch))
+        if new:
+            self.keep_only(new)
+
+    def _set_aside(self, epoch: int, reason: str) -> None:
+        if (aside := self.directory / f"{epoch}.{reason}").exists():
+            aside.rmtree()
+        (self.directory / str(epoch)).rename(aside)
+
+    def _read(self, epoch: int) -> TrainState:
+        path = self.directory / str(epoch)
+        try:
+            tree = _checkpointer().restore(path)
+            digest = tree.pop("digest", None)  # Release 0.1.0 wrote none.
+            if digest is not None and not np.array_equal(digest, _digest(tree)):
+                raise ValueError("its contents do not match their checksum")
+            collections = tree.pop("collections", {}) | {"batch_stats": tree.pop("batch_stats")}
+            return TrainState(collections={k: v for k, v in collections.items() if v}, **tree)
+        except MemoryError:
+            raise
+        except Exception as error:  # Orbax and TensorStore raise many types for damaged files.
+            raise DamagedCheckpoint(
+                f"The checkpoint {path} is damaged ({_gist(error)})."
+            ) from error
+
+
+def _is_orbax(path: epath.Path) -> bool:
+    """A folder named by a number alone could be the user's."""
+    marks = ("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt")
+    return not path.name.isdigit() or any((path / mark).exists() for mark in marks)
+
+
+def _digest(tree: dict[str, Any]) -> np.ndarray:
+    digest = hashlib.sha256()
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        digest.update(jax.tree_util.keystr(path).encode() + np.asarray(leaf).tobytes())
+    return np.frombuffer(digest.digest(), np.uint8)
+
+
+def _gist(error: Exception) -> str:
+    """TensorStore's messages run over many lines, and end in their source's places."""
+    text = " ".join(str(error).split())
+    return "No space left on device" if "No space left" in text else text.partition(" [")[0][:200]
 
 
 def _checkpointer() -> ocp.Checkpointer:

@@ -10,9 +10,10 @@ import numpy as np
 
 from camix.data import batches
 from camix.data.source import EncodedImages
-from camix.training.build import Plan
-from camix.training.devices import Devices, own_share
-from camix.training.step import Batch, Recipe, TrainState, train_step
+from camix.runtime.devices import Devices, own_share
+from camix.training.plan import Plan
+from camix.training.state import TrainState
+from camix.training.step import Examples, StepSpec, train_step
 
 _IN_FLIGHT = 2  # Dispatches ahead of the devices: enough to hide the host's work.
 
@@ -23,12 +24,11 @@ class EpochRunner:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         train = plan.dataset.train
-        self.streams = plan.recipe.views.members if plan.recipe.model.method == "deep" else 1
         if isinstance(train.inputs, EncodedImages):
-            self.dispatch = _streamed_step(plan.recipe, plan.devices)
+            self.dispatch = _streamed_step(plan.spec, plan.devices)
         else:
             self.dispatch = _resident_steps(
-                plan.recipe, plan.devices, plan.tuning.steps_per_dispatch
+                plan.spec, plan.devices, plan.choices.steps_per_dispatch
             )
             self.resident = plan.devices.replicate((train.inputs, train.labels))
 
@@ -38,11 +38,13 @@ class EpochRunner:
         Resident data needs one transfer, of the epoch's order, and it is made by this call.
         """
         plan, train = self.plan, self.plan.dataset.train
-        seed, batch_size = plan.config.seed, plan.config.train.batch_size
-        order = batches.epoch_order(seed, epoch, len(train), self.streams, batch_size)
+        order = plan.order(epoch)
         if isinstance(train.inputs, EncodedImages):
             return self._stream(train.inputs, order, epoch)
-        data, most = (*self.resident, plan.devices.replicate(order)), plan.tuning.steps_per_dispatch
+        data, most = (
+            (*self.resident, plan.devices.replicate(order)),
+            plan.choices.steps_per_dispatch,
+        )
         return ((min(most, len(order) - done), data) for done in range(0, len(order), most))
 
     def run(
@@ -66,35 +68,35 @@ class EpochRunner:
 
     def _stream(
         self, encoded: EncodedImages, order: np.ndarray, epoch: int
-    ) -> Iterator[tuple[int, Batch]]:
-        devices, dataset, seed = self.plan.devices, self.plan.dataset, self.plan.config.seed
+    ) -> Iterator[tuple[int, Examples]]:
+        devices, dataset, seed = self.plan.devices, self.plan.dataset, self.plan.seed
         own = devices.host_share(order, axis=2)
-        decoded = batches.training_batches(encoded, own, dataset.info.shape, seed, epoch)
+        decoded = batches.training_batches(encoded, own, dataset.framing, seed, epoch)
         for ids, inputs in zip(order, decoded, strict=True):
             labels_and_ids = devices.replicate((dataset.train.labels[ids], ids))
-            yield 1, Batch(devices.shard(inputs, axis=1), *labels_and_ids)
+            yield 1, Examples(devices.shard(inputs, axis=1), *labels_and_ids)
 
 
 # Each dispatch returns a scalar beside the state, to wait on after the state has been donated.
 
 
 @functools.lru_cache(maxsize=32)
-def _streamed_step(recipe: Recipe, devices: Devices) -> Callable[..., Any]:
-    def streamed_step(state: TrainState, batch: Batch) -> tuple[TrainState, jax.Array]:
-        state = train_step(recipe, state, batch)
+def _streamed_step(spec: StepSpec, devices: Devices) -> Callable[..., Any]:
+    def streamed_step(state: TrainState, batch: Examples) -> tuple[TrainState, jax.Array]:
+        state = train_step(spec, state, batch)
         return state, state.loss_sum + 1
 
     return devices.map(streamed_step, donate_first=True)
 
 
 @functools.lru_cache(maxsize=32)
-def _resident_steps(recipe: Recipe, devices: Devices, most: int) -> Callable[..., Any]:
+def _resident_steps(spec: StepSpec, devices: Devices, most: int) -> Callable[..., Any]:
     def resident_steps(state: TrainState, data: Any) -> tuple[TrainState, jax.Array]:
         inputs, labels, order = data
 
         def step(_: Any, state: TrainState) -> TrainState:
             ids = order[state.step % len(order)]
-            return train_step(recipe, state, Batch(inputs[own_share(ids)], labels[ids], ids))
+            return train_step(spec, state, Examples(inputs[own_share(ids)], labels[ids], ids))
 
         if most == 1:
             state = step(0, state)

@@ -1,53 +1,89 @@
 """A random forest on one-hot labels, with Mixup as folds appended to the training set."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
-from camix.augment.camixup import decide
+from camix.augment.policies.camixup import decide
 from camix.data.dataset import Dataset
-from camix.data.source import Split
-from camix.errors import InputError, unknown
+from camix.errors import unknown
+from camix.training.journal import Journal
+from camix.training.learner import Learner, Predict
 
 # A forest often gives a class no vote at all, which would make NLL infinite.
 PROBABILITY_FLOOR = 1e-4
 METHODS = ("none", "mixup", "camixup")
 
 
-def check(config: ConfigDict, dataset: Dataset) -> None:
-    if config.mixing.method not in METHODS:
-        raise unknown("mixing.method for a forest:", config.mixing.method, METHODS)
-    if config.data.stream or jax.distributed.is_initialized():
-        raise InputError("A forest trains in one process, on data in memory (data.stream=false).")
+@dataclasses.dataclass(frozen=True)
+class Forest(Learner):
+    """scikit-learn's `RandomForestRegressor`, as one member. Fields are the `config_keys`."""
 
+    trees: int = 10
+    depth: int = 10
+    folds: int = 0
+    lambda_per: str = "fold"
+    features: str = "all"
+    method: str = "none"
+    alpha: float = 1.0
 
-def fit_forest(config: ConfigDict, dataset: Dataset) -> dict[str, dict[str, np.ndarray]]:
-    """Returns each split's predictions, the training set's too, as those of a single member."""
-    rows, labels = _rows(dataset.train), dataset.train.labels
-    targets = np.eye(len(dataset.info.class_names))[labels]
-    folds = 0 if config.mixing.method == "none" else config.forest.folds
-    mixed = np.ones(len(labels), bool)
-    if folds and config.mixing.method == "camixup":
-        mixed = over_confident_classes(_fit(config, rows, targets), rows, labels)[labels]
+    title = "Random forest"
+    predicts_training_set = True
+    config_keys = (
+        *("forest.trees", "forest.depth", "forest.folds", "forest.lambda_per", "forest.features"),
+        *("mixing.method", "mixing.alpha"),
+    )
 
-    generator = np.random.RandomState(config.seed)
-    per_example = config.forest.lambda_per == "example"
-    parts = [(rows, targets)] + [
-        mixup_fold(generator, rows, targets, mixed, config.mixing.alpha, per_example)
-        for _ in range(folds)
-    ]
-    forest = _fit(config, *(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise unknown("mixing.method for a forest:", self.method, METHODS)
 
-    def predict(split: Split) -> dict[str, np.ndarray]:
-        probs = np.maximum(forest.predict(_rows(split)), PROBABILITY_FLOOR)
-        return {"logits": np.log(probs, dtype=np.float32)[None], "labels": split.labels}
+    @classmethod
+    def ignores(cls, settings: Mapping[str, Any]) -> list[str]:
+        """The networks' keys and, unless it makes folds, mixing's."""
+        has_folds = settings["mixing.method"] != "none" and settings["forest.folds"]
+        mixing = [] if has_folds else ["mixing.", "forest.folds", "forest.lambda_per"]
+        return ["ensemble.", "augment.", "train.", "model.depth", "model.width", *mixing]
 
-    return {
-        name: predict(split)
-        for name, split in (dataset.held_out | {"train": dataset.train}).items()
-    }
+    def fit(self, dataset: Dataset, seed: int, journal: Journal) -> Predict:
+        """Fits the training set and its folds. The result maps `[N, ...]` to logits `[N, K]`."""
+        rows, labels = _rows(dataset.train.inputs), dataset.train.labels
+        targets = np.eye(len(dataset.info.class_names))[labels]
+        folds = 0 if self.method == "none" else self.folds
+        mixed = np.ones(len(labels), bool)
+        if folds and self.method == "camixup":
+            mixed = over_confident_classes(self._grow(rows, targets, seed), rows, labels)[labels]
+
+        generator, per_example = np.random.RandomState(seed), self.lambda_per == "example"
+        parts = [(rows, targets)] + [
+            mixup_fold(generator, rows, targets, mixed, self.alpha, per_example)
+            for _ in range(folds)
+        ]
+        rows, targets = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        forest = self._grow(rows, targets, seed)
+
+        def predict(inputs: np.ndarray) -> np.ndarray:
+            probs = np.maximum(forest.predict(_rows(inputs)), PROBABILITY_FLOOR)
+            return np.log(probs, dtype=np.float32)
+
+        return predict
+
+    def _grow(self, rows: np.ndarray, targets: np.ndarray, seed: int) -> Any:
+        from sklearn.ensemble import RandomForestRegressor  # Slow to import.
+
+        forest = RandomForestRegressor(
+            n_estimators=self.trees,
+            max_depth=self.depth or None,
+            max_features="sqrt" if self.features == "sqrt" else 1.0,
+            random_state=seed,
+            n_jobs=-1,
+        )
+        # Trees read one feature of many examples at a time, so columns are stored together.
+        forest.fit(np.asfortranarray(rows), targets)
+        return forest.set_params(n_jobs=1)  # Threads would add the trees' votes in any order.
 
 
 def mixup_fold(
@@ -58,7 +94,7 @@ def mixup_fold(
     alpha: float,
     per_example: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The `mixed` examples, each blended with its partner in a permutation of all examples."""
+    """The `mixed [N]` of `rows [N, F]` and `targets [N, K]`, each blended with a random partner."""
     partners = generator.permutation(len(rows))[mixed]
     lam = generator.beta(alpha, alpha, (len(partners) if per_example else 1, 1))
     lam = np.maximum(lam, 1 - lam)
@@ -82,20 +118,5 @@ def over_confident_classes(forest: Any, rows: np.ndarray, labels: np.ndarray) ->
     )
 
 
-def _fit(config: ConfigDict, rows: np.ndarray, targets: np.ndarray) -> Any:
-    from sklearn.ensemble import RandomForestRegressor  # Slow to import.
-
-    forest = RandomForestRegressor(
-        n_estimators=config.forest.trees,
-        max_depth=config.forest.depth or None,
-        max_features="sqrt" if config.forest.features == "sqrt" else 1.0,
-        random_state=config.seed,
-        n_jobs=-1,
-    )
-    # Trees read one feature of many examples at a time, so columns are stored together.
-    forest.fit(np.asfortranarray(rows), targets)
-    return forest.set_params(n_jobs=1)  # Threads would add the trees' votes in any order.
-
-
-def _rows(split: Split) -> np.ndarray:
-    return np.asarray(split.inputs, np.float32).reshape(len(split), -1)
+def _rows(inputs: Any) -> np.ndarray:
+    return np.asarray(inputs, np.float32).reshape(len(inputs), -1)

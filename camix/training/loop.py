@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import time
 from typing import Any
 
@@ -11,70 +10,55 @@ import numpy as np
 import scipy.special
 
 from camix.errors import InputError, TrainingError
-from camix.metrics.summary import headline
-from camix.runs.folder import RunFolder
-from camix.training import hosts
-from camix.training.build import Plan
-from camix.training.checkpoints import Checkpoints
-from camix.training.devices import unreplicate
+from camix.metrics import Predictions
+from camix.metrics.ensemble import average_members
+from camix.metrics.intervals import accuracy_interval
+from camix.metrics.metric import measure
+from camix.models import Kind
+from camix.runtime import hosts
+from camix.runtime.devices import unreplicate
+from camix.runtime.progress import Progress, say
 from camix.training.epoch import EpochRunner
+from camix.training.journal import Journal
 from camix.training.optimizer import Optimizer
+from camix.training.plan import Plan, fitted_to
 from camix.training.predict import Predictor
-from camix.training.progress import Progress, say, tensorboard
-from camix.training.step import TrainState
-
-MAP_SIDE = 150
+from camix.training.state import TrainState
 
 
-def fit_network(plan: Plan, folder: RunFolder) -> dict[str, dict[str, np.ndarray]]:
-    """Trains from the folder's last checkpoint, if any. Returns the predictions to save."""
-    dataset = plan.dataset
-    predictor = Predictor(plan.config, plan.recipe.model, dataset.info, plan.devices)
-    variables = _variables(_run_epochs(plan, folder, predictor))
-    predictions = {
-        name: {"logits": predictor.logits(variables, split.inputs), "labels": split.labels}
-        for name, split in dataset.held_out.items()
-    }
-    if dataset.info.shape == (2,):  # Points in a plane: save what a map of confidence needs.
-        points = np.asarray(dataset.train.inputs)
-        margin = np.ptp(points, axis=0) / 5
-        x, y = np.linspace(points.min(0) - margin, points.max(0) + margin, MAP_SIDE).T
-        grid = np.stack(np.meshgrid(x, y), axis=-1).reshape(-1, 2).astype(np.float32)
-        logits = predictor.logits(variables, grid)
-        predictions["map"] = {"logits": logits, "x": x, "y": y}
-        predictions["map"] |= {"points": points, "labels": dataset.train.labels}
-    return predictions
-
-
-def _run_epochs(plan: Plan, folder: RunFolder, predictor: Predictor) -> TrainState:
-    epochs, state = plan.config.train.epochs, plan.initial_state()
-    checkpoints = Checkpoints(folder.path / "checkpoints")
-    done = hosts.on_writer(lambda: max(checkpoints.epochs(), default=0))
-    if done:
-        state = checkpoints.restore(done, like=state)
+def run_epochs(plan: Plan, journal: Journal, predictor: Predictor) -> TrainState:
+    """Trains from the last good checkpoint, if any. Returns the final state, on the devices."""
+    checkpoints, epochs = journal.checkpoints, plan.epochs
+    if done := hosts.on_writer(checkpoints.last_good):
+        state = checkpoints.restore(done, like=plan.random_state())
         say(f"Resuming after epoch {done}.")
+    else:
+        state = plan.initial_state()
     state = plan.devices.replicate(state)
-    history = [json.dumps(line) for line in folder.history()[:done]]
+    hosts.on_writer(lambda: journal.go_back_to(done))
     runner, progress = EpochRunner(plan), Progress(epochs, plan.steps_per_epoch, done)
 
-    with contextlib.closing(progress), contextlib.ExitStack() as stack:
-        if hosts.is_writer():
-            log = stack.enter_context(tensorboard(folder.path / "tensorboard", done + 1))
+    def record(line: dict[str, Any], state: TrainState, must_save: bool) -> None:
+        journal.log(line)
+        if must_save or checkpoints.is_due():
+            on_host = unreplicate(state)
+            _check_finite(on_host.variables, "A weight", line["epoch"])
+            checkpoints.save(line["epoch"], on_host)
 
-        def record(line: dict[str, Any], state: TrainState) -> None:
-            history.append(json.dumps(line))
-            folder.write_history(history)
-            log(line)
-            if line["epoch"] == epochs or checkpoints.is_due():
-                checkpoints.save(line["epoch"], unreplicate(state))
-
+    with contextlib.closing(progress), hosts.stop_requests() as is_asked_to_stop:
         for epoch in range(done + 1, epochs + 1):
             started = time.monotonic()
             state = runner.run(state, runner.feed(epoch), progress.advance)
             state, line = _end_epoch(plan, predictor, state, epoch)
             line["seconds"] = time.monotonic() - started
-            hosts.on_writer(functools.partial(record, line, state))
-            progress.end_epoch(line)
+            stops = is_asked_to_stop() and epoch < epochs
+            hosts.on_writer(functools.partial(record, line, state, stops or epoch == epochs))
+            progress.end_epoch(epoch, _describe(line, len(plan.dataset.held_out["validation"])))
+            if stops:
+                raise TrainingError(
+                    f"Stopped by SIGTERM after saving epoch {epoch}. Repeat the command on every "
+                    "host, less any --rerun, to go on."
+                )
     return state
 
 
@@ -82,30 +66,39 @@ def _end_epoch(
     plan: Plan, predictor: Predictor, state: TrainState, epoch: int
 ) -> tuple[TrainState, dict[str, Any]]:
     """Validates and lets the policy decide. The line logs the policy that this epoch ran under."""
-    validation = plan.dataset.held_out["validation"]
+    validation, kind = plan.dataset.held_out["validation"], plan.spec.model.kind
     loss_sum, policy = unreplicate((state.loss_sum, state.policy))
-    logits = predictor.logits(_variables(state), validation.inputs)
-    if not (np.isfinite(loss_sum) and np.isfinite(logits).all()):
-        raise TrainingError(
-            f"The loss became non-finite in epoch {epoch}, so the run stopped; its last good "
-            "checkpoint is kept. Try a lower train.learning_rate."
-        )
+    logits = predictor.logits(state.variables, validation.inputs)
+    _check_finite((loss_sum, logits), "The loss", epoch)
     line = {
         "epoch": epoch,
         "loss": float(loss_sum) / plan.steps_per_epoch,
-        "learning_rate": float(_rate(plan.recipe.optimizer, epoch * plan.steps_per_epoch - 1)),
-        "validation": headline(logits, validation.labels),
+        "learning_rate": float(_rate(plan.spec.optimizer, epoch * plan.steps_per_epoch - 1)),
+        "validation": measure(Predictions.from_logits(logits, validation.labels)),
         "policy": {k: np.asarray(v).tolist() for k, v in plan.policy.describe(policy).items()},
     }
     probs = scipy.special.softmax(logits, axis=-1)
-    if plan.recipe.model.method == "dropout":  # One network, judged by the mean of its samples.
-        probs = probs.mean(0, keepdims=True)
+    if len(probs) != (trained := kind.members(train=True)):  # Samples are judged by their mean.
+        probs = np.stack([average_members(probs)] * trained)
     updated = plan.policy.update(*jax.device_put((policy, probs, validation.labels)))
     policy, loss_sum = plan.devices.replicate((_shaped_like(policy, updated), np.float32(0)))
+    if type(kind).end_epoch is not Kind.end_epoch:  # Otherwise the weights stay on the devices.
+        before = unreplicate(state.variables)
+        after = kind.end_epoch(jax.tree.map(np.array, before), epoch == plan.epochs)
+        variables = fitted_to(before, after, "The variables from end_epoch")
+        state = state.with_variables(plan.devices.replicate(variables))
     return state._replace(policy=policy, loss_sum=loss_sum), line
 
 
 _rate = jax.jit(Optimizer.rate, static_argnums=0)
+
+
+def _check_finite(arrays: Any, what: str, epoch: int) -> None:
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(arrays)):
+        raise TrainingError(
+            f"{what} became non-finite in epoch {epoch}, so the run stopped; its last good "
+            "checkpoint is kept. Try a lower train.learning_rate."
+        )
 
 
 def _shaped_like(old: Any, new: Any) -> Any:
@@ -118,5 +111,12 @@ def _shaped_like(old: Any, new: Any) -> Any:
     return jax.tree.map(lambda was, now: np.asarray(now, was.dtype), old, new)
 
 
-def _variables(state: TrainState) -> dict[str, Any]:
-    return {"params": state.params, "batch_stats": state.batch_stats}
+def _describe(line: dict[str, Any], examples: int) -> str:
+    accuracy, low, high = accuracy_interval(line["validation"]["accuracy"], examples)
+    note = (
+        f"loss {line['loss']:.3f}, validation accuracy {accuracy:.1%} ({low:.0%} to {high:.0%}, "
+        f"n={examples:,}), ECE {line['validation']['ece']:.1%}"
+    )
+    if "probability" in line["policy"]:
+        note += f", mixing {np.mean(line['policy']['probability']):.0%}"
+    return note

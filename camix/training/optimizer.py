@@ -1,28 +1,29 @@
 """The optimiser and its learning-rate schedule."""
 
 import dataclasses
+import functools
 from typing import Any
 
-import jax
 import optax
+from flax.traverse_util import flatten_dict, path_aware_map
 
-RANK1 = ("r", "s")
+from camix.models.layers import RANK1
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """The config's `train` keys of the same names, and the length of the run."""
+    """The `train` keys of the same names, the run's length, and its kind's factors on the rate."""
 
-    steps: int
     optimizer: str
     learning_rate: float
-    rank1_learning_rate_factor: float
     warmup: float
     schedule: str
     decay_at: tuple[float, ...]
     decay_factor: float
     weight_decay: float
     decay_batch_norm: bool
+    steps: int = 0
+    rate_factors: tuple[tuple[str, float], ...] = ()  # By the parameter's name.
 
     def rate(self, step: Any) -> Any:
         """The learning rate: a linear warm-up, then a cosine to 0 or drops by a factor."""
@@ -36,23 +37,27 @@ class Optimizer:
         rise = optax.linear_schedule(self.learning_rate / (warmup + 1), self.learning_rate, warmup)
         return optax.join_schedules([rise, decay], [warmup])(step)
 
-    def build(self) -> optax.GradientTransformation:
-        """AdamW, or Nesterov SGD whose weight decay is an L2 term of `weight_decay` / 2 · Σw²."""
-        decay = optax.add_decayed_weights(self.weight_decay, self._decayed)
+    def build(self, collections: dict[str, Any]) -> optax.GradientTransformation:
+        """AdamW, or Nesterov SGD whose weight decay is an L2 term of `weight_decay` / 2 · Σw².
+
+        BatchNorm layers are known by their statistics in `collections`, whatever their names.
+        """
+        statistics = flatten_dict(collections.get("batch_stats", {}))
+        spared = {path[:-1] for path in statistics if path[-1] == "var"}
+
+        def is_decayed(path: tuple[Any, ...], _: Any) -> bool:
+            return path[-1] not in RANK1 and (self.decay_batch_norm or path[:-1] not in spared)
+
+        decay = optax.add_decayed_weights(
+            self.weight_decay, functools.partial(path_aware_map, is_decayed)
+        )
         if self.optimizer == "sgd":
             direction = [decay, optax.trace(0.9, nesterov=True)]
         else:
             direction = [optax.scale_by_adam(), decay]
-        slower_rank1 = optax.masked(optax.scale(self.rank1_learning_rate_factor), _is_rank1)
-        return optax.chain(*direction, slower_rank1, optax.scale_by_learning_rate(self.rate))
-
-    def _decayed(self, params: Any) -> Any:
-        def is_decayed(path: Any, _: Any) -> bool:
-            in_norm = path[-2].key.startswith("BatchNorm")
-            return path[-1].key not in RANK1 and (self.decay_batch_norm or not in_norm)
-
-        return jax.tree.map_with_path(is_decayed, params)
+        factors = [optax.masked(optax.scale(x), _named(name)) for name, x in self.rate_factors]
+        return optax.chain(*direction, *factors, optax.scale_by_learning_rate(self.rate))
 
 
-def _is_rank1(params: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, _: path[-1].key in RANK1, params)
+def _named(name: str) -> Any:
+    return functools.partial(path_aware_map, lambda path, _: path[-1] == name)

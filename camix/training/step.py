@@ -1,4 +1,4 @@
-"""The train step, for every ensemble kind and mixing policy."""
+"""The train step, for every kind of ensemble, mixing policy and loss."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,27 +8,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from camix import augment
-from camix.models import Ensemble
-from camix.training.devices import mean_over_devices, own_key, own_share, whole_batch
+from camix.augment import Pairs
+from camix.errors import InputError
+from camix.losses import Loss
+from camix.models import Backbone, Ensemble
+from camix.runtime.devices import mean_over_devices, own_key, own_share, whole_batch
 from camix.training.optimizer import Optimizer
-from camix.training.views import Views
+from camix.training.state import TrainState
+from camix.training.views import Augmentation, Views
 
 
-class TrainState(NamedTuple):
-    """All that changes in a run, and so all that a checkpoint holds."""
-
-    step: Any
-    key: Any  # The seed's key as raw integers. Each step folds its number into it.
-    params: Any
-    batch_stats: Any
-    optimizer: Any
-    policy: Any
-    loss_sum: Any  # Over this epoch's steps.
-
-
-class Batch(NamedTuple):
-    """One step's data. A Deep Ensemble has a stream for each member; the other kinds have one."""
+class Examples(NamedTuple):
+    """One step's data. All members share one stream, or each has its own."""
 
     inputs: Any  # [streams, b, ...]: this device's share.
     labels: Any  # [streams, B]: the global batch's.
@@ -36,71 +27,95 @@ class Batch(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    """All that is compiled into the step. Runs with equal recipes share one compilation."""
+class Preprocess:
+    """A backbone's preprocessing, with the training set's mean and deviation of each channel."""
 
-    model: Ensemble
+    backbone: Backbone
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    views: Views
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        """What the model takes, from `inputs [..., C]` in the data's own units."""
+        return self.backbone.preprocess(inputs, jnp.array(self.mean), jnp.array(self.std))
+
+
+@dataclasses.dataclass(frozen=True)
+class StepSpec:
+    """All that is compiled into the step. Runs whose specifications are equal compile once."""
+
+    model: Ensemble
+    preprocess: Preprocess
+    augmentation: Augmentation
+    loss: Loss
     optimizer: Optimizer
-    label_smoothing: float
+    examples: int
+    # The policy's functions that run in the step.
     draw: Callable[..., jax.Array]
+    label_lambda: Callable[..., jax.Array]
     observe: Callable[..., Any]
 
 
-def normalize(inputs: jax.Array, mean: tuple[float, ...], std: tuple[float, ...]) -> jax.Array:
-    return (inputs - jnp.array(mean)) / jnp.array(std)
-
-
-def train_step(recipe: Recipe, state: TrainState, batch: Batch) -> TrainState:
+def train_step(spec: StepSpec, state: TrainState, batch: Examples) -> TrainState:
     """One update, on one of the devices."""
+    model, kind = spec.model, spec.model.kind
     step_key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
     view_key, lambda_key, blend_key, dropout_key = jax.random.split(step_key, 4)
-    model, views = recipe.model, recipe.views
 
-    shape = (views.members, views.batch_size)
-    pairs = augment.Pairs.of(*(jnp.broadcast_to(x, shape) for x in (batch.ids, batch.labels)))
-    lam = own_share(recipe.draw(state.policy, lambda_key, pairs))
-    inputs, lam = views.mix(blend_key, lam, views.make(view_key, batch.inputs))
-    own, partner = (
-        augment.smooth_labels(own_share(labels), model.num_classes, recipe.label_smoothing)
-        for labels in (pairs.labels, pairs.partner_labels)
+    shape = (kind.members(train=True), batch.ids.shape[1])
+    pairs = Pairs.of(*(jnp.broadcast_to(x, shape) for x in (batch.ids, batch.labels)))
+    own_pairs = jax.tree.map(own_share, pairs)
+    choices = Views(
+        spec.augmentation,
+        batch.inputs,
+        own_pairs,
+        shape,
+        keys=(view_key, blend_key),
+        policy_lambda=spec.draw(state.policy, lambda_key, pairs),
+        label_lambda=lambda lam: spec.label_lambda(state.policy, own_pairs, lam),
     )
-    targets = augment.mix(lam, own, partner)
+    views = spec.loss.views(jax.random.fold_in(step_key, 4), choices)
+    inputs = spec.preprocess(jnp.concatenate([view.inputs for view in views], axis=1))
 
     def objective(params: Any) -> tuple[jax.Array, Any]:
-        logits, updated = model.apply(
-            {"params": params, "batch_stats": state.batch_stats},
-            normalize(inputs, recipe.mean, recipe.std),
+        logits, collections = model.apply(
+            {"params": params, **state.collections},
+            inputs,
             train=True,
-            mutable="batch_stats",
+            mutable=list(state.collections),
             rngs={"dropout": own_key(dropout_key)},
         )
-        logits, losses = member_losses(logits, targets, views.jensen_shannon)
-        # Independent networks each get the gradient that they would get alone.
-        total = losses.sum() if model.method == "deep" else losses.mean()
-        return total, (losses.mean(), logits, updated["batch_stats"])
+        of_views = jnp.split(logits, len(views), axis=1)
+        losses = _member_means(spec.loss(of_views, views), own_pairs.ids.shape)
+        penalty = kind.penalty(params, state.step / spec.optimizer.steps, spec.examples)
+        return kind.objective(losses) + penalty, (losses.mean(), of_views[0], collections)
 
-    grads, (loss, logits, batch_stats) = jax.grad(objective, has_aux=True)(state.params)
+    grads, (loss, logits, collections) = jax.grad(objective, has_aux=True)(state.params)
     grads, loss = mean_over_devices((grads, loss))
-    updates, optimizer = recipe.optimizer.build().update(grads, state.optimizer, state.params)
+    optimizer = spec.optimizer.build(state.collections)
+    updates, moments = optimizer.update(grads, state.optimizer, state.params)
     return state._replace(
         step=state.step + 1,
         params=optax.apply_updates(state.params, updates),
-        batch_stats=batch_stats,
-        optimizer=optimizer,
-        policy=recipe.observe(state.policy, pairs, whole_batch(logits)),
+        collections=_agreed(collections),
+        optimizer=moments,
+        policy=spec.observe(state.policy, pairs, whole_batch(logits)),
         loss_sum=state.loss_sum + loss,
     )
 
 
-def member_losses(
-    logits: jax.Array, targets: jax.Array, jensen_shannon: float
-) -> tuple[jax.Array, jax.Array]:
-    """The logits `[M, b, K]` that `targets` are for, and each member's loss `[M]`."""
-    consistency: Any = 0.0
-    if jensen_shannon:
-        of_views = jnp.stack(jnp.split(logits, 3, axis=1))
-        logits, consistency = of_views[0], jensen_shannon * augment.jensen_shannon(of_views)
-    return logits, (optax.softmax_cross_entropy(logits, targets) + consistency).mean(1)
+def _member_means(losses: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    if losses.shape != shape:
+        raise InputError(f"A loss must return [M, b], {shape}; this one returns {losses.shape}.")
+    return losses.mean(1)
+
+
+def _agreed(collections: dict[str, Any]) -> dict[str, Any]:
+    """The same on every device, as a checkpoint assumes. BatchNorm's statistics already are."""
+
+    def agree(x: jax.Array) -> jax.Array:
+        return mean_over_devices(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    return {
+        name: tree if name == "batch_stats" else jax.tree.map(agree, tree)
+        for name, tree in collections.items()
+    }

@@ -1,7 +1,7 @@
 """What each member sees of a batch: crop, flip, AugMix and blending, inside the step.
 
 Keys are made for the global batch and then shared out, so an example gets the same view on any
-number of devices.
+number of devices. A device holds b of the batch's B examples.
 """
 
 import dataclasses
@@ -10,71 +10,115 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from camix import augment
 from camix.augment.augmix import blend_chains, draw_choices, run_chains
-from camix.training.devices import own_share, whole_batch
+from camix.losses import View
+from camix.runtime.devices import own_share, whole_batch
 
 
 @dataclasses.dataclass(frozen=True)
-class Views:
-    """The config's `augment` keys and `mixing.blend`, and what they need to know of the run."""
+class Augmentation:
+    """How inputs and labels are varied. The first seven fields are config keys of those names."""
 
     crop: int
     flip: bool
     augmix: bool
     augmix_severity: float
     augmix_alpha: float
-    jensen_shannon: float
     blend: str
-    members: int
-    batch_size: int
-    first_member_clean: bool
-    one_at_a_time: bool  # Whether AugMix loops over images, which is the faster way on a CPU.
+    label_smoothing: float
+    classes: int = 0
+    clean_members: int = 0  # How many of the first members skip AugMix.
+    one_at_a_time: bool = False  # Whether AugMix loops over images, the faster way on a CPU.
 
-    def make(self, key: jax.Array, inputs: jax.Array) -> jax.Array:
-        """From stored inputs `[streams, b, ...]`, float32 views `[M, b, ...]` in the same units.
 
-        For the Jensen-Shannon loss there are three in a row, `[M, 3·b, ...]`, the clean one first.
-        """
-        crop_key, flip_key, *augmix_keys = jax.random.split(key, 4)
-        if self.crop:
-            crop = functools.partial(augment.random_crop, padding=self.crop)
-            inputs = _each_example(crop)(self._keys(crop_key, len(inputs)), inputs)
-        if self.flip:
-            inputs = _each_example(augment.random_flip)(self._keys(flip_key, len(inputs)), inputs)
-        inputs = jnp.broadcast_to(inputs, (self.members, *inputs.shape[1:]))
-        clean = inputs.astype(jnp.float32)
-        if self.jensen_shannon:
-            return jnp.concatenate([clean, *(self._augmix(k, inputs) for k in augmix_keys)], axis=1)
-        if self.augmix:
-            kept = int(self.first_member_clean)
-            return jnp.concatenate([clean[:kept], self._augmix(augmix_keys[0], inputs[kept:])])
-        return clean
+@dataclasses.dataclass(frozen=True)
+class Views:
+    """The `camix.losses.Batch` of one step. Only the views that the loss asks for are computed."""
 
-    def mix(self, key: jax.Array, lam: jax.Array, views: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The views blended with their partners', and the λ `[M, b]` to blend the labels by."""
-        if self.jensen_shannon:
-            return views, lam
-        if views.shape[1] % 2 and views.shape[1] < self.batch_size:  # Pairs straddle devices.
-            others = own_share(augment.partners(whole_batch(views)))
+    settings: Augmentation
+    stored: jax.Array  # [streams, b, ...], as the data set holds them.
+    pairs: augment.Pairs  # Each [M, b].
+    shape: tuple[int, int]  # (M, B)
+    keys: tuple[jax.Array, jax.Array]  # For the images, and for CutMix's boxes.
+    policy_lambda: jax.Array  # [M, B]
+    label_lambda: Callable[[jax.Array], jax.Array]
+
+    def mixed(self) -> View:
+        """The view `[M, b, ...]` that the policy's λ gives, for the inputs and for the labels."""
+        view = self.blend(self.policy_lambda)
+        return view._replace(targets=self._targets(self.label_lambda(view.lam)))
+
+    def blend(self, lam: ArrayLike) -> View:
+        """Each example blended with its partner by `lam`, a scalar or `[M, B]`."""
+        share = own_share(jnp.broadcast_to(jnp.asarray(lam, jnp.float32), self.shape))
+        own = self._augmented
+        if own.shape[1] % 2 and own.shape[1] < self.shape[1]:  # Pairs straddle devices.
+            others = own_share(augment.partners(whole_batch(own)))
         else:
-            others = augment.partners(views)
-        if self.blend == "cutmix":
-            return _each_example(augment.cutmix)(self._keys(key, len(views)), lam, views, others)
-        return augment.mix(lam, views, others), lam
+            others = augment.partners(own)
+        if self.settings.blend == "cutmix":
+            keys = self._each_key(self.keys[1], len(own))
+            inputs, share = _each_example(augment.cutmix)(keys, share, own, others)
+        else:
+            inputs = augment.mix(share, own, others)
+        return View(inputs, self._targets(share), share)
 
-    def _augmix(self, key: jax.Array, images: jax.Array) -> jax.Array:
-        draw = jax.vmap(lambda key: draw_choices(key, self.augmix_severity, self.augmix_alpha))
-        rows = draw(self._keys(key, len(images)).ravel()), images.reshape(-1, *images.shape[2:])
-        if self.one_at_a_time:
+    def clean(self) -> View:
+        """The cropped and flipped examples `[M, b, ...]`, and nothing more."""
+        return self._unmixed(self._cropped.astype(jnp.float32))
+
+    def augmix(self, index: int) -> View:
+        """The draw of AugMix `[M, b, ...]` that has this `index`."""
+        return self._unmixed(self._augmix(index, self._cropped))
+
+    @functools.cached_property
+    def _cropped(self) -> jax.Array:
+        inputs = self.stored
+        if self.settings.crop:
+            crop = functools.partial(augment.random_crop, padding=self.settings.crop)
+            inputs = _each_example(crop)(self._image_keys(0, len(inputs)), inputs)
+        if self.settings.flip:
+            inputs = _each_example(augment.random_flip)(self._image_keys(1, len(inputs)), inputs)
+        return jnp.broadcast_to(inputs, (self.shape[0], *inputs.shape[1:]))
+
+    @functools.cached_property
+    def _augmented(self) -> jax.Array:
+        clean, kept = self._cropped.astype(jnp.float32), self.settings.clean_members
+        if not self.settings.augmix:
+            return clean
+        return jnp.concatenate([clean[:kept], self._augmix(0, self._cropped[kept:])])
+
+    def _augmix(self, index: int, images: jax.Array) -> jax.Array:
+        severity, alpha = self.settings.augmix_severity, self.settings.augmix_alpha
+        draw = jax.vmap(lambda key: draw_choices(key, severity, alpha))
+        choices = draw(self._image_keys(2 + index, len(images)).ravel())
+        rows = choices, images.reshape(-1, *images.shape[2:])
+        if self.settings.one_at_a_time:
             chains = jax.lax.map(lambda row: run_chains(*row), rows)
         else:
             chains = jax.vmap(run_chains)(*rows)
         return jax.vmap(blend_chains)(*rows, chains).reshape(images.shape)
 
-    def _keys(self, key: jax.Array, rows: int) -> jax.Array:
-        return own_share(jax.random.split(key, (rows, self.batch_size)))
+    def _unmixed(self, inputs: jax.Array) -> View:
+        ones = jnp.ones(inputs.shape[:2])
+        return View(inputs, self._targets(ones), ones)
+
+    def _targets(self, lam: jax.Array) -> jax.Array:
+        own, partner = (
+            augment.smooth_labels(labels, self.settings.classes, self.settings.label_smoothing)
+            for labels in (self.pairs.labels, self.pairs.partner_labels)
+        )
+        return augment.mix(lam, own, partner)
+
+    def _image_keys(self, purpose: int, rows: int) -> jax.Array:
+        """Purposes 0 and 1 are crop and flip, and the others are draws of AugMix."""
+        return self._each_key(jax.random.split(self.keys[0], max(4, purpose + 1))[purpose], rows)
+
+    def _each_key(self, key: jax.Array, rows: int) -> jax.Array:
+        return own_share(jax.random.split(key, (rows, self.shape[1])))
 
 
 def _each_example(function: Callable) -> Callable:

@@ -1,0 +1,11 @@
+"""Mixing policies decide which pairs of examples are mixed, and how much."""
+
+from camix.augment.policies import camixup, feedback, forgetting, mixup
+
+POLICIES = {
+    "none": mixup.no_mixing,
+    "mixup": mixup.mixup,
+    "camixup": camixup.camixup,
+    "forgetting": forgetting.forgetting,
+    "feedback": feedback.feedback,
+}

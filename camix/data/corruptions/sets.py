@@ -1,0 +1,104 @@
+"""Corrupted test sets: the published files, or generated ones. Never one in place of the other."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from camix.data.corruptions.generate import SEVERITIES, TYPES, corrupt
+from camix.data.dataset import Dataset
+from camix.data.source import Split
+from camix.data.sources import folders
+from camix.data.sources.download import data_directory
+from camix.errors import InputError
+
+Reader = Callable[[str, int], Split]  # From a corruption's name and severity.
+
+PUBLISHED = {
+    "cifar10": ("CIFAR-10-C", 2535967),
+    "cifar100": ("CIFAR-100-C", 3555552),
+    "imagenet": ("ImageNet-C", 2235448),
+}
+LARGEST_GENERATED_SIDE = 128
+
+
+def origin(name: str, choice: str) -> str:
+    """Resolves `data.corruptions`: "auto" is "published" for the sets that have such files."""
+    if choice == "published" and name not in PUBLISHED:
+        raise InputError(f"{name} has no published corruptions. Use data.corruptions=generated.")
+    return choice if choice != "auto" else "published" if name in PUBLISHED else "generated"
+
+
+def corrupted_sets(name: str, directory: str, choice: str, dataset: Dataset) -> Reader:
+    """Checks that all 75 sets can be had, and returns the function that loads one of them."""
+    if origin(name, choice) == "generated":
+        return _generated(dataset)
+    title, record = PUBLISHED[name]
+    home = data_directory(directory)
+    roots = (parent / form for parent in (home, home.parent) for form in (title, title.lower()))
+    root = next(filter(Path.is_dir, roots), home / title)
+    try:
+        return _class_folders(root, dataset) if name == "imagenet" else _arrays(root, dataset)
+    except (OSError, ValueError, EOFError) as error:
+        other = "" if name == "imagenet" else ", or pass --config.data.corruptions=generated"
+        raise InputError(
+            f"{error}. Unpack {title} from https://zenodo.org/records/{record} into {root}{other}."
+        ) from error
+
+
+def _generated(dataset: Dataset) -> Reader:
+    test, info = dataset.held_out["test"], dataset.info
+    is_image = isinstance(test.inputs, np.ndarray) and info.dtype == "uint8"
+    if not is_image or info.shape[-1] not in (1, 3) or max(info.shape) > LARGEST_GENERATED_SIDE:
+        raise InputError(
+            "Corruptions can be generated for grey or RGB uint8 images in memory, of up to "
+            f"{LARGEST_GENERATED_SIDE} pixels a side. This data is {info.dtype} {list(info.shape)}."
+        )
+    return lambda name, severity: Split(
+        corrupt(np.asarray(test.inputs), name, severity), test.labels
+    )
+
+
+def _arrays(root: Path, dataset: Dataset) -> Reader:
+    """`NAME.npy` holds the five severities one after another."""
+
+    def mapped(name: str) -> np.ndarray:
+        try:
+            return np.load(root / f"{name}.npy", mmap_mode="r")
+        except (OSError, ValueError, EOFError) as error:
+            raise ValueError(f"{root / name}.npy is missing or damaged ({error})") from error
+
+    labels, classes = mapped("labels"), np.arange(len(dataset.info.class_names))
+    if labels.ndim != 1 or not labels.size or labels.size % 5 or not np.isin(labels, classes).all():
+        raise ValueError(f"{root / 'labels.npy'} must hold five equal runs of this data's labels")
+    wanted = (len(labels), *dataset.info.shape)
+    for name in TYPES:
+        if (array := mapped(name)).shape != wanted or array.dtype != np.uint8:
+            found = f"{array.dtype} {list(array.shape)}"
+            raise ValueError(f"{root / name}.npy must be uint8 {list(wanted)}; it is {found}")
+
+    def read(name: str, severity: int) -> Split:
+        images, own = (np.split(x, len(SEVERITIES))[severity - 1] for x in (mapped(name), labels))
+        return Split(images, own.astype(np.int32))
+
+    return read
+
+
+def _class_folders(root: Path, dataset: Dataset) -> Reader:
+    """`NAME/SEVERITY/CLASS/`, with or without the archives' groups (`blur/`, `noise/`) above."""
+
+    @functools.cache
+    def folder(name: str, severity: int) -> Path:
+        direct = root / name / str(severity)
+        found = next(filter(Path.is_dir, [direct, *root.glob(f"*/{name}/{severity}")]), None)
+        if found is None:
+            raise FileNotFoundError(f"{direct} is missing")
+        return found
+
+    for name in TYPES:
+        for severity in SEVERITIES:
+            folder(name, severity)
+    return lambda name, severity: folders.read_split(
+        folder(name, severity), dataset.info.class_names
+    )

@@ -1,0 +1,121 @@
+"""Image files on disk: finding them, and telling whether they have changed."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import joblib
+import numpy as np
+import pooch
+from PIL import Image
+from tqdm import tqdm
+
+from camix.data import images
+from camix.data.source import EncodedImages
+from camix.runtime import hosts
+
+CACHE_SURVEY_ABOVE_BYTES = 2**26
+_NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow only recognises these.
+
+
+class ImageFiles(EncodedImages):
+    """Image files below one folder. Their names are kept as one compact array."""
+
+    def __init__(self, root: Path, names: Iterable[str] | np.ndarray) -> None:
+        self.root = root
+        is_compact = isinstance(names, np.ndarray)
+        self.names: Any = names if is_compact else np.array([*map(os.fsencode, names)], bytes)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        """An image's path from the root."""
+        return os.fsdecode(self.names[index])
+
+    def file(self, index: int) -> tuple[str, str]:
+        """An image's whole path, twice: to open it, and to name it."""
+        return (str(self.root / self.name(index)),) * 2
+
+    def take(self, indices: np.ndarray) -> "ImageFiles":
+        """The files at `indices [n]`."""
+        return ImageFiles(self.root, self.names[indices])
+
+
+def find_images(root: Path) -> tuple[list[str], int]:
+    """The paths from `root` of the images at any depth, in order; and how many other files it has.
+
+    Hidden files and folders are not counted.
+    """
+    names = []
+    for folder, children, files in os.walk(root, followlinks=True):
+        children[:] = filter(is_visible, children)
+        inside = os.path.relpath(folder, root) + os.sep if folder != str(root) else ""
+        names += [inside + name for name in filter(is_visible, files)]
+    pictures = sorted((name for name in names if is_image(name)), key=os.fsencode)
+    return pictures, len(names) - len(pictures)
+
+
+def subfolders(root: Path) -> list[str]:
+    """The names of the visible folders in `root`, in order."""
+    with os.scandir(root) as entries:
+        return sorted(each.name for each in entries if each.is_dir() and is_visible(each.name))
+
+
+def is_visible(name: str) -> bool:
+    """Whether a file or folder is the user's, and not the system's."""
+    return not name.startswith(".") and name not in ("__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def is_image(name: str) -> bool:
+    """Whether Pillow decodes files with this suffix."""
+    return name.lower().endswith(_suffixes())
+
+
+@functools.cache
+def _suffixes() -> tuple[str, ...]:
+    formats = Image.registered_extensions()
+    decoded = (Image.OPEN.keys() | {"MPO"}) - _NOT_DECODED
+    return tuple(suffix for suffix, name in formats.items() if name in decoded)
+
+
+def survey(inputs: Sequence[Any]) -> str:
+    """A digest of the bytes of the `ImageFiles` among `inputs`, all of which must be readable.
+
+    One host reads them. For a large set the answer is cached until a name, size or time changes.
+    """
+    if not (sets := [each for each in inputs if isinstance(each, ImageFiles)]):
+        return ""
+
+    def digest() -> np.ndarray:
+        stamp, size = hashlib.sha256(), 0
+        for path in (each.file(index)[0] for each in sets for index in range(len(each))):
+            with images.naming_all_unreadable(*sets), images.reading(path):
+                status = Path(path).stat()
+            stamp.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}"))
+            size += status.st_size
+        home = pooch.os_cache("camix") if size > CACHE_SURVEY_ABOVE_BYTES else None
+        read = joblib.Memory(home, verbose=0).cache(_read_all, ignore=["sets"])
+        return read(sets, stamp.hexdigest())
+
+    return hosts.from_writer(digest, like=np.zeros(8, np.uint8)).tobytes().hex()
+
+
+def _read_all(sets: list[ImageFiles], stamp: str) -> np.ndarray:
+    def read(files: ImageFiles, index: int) -> bytes:
+        path, name = files.file(index)
+        with images.opened(path, name) as image:
+            image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
+            image.load()
+        return hashlib.sha256(Path(path).read_bytes()).digest()
+
+    digest = hashlib.sha256()
+    with images.naming_all_unreadable(*sets):
+        for files in sets:
+            each = images.on_every_core(functools.partial(read, files), len(files))
+            for part in tqdm(each, "Checking images", len(files), False, delay=5, mininterval=5):
+                digest.update(part)
+    return np.frombuffer(digest.digest()[:8], np.uint8)

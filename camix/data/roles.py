@@ -1,0 +1,45 @@
+"""What a column or an array is for, by its name: one table of roles and their spellings."""
+
+import re
+
+# Spellings are compared in any letter case, and with any punctuation or none for each "_".
+ROLES = {
+    "truth": """true_label true_labels y_true true true_class true_y truth ground_truth gt gt_label
+        ground_truth_label actual actual_class actual_label y_actual observed obs gold gold_label
+        reference y_test label_true class_true""",
+    # These are usually the truth, but some tools put their prediction there.
+    "label": "label labels target targets y outcome class_label label_id label_name",
+    "prediction": """pred_label predicted_label y_pred prediction predicted pred preds predictions
+        pred_labels pred_class predicted_class prediction_label y_hat y_predicted estimate response
+        label_pred""",
+    # The truth in a data set's table, and the prediction in what `camix predict` writes.
+    "class": "class class_name class_id category",
+    "confidence": "confidence conf confidences max_prob top_prob prediction_confidence",
+    "probability": """probs prob proba probas probability probabilities p y_prob y_probs y_proba
+        y_score y_scores score scores pred_prob pred_probs pred_proba y_pred_prob y_pred_proba
+        predicted_probability prediction_score softmax""",
+    "logit": "logits logit y_logit y_logits log_probs log_odds",
+    "split": "split set subset partition usage",
+    "bookkeeping": """id idx index row no nr file file_name path file_path input image image_id
+        sample sample_id fold epoch seed disagreement # unnamed""",
+}
+
+
+def plain(name: str) -> str:
+    """A name without letter case, spaces or punctuation: `.pred_class` and `Pred Class` agree."""
+    return re.sub(r"[\W_]+", "", name.casefold()) or name  # A class may be called "+".
+
+
+def _spellings(word: str) -> list[str]:
+    """`pred_label` may be written as one word. `proba` may not be split: `prob_a` is class a's."""
+    first, _, rest = word.partition("_")
+    return [first + gap + end for end in _spellings(rest) for gap in ("_", "")] if rest else [word]
+
+
+_ROLE_OF = {x: role for role, words in ROLES.items() for w in words.split() for x in _spellings(w)}
+
+
+def role_of(name: str) -> str | None:
+    """The role that a column of this name has, if any."""
+    words = re.sub(r"[\W_]+", "_", name.casefold()).strip("_") or name
+    return _ROLE_OF.get(re.sub(r"(?<=^unnamed)_\d+$", "", words))

@@ -1,0 +1,15 @@
+"""Losses: which views of a batch a step needs, and what each member is charged for them."""
+
+from camix.losses.consistency import Consistency
+from camix.losses.cross_entropy import CrossEntropy
+from camix.losses.loss import Batch, Loss, View
+
+__all__ = ["Batch", "Consistency", "CrossEntropy", "Loss", "View"]
+
+
+def _cross_entropy(jensen_shannon: float = 0.0) -> Loss:
+    """`augment.jensen_shannon` adds AugMix's consistency term."""
+    return Consistency(jensen_shannon) if jensen_shannon else CrossEntropy()
+
+
+LOSSES = {"cross_entropy": _cross_entropy}

@@ -1,0 +1,30 @@
+"""AugMix's consistency loss (Hendrycks et al., 2020)."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from camix.augment import jensen_shannon
+from camix.losses.loss import Batch, Loss, View
+
+
+@dataclasses.dataclass(frozen=True)
+class Consistency(Loss):
+    """Cross-entropy on the clean view, plus `weight` · JS(clean, AugMix view 1, AugMix view 2).
+
+    Hendrycks et al. (2020) use a weight of 12. Nothing is mixed.
+    """
+
+    weight: float = 12.0
+
+    def views(self, key: jax.Array, batch: Batch) -> list[View]:
+        """The clean view and two draws of AugMix."""
+        return [batch.clean(), batch.augmix(0), batch.augmix(1)]
+
+    def __call__(self, logits: Sequence[jax.Array], views: Sequence[View]) -> jax.Array:
+        """The loss `[M, b]` in nats, from the three views' `logits [M, b, K]`."""
+        divergence = jensen_shannon(jnp.stack(logits))
+        return optax.softmax_cross_entropy(logits[0], views[0].targets) + self.weight * divergence

@@ -1,0 +1,85 @@
+"""A metric is a number from predictions that knows which way is better. Here are the built-in."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from camix import plugins
+from camix.errors import InputError
+from camix.metrics.bins import binned_error
+from camix.metrics.ensemble import disagreement, mean_divergence
+from camix.metrics.predictions import Predictions
+from camix.metrics.scores import brier_score, negative_log_likelihood
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """A measure for tables, sweeps and `camix score`. It needs no model, so it fits old runs too.
+
+    Attributes:
+        name: its key in JSON and CSV files, and in `rank_by`.
+        compute: from `Predictions` to a number, or to one for each example, `[N]`, to average.
+        higher_is_better: the direction in which a sweep ranks.
+        heading: of its column; the name if empty.
+        percent: whether it is a fraction that tables show in percent.
+        signed: whether its size counts and its sign does not, as with the confidence gap.
+
+    >>> error = Metric("error", lambda p: ~p.right, higher_is_better=False, percent=True)
+    >>> error(Predictions.from_probs([[0.8, 0.2], [0.2, 0.8]], labels=[1, 1]))
+    0.5
+    """
+
+    name: str
+    compute: Callable[[Predictions], Any]
+    higher_is_better: bool
+    heading: str = ""
+    percent: bool = False
+    signed: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.name or "." in self.name:
+            raise InputError(f"A metric needs a name without dots; it is {self.name!r}.")
+
+    def __call__(self, predictions: Predictions) -> float:
+        """The metric of `predictions`."""
+        return float(np.mean(np.asarray(self.compute(predictions)), dtype=np.float64))
+
+    def cost(self, value: float) -> float:
+        """A number that is the lower, the better `value` is."""
+        size = abs(value) if self.signed else value
+        return -size if self.higher_is_better else size
+
+
+_BUILT_IN = [
+    Metric("accuracy", lambda p: p.right, True, "Accuracy", percent=True),
+    Metric("nll", lambda p: negative_log_likelihood(p.log_probs, p.labels), False, "NLL"),
+    Metric("brier", lambda p: brier_score(p.probs, p.labels), False, "Brier"),
+    Metric("ece", binned_error, False, "ECE", percent=True),
+    Metric("confidence_gap", lambda p: p.gaps, False, "Gap", percent=True, signed=True),
+    Metric("disagreement", lambda p: p.reduce_members(disagreement), True, "Disagreement", True),
+    Metric("pairwise_kl", lambda p: p.reduce_members(mean_divergence), True, "Pairwise KL"),
+]
+METRICS = {metric.name: metric for metric in _BUILT_IN}
+HEADLINE = ("accuracy", "nll", "brier", "ece", "confidence_gap")
+
+
+def find_metric(name: str) -> Metric:
+    """A built-in metric, or the one that `FILE.py:NAME` is or returns."""
+    found = plugins.find("metric", name, METRICS)
+    metric = found() if callable(found) and plugins.takes_nothing(found) else found
+    if not isinstance(metric, Metric):
+        raise InputError(
+            f"{plugins.plain_name(name)} must be a camix.metrics.Metric, as in "
+            "Metric('name', function, higher_is_better=False)."
+        )
+    if METRICS.get(metric.name, metric) is not metric:
+        raise InputError(f"A built-in metric is called {metric.name!r}. Give yours another name.")
+    return metric
+
+
+def measure(predictions: Predictions, metrics: Iterable[Metric] = ()) -> dict[str, float]:
+    """The five headline metrics of `predictions` and any further `metrics`, by name."""
+    wanted = [*(METRICS[name] for name in HEADLINE), *metrics]
+    return {metric.name: metric(predictions) for metric in wanted}

@@ -1,0 +1,153 @@
+"""The one type that all analysis takes, whether it came from a run or another framework's file."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from camix.errors import InputError
+from camix.metrics.ensemble import average_logs, average_members
+from camix.metrics.scores import log_softmax
+
+_VALUES_PER_CHUNK = 2**20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Predictions:
+    """A model's predictions for N labelled examples, as NumPy arrays.
+
+    Make one with `from_logits`, `from_probs` or `from_top_labels`. Any of them has `labels`,
+    `predicted`, `confidence`, `right` and `gaps`, each `[N]`. The first two also have the
+    ensemble's `probs` and `log_probs`, `[N, K]`.
+
+    Attributes:
+        labels: the true classes `[N]`, from 0 to K − 1.
+        class_names: a name for each of the K classes.
+        scores: each member's logits or probabilities `[M, N, K]`; None for top labels.
+        are_logits: which of the two `scores` holds.
+        top: for top labels, the predicted classes `[N]` and their confidences `[N]`.
+
+    >>> members = [[[0.9, 0.1], [0.2, 0.8]], [[0.7, 0.3], [0.4, 0.6]]]
+    >>> predictions = Predictions.from_probs(members, labels=[0, 0])
+    >>> predictions.confidence.round(2), predictions.right
+    (array([0.8, 0.7]), array([ True, False]))
+    """
+
+    labels: np.ndarray
+    class_names: tuple[str, ...]
+    scores: np.ndarray | None = None
+    are_logits: bool = False
+    top: tuple[np.ndarray, np.ndarray] | None = None
+
+    @classmethod
+    def from_logits(
+        cls, logits: ArrayLike, labels: ArrayLike, class_names: Sequence[str] = ()
+    ) -> "Predictions":
+        """From one model's `logits [N, K]` or its members' `[M, N, K]`, and `labels [N]`."""
+        return dataclasses.replace(cls.from_probs(logits, labels, class_names), are_logits=True)
+
+    @classmethod
+    def from_probs(
+        cls, probs: ArrayLike, labels: ArrayLike, class_names: Sequence[str] = ()
+    ) -> "Predictions":
+        """From one model's `probs [N, K]` or its members' `[M, N, K]`, and `labels [N]`."""
+        scores, labels = np.asarray(probs), np.asarray(labels)
+        if scores.ndim not in (2, 3) or labels.shape != scores.shape[-2:-1] or not scores.size:
+            raise InputError(
+                "Predictions need scores [N, K] or [M, N, K] and labels [N]; "
+                f"they are {list(scores.shape)} and {list(labels.shape)}."
+            )
+        names = tuple(class_names) or tuple(map(str, range(scores.shape[-1])))
+        if len(names) != scores.shape[-1]:
+            raise InputError(f"There are {len(names)} classes but {scores.shape[-1]} scores a row.")
+        scores = scores.astype(np.promote_types(scores.dtype, np.float32), copy=False)
+        return cls(
+            checked_labels(labels, len(names)), names, scores.reshape(-1, *scores.shape[-2:])
+        )
+
+    @classmethod
+    def from_top_labels(
+        cls,
+        predicted: ArrayLike,
+        confidence: ArrayLike,
+        labels: ArrayLike,
+        class_names: Sequence[str] = (),
+    ) -> "Predictions":
+        """From the `predicted` classes, their `confidence` from 0 to 1 and `labels`, each `[N]`."""
+        predicted, confidence, labels = map(np.asarray, (predicted, confidence, labels))
+        if labels.ndim != 1 or not predicted.shape == confidence.shape == labels.shape:
+            raise InputError("predicted, confidence and labels must each be shaped [N].")
+        classes = max(predicted.max(), labels.max()) + 1
+        names = tuple(class_names) or tuple(map(str, range(int(classes))))
+        return cls(checked_labels(labels, len(names)), names, top=(predicted, confidence))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @functools.cached_property
+    def probs(self) -> np.ndarray:
+        """The mean of the members' probabilities, `[N, K]`."""
+        if self.are_logits:
+            return np.exp(self.log_probs).clip(max=1)
+        return average_members(self._scores)
+
+    @functools.cached_property
+    def log_probs(self) -> np.ndarray:
+        """The log of `probs`, `[N, K]`. From logits it stays exact where `probs` rounds to 0."""
+        return self.reduce_members(average_logs)
+
+    @functools.cached_property
+    def predicted(self) -> np.ndarray:
+        """The most probable class `[N]`; the first, in a tie."""
+        return self.top[0] if self.top else self.probs.argmax(-1)
+
+    @functools.cached_property
+    def confidence(self) -> np.ndarray:
+        """The probability `[N]` of the predicted class."""
+        return self.top[1] if self.top else self.probs.max(-1)
+
+    @property
+    def right(self) -> np.ndarray:
+        """Whether each predicted class is the label, `[N]`."""
+        return self.predicted == self.labels
+
+    @property
+    def gaps(self) -> np.ndarray:
+        """Confidence minus being right, `[N]`. Its mean is positive if over-confident."""
+        return self.confidence.astype(np.float64) - self.right
+
+    @property
+    def members(self) -> list["Predictions"]:
+        """Each member's own predictions."""
+        return [dataclasses.replace(self, scores=member[None]) for member in self._scores]
+
+    def top_labels(self) -> "Predictions":
+        """Only what ECE and accuracy need, in a K-th of the memory."""
+        return Predictions(self.labels, self.class_names, top=(self.predicted, self.confidence))
+
+    def reduce_members(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Maps the members' log-probabilities `[M, n, K]` to `[n, ...]`, a few rows at a time."""
+        step = max(_VALUES_PER_CHUNK // self._scores[:, 0].size, 1)
+        chunks = (self._scores[:, start : start + step] for start in range(0, len(self), step))
+        with np.errstate(divide="ignore"):
+            logs = map(log_softmax if self.are_logits else np.log, chunks)
+            return np.concatenate([function(chunk) for chunk in logs])
+
+    @property
+    def _scores(self) -> np.ndarray:
+        if self.scores is None:
+            raise InputError("This needs every class's probability, and has only top labels.")
+        return self.scores
+
+
+def checked_labels(labels: np.ndarray, classes: int) -> np.ndarray:
+    """`labels [N]` as integers, refused unless each is a whole number from 0 to `classes` − 1."""
+    stray = ~np.isin(labels, np.arange(classes))
+    if stray.any():
+        raise InputError(
+            f"Row {stray.argmax()} has the label {labels[stray.argmax()]}, and labels must be "
+            f"from 0 to {classes - 1}. Drop unlabelled rows, and count classes from 0."
+        )
+    return labels if labels.dtype.kind in "iu" else labels.astype(np.int32)

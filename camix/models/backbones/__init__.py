@@ -1,0 +1,11 @@
+"""Backbones map inputs `[R, ...]` to features `[R, F]`. The R rows are all members' examples."""
+
+from camix.models.backbones.backbone import Backbone
+from camix.models.backbones.convnet import ConvNet, convnet
+from camix.models.backbones.mlp import MLP, mlp
+from camix.models.backbones.resnet import ResNet50, resnet50
+from camix.models.backbones.wide_resnet import WideResNet, wide_resnet
+
+__all__ = ["BACKBONES", "Backbone", "convnet", "mlp", "resnet50", "wide_resnet"]
+
+BACKBONES = {"mlp": MLP, "convnet": ConvNet, "wide_resnet": WideResNet, "resnet50": ResNet50}

@@ -1,0 +1,57 @@
+"""What every backbone has."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from camix.models.layers import Layers
+
+
+class Backbone(abc.ABC):
+    """A network without its head. Subclass this as a frozen dataclass of its settings.
+
+    A plain function `(x, layers, **settings) -> features` will do instead, unless it needs its
+    own preprocessing or starting weights.
+    """
+
+    needs_images: ClassVar[bool] = False  # Whether rows of features are to be refused.
+
+    @abc.abstractmethod
+    def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
+        """Features `[R, F]` from preprocessed inputs `[R, ...]`, built with `layers`."""
+
+    def preprocess(self, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
+        """Standardises inputs `[..., C]`, given in the data's own units, such as 0 to 255.
+
+        `mean` and `std`, both `[C]`, are the training set's.
+        """
+        return (x - mean) / std
+
+    def initialize(self, variables: dict[str, Any], examples: Callable[[int], Any]) -> Any:
+        """One network's starting weights, from its random ones: to load some, or fit them to data.
+
+        `variables` maps each Flax collection, such as "params", to the network's layers by name.
+        `examples(n)` gives up to n preprocessed training inputs `[n, ...]`.
+        """
+        return variables
+
+
+@dataclasses.dataclass(frozen=True)
+class FromFunction(Backbone):
+    """A function with its settings. Equal ones compare equal, and so share their compilation."""
+
+    function: Callable[..., jax.Array]
+    settings: dict[str, Any] = dataclasses.field(hash=False)
+
+    def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
+        """The function's features `[R, F]`."""
+        return self.function(x, layers, **self.settings)
+
+
+def average_pool(x: jax.Array) -> jax.Array:
+    """The mean over pixels, `[R, H, W, C]` to `[R, C]`, summed in float32."""
+    return x.mean((1, 2), dtype=jnp.float32).astype(x.dtype)

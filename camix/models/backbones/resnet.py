@@ -1,0 +1,49 @@
+"""ResNet-50 (He et al., 2016)."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+
+from camix.errors import InputError
+from camix.models.backbones.backbone import Backbone, average_pool
+from camix.models.layers import Layers
+
+
+@dataclasses.dataclass(frozen=True)
+class ResNet50(Backbone):
+    """ResNet-50 v1.5 with `width` channels in its stem. Its `depth` is 50, or 0 for that."""
+
+    depth: int = 0
+    width: int = 64
+    needs_images = True
+
+    def __post_init__(self) -> None:
+        if self.depth not in (0, 50):
+            raise InputError(f"resnet50 has 50 layers, not {self.depth}. Leave model.depth at 0.")
+
+    def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
+        """Features `[R, 32 · width]` from images `[R, H, W, C]`."""
+        return resnet50(x, layers, self.width)
+
+
+def resnet50(x: jax.Array, layers: Layers, width: int = ResNet50.width) -> jax.Array:
+    """ResNet-50 (He et al., 2016): images `[R, H, W, C]` to features `[R, 32 · width]`.
+
+    It is v1.5, which strides in each bottleneck's 3×3 convolution. A block's last BatchNorm starts
+    with a scale of 0, so that the block starts as its shortcut.
+    """
+    x = nn.relu(layers.norm(layers.conv(x, width, window=7, stride=2)))
+    x = nn.max_pool(x, (3, 3), strides=(2, 2), padding=[(1, 1), (1, 1)])
+    for stage, blocks in enumerate([3, 4, 6, 3]):
+        features = width * 2**stage
+        for block in range(blocks):
+            stride = 2 if stage > 0 and block == 0 else 1
+            y = layers.dropout(nn.relu(layers.norm(layers.conv(x, features, window=1))))
+            y = nn.relu(layers.norm(layers.conv(y, features, stride=stride)))
+            y = layers.conv(y, 4 * features, window=1)
+            y = layers.norm(y, scale_init=nn.initializers.zeros)
+            if block == 0:
+                x = layers.norm(layers.conv(x, 4 * features, 1, stride))
+            x = nn.relu(x + y)
+    return average_pool(x)

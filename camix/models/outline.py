@@ -1,0 +1,66 @@
+"""What a model is like, found by tracing it. Nothing is compiled or allocated."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+
+from camix.models.ensemble import Ensemble
+
+
+class Outline(NamedTuple):
+    """Sizes are in bytes. `activations` are the products' outputs for one example a member."""
+
+    convolves: bool
+    weights: int
+    activations: int
+    shapes: dict[str, Any]  # Of the variables that a run carries.
+
+
+def initial_variables(model: Ensemble, key: jax.Array, shape: tuple[int, ...]) -> dict[str, Any]:
+    """Random parameters for inputs `[M, B, *shape]`, and every collection that is state.
+
+    `sow` appends to a tuple at every call, so what it writes is output, and is left out.
+    """
+    variables = model.init(key, jnp.zeros((model.members(train=False), 1, *shape)))
+    return {
+        name: tree
+        for name, tree in variables.items()
+        if any(type(leaf) is not tuple for leaf in flatten_dict(tree).values())
+    }
+
+
+@functools.lru_cache(maxsize=32)
+def outline(model: Ensemble, shape: tuple[int, ...]) -> Outline:
+    """The outline of `model` on inputs `[M, B, *shape]`."""
+    members = model.members(train=False)
+
+    def initialize() -> Any:
+        return initial_variables(model, jax.random.key(0), shape)
+
+    jaxpr, variables = jax.make_jaxpr(initialize, return_shape=True)()
+    kinds = ("conv_general_dilated", "dot_general")
+    products = [each for each in _equations(jaxpr) if each.primitive.name in kinds]
+    outputs = _bytes([each.outvars[0].aval for each in products])
+    return Outline(
+        convolves=any(each.primitive.name == kinds[0] for each in products),
+        weights=_bytes(jax.tree.leaves(variables["params"])),
+        activations=outputs * model.members(train=True) // members,
+        shapes=variables,
+    )
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.tree.leaves(list(equation.params.values())):
+            if hasattr(inner, "eqns"):
+                yield from _equations(inner)
+
+
+def _bytes(arrays: list[Any]) -> int:
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)

@@ -1,0 +1,30 @@
+"""The one door for methods, ours and a user's: a name, a file's `FILE.py:NAME`, or an object."""
+
+from camix.plugins.lookup import (
+    accepted_by,
+    code_digest,
+    find,
+    is_reference,
+    name_of,
+    plain_name,
+    short_name,
+    takes_nothing,
+    title_of,
+    titled,
+)
+from camix.plugins.sources import import_file, shipped
+
+__all__ = [
+    "accepted_by",
+    "code_digest",
+    "find",
+    "import_file",
+    "is_reference",
+    "name_of",
+    "plain_name",
+    "shipped",
+    "short_name",
+    "takes_nothing",
+    "title_of",
+    "titled",
+]

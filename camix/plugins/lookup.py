@@ -1,0 +1,87 @@
+"""From a method's name to the method, and back."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from camix.errors import unknown
+from camix.plugins import objects, sources
+
+Maker = TypeVar("Maker", bound=Callable[..., Any])
+
+
+def titled(title: str) -> Callable[[Maker], Maker]:
+    """Gives a function the title that tables show. A class has an attribute `title` instead."""
+
+    def decorate(function: Maker) -> Maker:
+        vars(function)["title"] = title
+        return function
+
+    return decorate
+
+
+def is_reference(name: str) -> bool:
+    """Whether `name` points to a user's code or object, and not to something built in."""
+    return objects.is_reference(name) or sources.is_reference(name)
+
+
+def find(what: str, name: str, table: Mapping[str, Any]) -> Any:
+    """The entry of `table` called `name`, or the user's that it refers to. Errors say `what`."""
+    if name in table:
+        return table[name]
+    if objects.is_reference(name):
+        return objects.resolve(what, name)
+    if not sources.is_reference(name):
+        raise unknown(what, name, [*table, "FILE.py:NAME"])
+    return sources.resolve(name)
+
+
+def name_of(method: Any, table: Mapping[str, Any]) -> str:
+    """The inverse of `find`: a name for `method` that holds in any working directory."""
+    if isinstance(method, str | os.PathLike):
+        name = os.fspath(method)
+        return sources.absolute(name) if sources.is_reference(name) else name
+    if names := [name for name, entry in table.items() if entry is method]:
+        return names[0]
+    return objects.register(method)
+
+
+def short_name(name: str) -> str:
+    """What a run's identity takes of a name: not a file's folder, nor an object's code."""
+    if objects.is_reference(name):
+        return name.rpartition("#")[0]
+    return PurePath(name).name if PurePath(name).is_absolute() else name
+
+
+def plain_name(name: str) -> str:
+    """A name as people would say it: `ramp` for `/code/mine.py:ramp`. Imports nothing."""
+    if objects.is_reference(name):
+        return objects.title_in(name)
+    return short_name(name).rpartition(":")[2]
+
+
+def title_of(name: str, table: Mapping[str, Any]) -> str:
+    """What tables call the method of this name: its own `title`, or else its plain name."""
+    is_object = objects.is_reference(name)
+    attributes = {} if is_object else getattr(find("method", name, table), "__dict__", {})
+    return attributes.get("title") or plain_name(name)
+
+
+def code_digest(reference: str) -> str:
+    """A digest of the user's code behind a reference."""
+    if objects.is_reference(reference):
+        return reference.rpartition("#")[2]
+    return sources.code_digest(reference)
+
+
+def accepted_by(function: Callable[..., Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those `settings` for which a function or a dataclass has a parameter."""
+    return {key: settings[key] for key in inspect.signature(function).parameters if key in settings}
+
+
+def takes_nothing(function: Callable[..., Any]) -> bool:
+    """Whether a function or a class can be called without arguments."""
+    parameters = inspect.signature(function).parameters.values()
+    return all(parameter.default is not parameter.empty for parameter in parameters)

@@ -1,0 +1,49 @@
+"""Temperature scaling (Guo et al., 2017)."""
+
+import dataclasses
+from typing import Any, Self
+
+from camix.metrics.predictions import Predictions
+from camix.metrics.temperature import fit_temperature, is_on_a_bound
+from camix.posthoc.calibrator import Calibrator
+
+# Accuracy on this many examples is uncertain by up to 7 points, which is more than most gaps.
+FEWEST_EXAMPLES = 200
+
+
+@dataclasses.dataclass(frozen=True)
+class Temperature(Calibrator):
+    """Divides the log of the ensemble's mean probabilities by one number, fitted to NLL.
+
+    It changes confidence and never the predicted class (Guo et al., 2017).
+
+    >>> sharp = Predictions.from_probs([[0.9, 0.1]] * 4, labels=[0, 0, 0, 1])
+    >>> Temperature().fit(sharp).apply(sharp).confidence.round(2)
+    array([0.75, 0.75, 0.75, 0.75])
+    """
+
+    temperature: float = 1.0
+
+    def fit(self, predictions: Predictions) -> Self:
+        """The temperature from 0.05 to 20 with the least NLL on `predictions`."""
+        return type(self)(float(fit_temperature(predictions.log_probs, predictions.labels)))
+
+    def apply(self, predictions: Predictions) -> Predictions:
+        """`predictions` with logits `[1, N, K]` that are scaled after averaging the members."""
+        logits = self.scale(predictions.log_probs)
+        return Predictions.from_logits(logits, predictions.labels, predictions.class_names)
+
+    def scale(self, log_probs: Any) -> Any:
+        """The calibrated logits `[N, K]` for an ensemble's `log_probs [N, K]`."""
+        return log_probs / self.temperature
+
+    def caveat(self, examples: int) -> str:
+        """Why not to trust this temperature, given on how many `examples` it was fitted; or ""."""
+        if examples < FEWEST_EXAMPLES:
+            return (
+                f"The temperature was fitted on only {examples} examples, too few to trust: it can "
+                f"raise ECE. Give validation {FEWEST_EXAMPLES} or more, through data.validation."
+            )
+        if is_on_a_bound(self.temperature):
+            return f"The temperature ended on its bound, {self.temperature:.3g}. Do not trust it."
+        return ""

@@ -1,0 +1,174 @@
+"""Finds a study: from an experiment's `runs.json`, or among loose run folders."""
+
+import collections
+import json
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from camix import plugins
+from camix.errors import InputError
+from camix.metrics.metric import find_metric
+from camix.posthoc import find_calibrator
+from camix.report import labels
+from camix.report.study import Analysis, Row, Run, Study
+from camix.runs import identity, schema
+from camix.runs.folder import RERUN, RunFolder
+from camix.runs.seams import KIND, LOSS, MODEL, POLICY
+from camix.training.learner import Learner
+
+MANIFEST = "runs.json"
+Additions = Mapping[str, Sequence[str]]  # Further "metrics", "calibrators" and "figures", by name.
+
+
+def find_studies(directory: epath.Path, additions: Additions) -> list[Study]:
+    """The experiments in or just below `directory`; failing that, all runs below it as one."""
+    if not directory.is_dir():
+        raise InputError(f"There is no folder {directory}.")
+    manifests = [*directory.glob(MANIFEST), *sorted(directory.glob(f"*/{MANIFEST}"))]
+    studies = [read_study(path.parent, additions) for path in manifests]
+    return studies or [_study_of_loose_runs(directory, additions)]
+
+
+def read_study(directory: epath.Path, additions: Additions | None = None) -> Study:
+    """The study whose manifest is in `directory`, beside the folder `runs`."""
+    try:
+        manifest = json.loads((directory / MANIFEST).read_bytes())
+        entries = [(each, directory.parent / "runs" / each["name"]) for each in manifest["runs"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{directory / MANIFEST} is damaged, or is not camix's ({error!r}). Repeat the "
+            "experiment's command, which writes it again."
+        ) from error
+    names = {
+        key: [*dict.fromkeys([*manifest.get(key, []), *(additions or {}).get(key, [])])]
+        for key in ("metrics", "calibrators", "figures", "tables")
+    }
+    analysis = analysis_of(
+        manifest["splits"], *(_at_hand(names[k]) for k in ("metrics", "calibrators"))
+    )
+    rows = [
+        Row(
+            each["row"],
+            [
+                Run(
+                    RunFolder(path),
+                    each["seed"],
+                    analysis,
+                    each["failure"],
+                    each.get("changed", ""),
+                )
+            ],
+            each.get("titles", {}),
+            each.get("label", ""),
+        )
+        for each, path in entries
+    ]
+    shown = _at_hand(names["figures"]), _at_hand(names["tables"])
+    rest = (manifest[key] for key in ("rank_by", "shift", "command"))
+    return Study(directory, manifest["title"], _merged(rows), analysis, *shown, *rest)
+
+
+def analysis_of(
+    splits: Sequence[str], metrics: Iterable[str], calibrators: Iterable[str]
+) -> Analysis:
+    """The analysis with the metrics and calibrators of these names."""
+    fitted = {
+        plugins.plain_name(name).replace(".", ","): find_calibrator(name) for name in calibrators
+    }
+    return Analysis(splits, [*map(find_metric, metrics)], fitted)
+
+
+def _at_hand(names: Iterable[str]) -> list[str]:
+    """Leaves out, with a warning, a user's objects and files that this process cannot find."""
+
+    def is_found(name: str) -> bool:
+        try:
+            return not plugins.is_reference(name) or plugins.find("A part of the report", name, {})
+        except InputError as error:
+            warnings.warn(f"{error} The report goes without it.", stacklevel=1)
+            return False
+
+    return [name for name in names if is_found(name)]
+
+
+def _study_of_loose_runs(directory: epath.Path, additions: Additions) -> Study:
+    found = (
+        path for depth in range(4) for path in sorted(directory.glob("*/" * depth + "run.json"))
+    )
+    folders = [RunFolder(path.parent) for path in found if path.parent.name != RERUN]
+    analysis = analysis_of(["test"], additions.get("metrics", []), additions.get("calibrators", []))
+    configs, notes = {}, []
+    for folder in filter(RunFolder.is_ours, folders):
+        try:
+            configs[folder] = folder.config()
+        except InputError as error:
+            notes.append(f"Left out: {error}")
+    if not configs:
+        raise InputError(" ".join(notes) or f"There are no runs in {directory}. Give a --workdir.")
+
+    used = {folder: _used_settings(folder, config) for folder, config in configs.items()}
+    effective = (key for config in configs.values() for key in identity.effective_settings(config))
+    varied = {
+        key
+        for key in effective
+        if len({repr(each[key]) for each in used.values() if key in each}) > 1
+    } | {key for each in used.values() for key in each if key.startswith(schema.OPTIONS)}
+    rows = []
+    for folder, settings in used.items():
+        always = [KIND.key if KIND.key in settings else MODEL.key, POLICY.key]
+        always += [LOSS.key] * (LOSS.key in identity.effective_settings(configs[folder]))
+        keys = dict.fromkeys([*always, *(key for key in settings if key in varied - {"seed"})])
+        shown = {key: settings.get(key, schema.SETTINGS.get(key, [None])[0]) for key in keys}
+        titles = folder.read("run.json").get("titles", {})
+        rows.append(Row(shown, [Run(folder, settings["seed"], analysis)], titles))
+    rows = _merged(rows)
+    notes += [note for row in rows for note in _drop_copies(row)]
+    figures = ["error_and_ece", "reliability", *additions.get("figures", [])]
+    shift = any(folder.has("shift.json") for folder in configs)
+    title = f"Runs in {directory.name}"
+    return Study(directory / "report", title, rows, analysis, figures, shift=shift, notes=notes)
+
+
+def _used_settings(folder: RunFolder, config: Any) -> dict[str, Any]:
+    flat, titles = schema.flatten(config), folder.read("run.json").get("titles")
+    unused = identity.unused_keys(flat)
+    if titles and KIND.key not in titles:  # A user's learner, which only its run could tell.
+        unused |= {key for key in flat if key.startswith(tuple(Learner.ignores(flat)))}
+    return {key: value for key, value in flat.items() if key not in unused}
+
+
+def _drop_copies(row: Row) -> list[str]:
+    """Keeps one run of each seed, a finished one if possible. A backup is not a second seed."""
+    kept: dict[int, Run] = {}
+    for run in sorted(row.runs, key=lambda run: not run.result):
+        kept.setdefault(run.seed, run)
+    copies = [run for run in row.runs if run is not kept[run.seed]]
+    row.runs = list(kept.values())
+    return [
+        f"Left out: {run.folder.path} has the settings and seed of {kept[run.seed].folder.path}."
+        for run in copies
+    ]
+
+
+def _merged(rows: list[Row]) -> list[Row]:
+    """Joins rows of the same settings, and tells apart those that would then share a label."""
+    groups = _grouped(rows, lambda row: json.dumps([row.settings, row.name], sort_keys=True))
+    for first, *others in groups:
+        first.runs += [run for row in others for run in row.runs]
+    merged = [group[0] for group in groups]
+    for alike in _grouped(merged, Row.label):
+        for row, suffix in zip(
+            alike, labels.distinctions([x.settings for x in alike]), strict=True
+        ):
+            row.suffix = suffix
+    return merged
+
+
+def _grouped(rows: list[Row], key: Callable[[Row], str]) -> list[list[Row]]:
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return list(groups.values())

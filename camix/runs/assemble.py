@@ -1,0 +1,114 @@
+"""From a config to the plain values that train: the one place where a config is taken apart."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from camix import plugins
+from camix.errors import InputError
+from camix.models.backbones.backbone import Backbone, FromFunction
+from camix.runs import schema
+from camix.runs.seams import KIND, LOSS, MODEL, POLICY, Seam, Settings
+from camix.training.learner import Learner
+from camix.training.network import Architecture, NeuralNetwork
+from camix.training.optimizer import Optimizer
+from camix.training.plan import Variables
+from camix.training.views import Augmentation
+
+
+def learner(settings: Settings, earlier_weights: Callable[[], Variables] | None = None) -> Learner:
+    """The learner that `settings` describe. Unknown names and unfit options are refused."""
+    if isinstance(model := make(MODEL, settings), Learner):
+        return model
+    return NeuralNetwork(
+        architecture(settings),
+        make(POLICY, settings),
+        make(LOSS, settings),
+        _from_keys(Augmentation, settings, "augment.", "mixing.", "train."),
+        _from_keys(Optimizer, settings, "train."),
+        settings["train.epochs"],
+        earlier_weights,
+    )
+
+
+def architecture(settings: Settings) -> Architecture:
+    """The backbone and kind, which are all of a run's methods that its predictions need."""
+    backbone, kind = make(MODEL, settings), make(KIND, settings)
+    if not isinstance(backbone, Backbone):
+        name = plugins.plain_name(settings[MODEL.key])
+        raise InputError(f"A run of {name} keeps only its predictions, and no model to apply.")
+    return Architecture(backbone, kind, settings["train.dtype"], settings["train.batch_size"])
+
+
+def make(seam: Seam, settings: Settings) -> Any:
+    """The method that `settings` name at `seam`, built-in or a user's alike."""
+    maker, name = seam.find(settings), plugins.plain_name(settings[seam.key])
+    given = [
+        key for key in seam.given_options(settings) if key not in seam.unused_options(settings)
+    ]
+    options = {key.removeprefix(seam.options): settings[key] for key in given}
+    wanted = " or ".join(f"camix.{_PUBLIC[each.__name__]}" for each in seam.types)
+    if isinstance(maker, seam.types) and given:
+        raise InputError(f"{name} is already made, so it cannot take {given[0]}.")
+    if isinstance(maker, seam.types):
+        return _hashable(maker, seam)
+    if not callable(maker):
+        raise InputError(f"{seam.key} must be a {wanted}, or make one; {name} is {maker!r}.")
+
+    shared = {parameter: settings[key] for parameter, key in seam.keys_for(maker).items()}
+    if seam is MODEL and not hasattr(maker, "config_keys"):
+        shared = {key: size for key, size in shared.items() if size}  # 0 is the backbone's own.
+    is_network = seam is MODEL and not inspect.isclass(maker) and not plugins.takes_nothing(maker)
+    arguments = shared | _typed(options, maker, seam)
+    try:
+        inspect.signature(maker).bind(*["x", "layers"] * is_network, **arguments)
+    except TypeError as error:
+        raise InputError(f"{seam.options[:-1]} do not fit {name}: {error}.") from error
+    if inspect.isabstract(maker):
+        raise InputError(f"{name} must define {' and '.join(sorted(maker.__abstractmethods__))}.")
+    try:
+        method = FromFunction(maker, arguments) if is_network else maker(**arguments)
+    except ValueError as error:  # A method's own check of its settings.
+        raise error if isinstance(error, InputError) else InputError(f"{name}: {error}") from None
+    if not isinstance(method, seam.types):
+        raise InputError(f"{name} must return a {wanted}; it returned {method!r}.")
+    return _hashable(method, seam)
+
+
+_PUBLIC = {
+    "Kind": "models.Kind",
+    "Backbone": "models.Backbone",
+    "Policy": "augment.Policy",
+    "Loss": "losses.Loss",
+    "Learner": "Learner",
+}
+
+
+def _typed(options: dict[str, Any], maker: Any, seam: Seam) -> dict[str, Any]:
+    """A dataclass's options, each in the type that its field declares, and lists as tuples."""
+    if not dataclasses.is_dataclass(maker):
+        return options
+    types = {field.name: field.type for field in dataclasses.fields(maker)}
+    return {
+        name: schema.converted(seam.options + name, value, types.get(name))
+        for name, value in options.items()
+    }
+
+
+def _hashable(method: Any, seam: Seam) -> Any:
+    """Compiled steps are looked up by their methods."""
+    try:
+        isinstance(method, Learner) or hash(method)
+    except TypeError as error:
+        raise InputError(
+            f"{seam.key} must be hashable ({error}). Declare {type(method).__name__} with "
+            "dataclass(frozen=True), and use tuples in place of lists and arrays."
+        ) from error
+    return method
+
+
+def _from_keys(cls: Any, settings: Settings, *groups: str) -> Any:
+    """A dataclass whose fields are the keys of the same names in these groups."""
+    keys = {key.partition(".")[2]: x for key, x in settings.items() if key.startswith(groups)}
+    return cls(**plugins.accepted_by(cls, keys))

@@ -1,0 +1,107 @@
+"""`run.json`: what a run was made from, to tell whether a later command means the same run."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from camix.data.dataset import DataInfo
+from camix.errors import InputError
+from camix.runs import identity, schema, seams
+from camix.runs.folder import FORMAT, RunFolder
+
+
+class OtherRun(InputError):
+    """A folder holds a run of the same key, which was made from other files."""
+
+
+def start(folder: RunFolder, config: ConfigDict, info: DataInfo) -> None:
+    """Begins a run of `config`, in place of one that has nothing to lose."""
+    folder.discard()
+    record = {
+        "format": FORMAT,
+        "key": identity.run_key(config),
+        "code": identity.code_fingerprint(config),
+        "data": dataclasses.asdict(info),
+        "files": _file_digests(config),
+        "titles": identity.titles(config),
+    }
+    folder.write("run.json", record)
+    write_config(folder, config)
+
+
+def write_config(folder: RunFolder, config: ConfigDict) -> None:
+    """Saves `config` with its backbone's sizes spelt out."""
+    flat = schema.flatten(config)
+    folder.write("config.json", schema.nest(flat | seams.model_sizes(flat)))
+
+
+def data_of(folder: RunFolder) -> DataInfo:
+    """The description of the data that the run was trained on."""
+    return DataInfo.from_json(folder.read("run.json")["data"])
+
+
+def check_is_for(folder: RunFolder, config: ConfigDict, rerun: bool) -> ConfigDict | None:
+    """Refuses a folder that holds other work than `config`'s run.
+
+    Returns the config that is saved there, or None if that is absent or damaged.
+    """
+    folder.check_is_free_or_ours()
+    if not folder.has_progress():
+        return None
+    key, recorded = identity.run_key(config), folder.read("run.json").get("key")
+    try:
+        saved = folder.config()
+    except InputError as error:
+        if recorded == key or (not recorded and (rerun or folder.path.name.endswith(key))):
+            return None
+        # Release 0.1.0 recorded no key, so nothing shows that the result is this config's.
+        raise InputError(f"{error}{'' if recorded else ' Add --rerun to it.'}") from error
+    if identity.run_key(saved) == key or recorded == key:
+        return saved if identity.run_key(saved) == key else None
+    old, new = identity.effective_settings(saved), identity.effective_settings(config)
+    keys = sorted(key for key in old | new if old.get(key) != new.get(key))
+    was, now = schema.flatten(saved), schema.flatten(config)
+    changes = "; ".join(f"{key} is {was.get(key)!r}, not {now.get(key)!r}" for key in keys)
+    extend = f" To train it further, add --config.train.init_from={folder.path}."
+    raise InputError(
+        f"{folder.path} holds another config's run: its {changes}. Choose another --workdir."
+        + extend * (folder.finished and keys == ["train.epochs"])
+    )
+
+
+def check_namesakes(
+    folder: RunFolder, saved: ConfigDict, config: ConfigDict, info: DataInfo
+) -> None:
+    """Refuses data or a file that has the name of the run's, another folder and other contents.
+
+    A run's key leaves folders out, so that a project can move.
+    """
+    old, new = folder.read("run.json").get("files") or _file_digests(saved), _file_digests(config)
+    others = [key for key in new if old.get(key, new[key]) != new[key] and key != "data.name"]
+    if not data_of(folder).is_same_data(info):
+        others += ["data.name", "data.dir"]
+    for key in others:
+        if saved[key] != config[key] and not saved[key].startswith("object:"):
+            raise OtherRun(
+                f"{folder.path} holds a run whose {key} is {saved[key]!r}, and {config[key]!r} has "
+                "other contents. Choose another --workdir, or give one of them another name."
+            )
+
+
+def what_changed(folder: RunFolder, config: ConfigDict, info: DataInfo) -> str:
+    """Which of "data" and "code" has changed since the run began, or nothing."""
+    if not data_of(folder).is_same_data(info):
+        return "data"
+    return "code" * (folder.read("run.json")["code"] != identity.code_fingerprint(config))
+
+
+def _file_digests(config: ConfigDict) -> dict[str, Any]:
+    """Of each file that the config names, if it is there: plug-ins, and an earlier run's result."""
+    files = {key: Path(config[key].rpartition(":")[0]) for key in schema.METHOD_KEYS}
+    if config.train.init_from:
+        files["train.init_from"] = Path(config.train.init_from, "result.json")
+    found = {key: file for key, file in files.items() if file.is_absolute() and file.is_file()}
+    return {key: hashlib.sha256(file.read_bytes()).hexdigest()[:16] for key, file in found.items()}

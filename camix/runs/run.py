@@ -1,0 +1,219 @@
+"""One run from config to `result.json`: started, resumed, mended or found finished."""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from camix.data.dataset import Dataset, load_dataset
+from camix.errors import InputError
+from camix.runs import assemble, identity, record, schema, summary
+from camix.runs.config import ConfigSource, load_config, unused_options
+from camix.runs.folder import SHIFT_FILES, SPLITS, RunFolder
+from camix.runs.load import weights_of
+from camix.runtime import hosts, process
+from camix.runtime.progress import say
+from camix.training.learner import Learner
+
+
+def train(
+    config: ConfigSource,
+    workdir: str | os.PathLike[str],
+    rerun: bool = False,
+    *,
+    data: Any = None,
+    backbone: Any = None,
+    kind: Any = None,
+    policy: Any = None,
+    loss: Any = None,
+) -> dict[str, Any]:
+    """Trains `config` (a name, a file or a config) in `workdir` and returns its `result.json`.
+
+    The result has each split's metrics as fractions, with NLL in nats. An unfinished run goes on
+    from its last checkpoint. A finished one is not trained again unless `rerun` is set, and then
+    it stays whole until the new one is.
+
+    The other arguments replace the config's `data.name`, `model.name`, `ensemble.method`,
+    `mixing.method` and `train.loss` by Python objects. `data` is a `Source`, a pair of arrays
+    `(inputs [N, ...], labels [N])`, or a mapping with an `.npz` file's names.
+    """
+    given = zip(schema.METHOD_KEYS, (data, backbone, kind, policy, loss), strict=True)
+    resolved = load_config(config, {key: value for key, value in given if value is not None})
+    for message in unused_options(resolved).values():
+        warnings.warn(message, stacklevel=2)
+    process.drop_unshared_cache()
+    run = Run(resolved, RunFolder(workdir), rerun=rerun)
+    if changed := run.complete():
+        warnings.warn(describe_change(changed, [str(run.folder.path)]), stacklevel=2)
+    return run.folder.read("result.json")
+
+
+def describe_change(changed: str, runs: list[str]) -> str:
+    """The warning that the "data" or the "code" behind reused `runs` is no longer the same."""
+    which = runs[0] if len(runs) == 1 else f"{runs[0]} and {len(runs) - 1} more"
+    return f"The {changed} has changed since {which} began. That work is reused; --rerun redoes it."
+
+
+class _Task(enum.IntEnum):
+    TRAIN = 0
+    RERUN = 1
+    NOTHING = 2
+
+
+@dataclasses.dataclass
+class Run:
+    """A resolved config and its folder. `read_data` takes `load_dataset`'s arguments.
+
+    `checks_model` is whether a finished run's checkpoint is read, to find damage.
+    """
+
+    config: ConfigDict
+    folder: RunFolder
+    read_data: Callable[..., Dataset] = load_dataset
+    rerun: bool = False
+    checks_model: bool = True
+
+    @functools.cached_property
+    def learner(self) -> Learner:
+        """What trains the run."""
+        source = self.config.train.init_from
+        read = (lambda: weights_of(RunFolder.of_finished_run(source))) if source else None
+        return assemble.learner(schema.flatten(self.config), read)
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        """The run's data. A run that has begun keeps its scaling of 16-bit pixels."""
+        dataset, folder = self.read_data(**self.config.data), self.folder
+        if folder.is_ours() and folder.has_progress() and not (self.rerun or folder.awaits_rerun):
+            saved = record.data_of(folder).pixel_range
+            if saved != dataset.info.pixel_range:
+                return self.read_data(**self.config.data, pixel_range=saved)
+        return dataset
+
+    @property
+    def is_to_do(self) -> bool:
+        """Whether there is training left, as far as the names of its files tell."""
+        return self.rerun or self.folder.awaits_rerun or not self.folder.finished
+
+    def check_folder(self) -> None:
+        """Refuses a folder that holds other work."""
+        if saved := self._saved_config():
+            record.check_namesakes(self.folder, saved, self.config, self.dataset.info)
+
+    def check_settings(self, on_these_devices: bool = True) -> None:
+        """Refuses settings that cannot work, before anything is written or compiled."""
+        self.learner.check(self.dataset)
+        if self.config.train.init_from and (self.rerun or not self.folder.has_progress()):
+            RunFolder.of_finished_run(self.config.train.init_from)
+        if on_these_devices and self.is_to_do:
+            self.learner.count_devices(self.dataset)
+
+    def complete(self, wait: float = 0) -> str:
+        """Does whatever is left, after waiting for the folder as `RunFolder.lock` does.
+
+        Returns "data" or "code" if it reused work from before a change in that.
+        """
+        self.check_folder()
+        self.check_settings()
+        with hosts.explain_lost_peer(), contextlib.ExitStack() as stack:
+            hosts.check_agreement(identity.run_key(self.config) + self.dataset.info.fingerprint)
+
+            def claim() -> int:
+                stack.enter_context(self.folder.lock(wait))
+                return self._open()
+
+            task = hosts.on_writer(claim)
+            if task == _Task.NOTHING:
+                say(f"Already finished: {self.folder.path}")
+            else:
+                self._train(self.folder.rerun if task == _Task.RERUN else self.folder)
+                hosts.on_writer(lambda: self.folder.settle(is_locked=True))
+        return record.what_changed(self.folder, self.config, self.dataset.info)
+
+    def _saved_config(self) -> ConfigDict | None:
+        return record.check_is_for(self.folder, self.config, self.rerun or self.folder.awaits_rerun)
+
+    def _open(self) -> _Task:
+        """Starts the folder afresh, or checks that what it holds can be kept."""
+        config, folder, info = self.config, self.folder, self.dataset.info
+        folder.settle(is_locked=True)
+        saved = self._saved_config()
+        if self.rerun:
+            folder.ask_for_rerun()
+        task, target = (_Task.RERUN, folder.rerun) if folder.awaits_rerun else (_Task.TRAIN, folder)
+        if not target.has_progress():
+            record.start(target, config, info)
+            return task
+        if saved is None:
+            record.write_config(folder, config)
+        if target.finished and not self._is_damaged():
+            return _Task.NOTHING
+        if record.what_changed(target, config, info) == "data":
+            raise InputError(
+                f"The data has changed since the run in {folder.path} began. "
+                "Restore it, or start over with --rerun."
+            )
+        return task
+
+    def _is_damaged(self) -> bool:
+        folder, held_out = self.folder, self.dataset.held_out
+        folder.read("run.json")  # What a newer camix wrote is not damage.
+        try:
+            result = folder.read("result.json")
+            for split in (name for name in SPLITS if name in result):
+                folder.predictions(split)
+            if self.checks_model and folder.checkpoints.folders():
+                weights_of(folder)
+        except InputError:
+            say(f"Mending {folder.path}, which is damaged.")
+            return True
+        return not held_out.keys() <= result.keys()
+
+    def _train(self, folder: RunFolder) -> None:
+        learner, dataset, started = self.learner, self.dataset, time.monotonic()
+        device_count = learner.count_devices(dataset)
+        for line in filter(None, [dataset.reading, self._describe(device_count)]):
+            say(line)
+        with _explain_exhaustion(self.config.train.batch_size):
+            predict = learner.fit(dataset, self.config.seed, folder.journal())
+            saved = summary.predict_splits(predict, dataset, learner.predicts_training_set)
+
+        def finish() -> None:
+            result = summary.provenance(device_count, time.monotonic() - started)
+            result |= summary.summarize(saved)
+            folder.remove(*SHIFT_FILES)
+            for name, arrays in saved.items():
+                folder.write_predictions(name, **arrays)
+            folder.write("result.json", result)
+
+        hosts.on_writer(finish)
+
+    def _describe(self, device_count: int) -> str:
+        info = self.dataset.info
+        return (
+            f"Training {identity.run_name(self.config)}: {len(self.dataset.train):,} examples of "
+            f"{'×'.join(map(str, info.shape))} in {len(info.class_names)} classes, "
+            f"on {device_count} {jax.default_backend()} device{'s' * (device_count > 1)}."
+        )
+
+
+@contextlib.contextmanager
+def _explain_exhaustion(batch_size: int) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
+        signs = ("RESOURCE_EXHAUSTED", "Out of memory")
+        if not (isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)):
+            raise
+        raise InputError(
+            f"The device ran out of memory. Lower train.batch_size (now {batch_size}), or use a "
+            "smaller model or train.dtype=bfloat16."
+        ) from error

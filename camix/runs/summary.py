@@ -1,0 +1,92 @@
+"""A finished run's predictions, and the numbers of its `result.json`."""
+
+import importlib.metadata
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+import camix
+from camix.data.dataset import Dataset
+from camix.errors import InputError
+from camix.evaluation.classifier import checked_logits
+from camix.metrics import Predictions
+from camix.metrics.bins import reliability
+from camix.metrics.metric import METRICS, measure
+from camix.posthoc import Temperature
+from camix.runs.folder import FORMAT
+from camix.training.learner import Predict
+
+MAP_SIDE = 150
+Arrays = dict[str, np.ndarray]
+
+
+def predict_splits(predict: Predict, dataset: Dataset, with_train: bool) -> dict[str, Arrays]:
+    """`logits [M, N, K]` and `labels [N]` of each split; for points in a plane, a "map" too."""
+    classes = len(dataset.info.class_names)
+
+    def logits(inputs: Any, name: str) -> np.ndarray:
+        found = np.asarray(predict(inputs), np.float32)
+        if found.ndim not in (2, 3) or found.shape[-2:] != (len(inputs), classes):
+            raise InputError(
+                f"A learner must predict logits [M, N, K] or [N, K], with N = {len(inputs)} and "
+                f"K = {classes}; it gave {list(found.shape)}."
+            )
+        return checked_logits(found.reshape(-1, *found.shape[-2:]), f"{name} example")
+
+    splits = dataset.held_out | ({"train": dataset.train} if with_train else {})
+    saved = {
+        name: {"logits": logits(split.inputs, name), "labels": split.labels}
+        for name, split in splits.items()
+    }
+    if dataset.info.shape == (2,):
+        points = np.asarray(dataset.train.inputs)
+        margin = np.ptp(points, axis=0) / 5
+        x, y = np.linspace(points.min(0) - margin, points.max(0) + margin, MAP_SIDE).T
+        grid = np.stack(np.meshgrid(x, y), axis=-1).reshape(-1, 2).astype(np.float32)
+        saved["map"] = {"logits": logits(grid, "map"), "x": x, "y": y}
+        saved["map"] |= {"points": points, "labels": dataset.train.labels}
+    return saved
+
+
+def summarize(saved: Mapping[str, Arrays]) -> dict[str, Any]:
+    """The temperature fitted on validation, and each split's metrics, as plain Python."""
+    splits = {
+        name: Predictions.from_logits(x["logits"], x["labels"])
+        for name, x in saved.items()
+        if name != "map"
+    }
+    calibrator = Temperature().fit(splits["validation"])
+    summary: dict[str, Any] = {"temperature": calibrator.temperature}
+    for name, predictions in splits.items():
+        labels, classes = predictions.labels, len(predictions.class_names)
+        sizes = np.bincount(labels, minlength=classes)
+        gaps = np.bincount(labels, predictions.gaps, classes) / np.maximum(sizes, 1)
+        arrays = reliability(predictions)._asdict() | {"class_count": sizes, "class_gap": gaps}
+        summary[name] = {
+            "n": len(predictions),
+            **measure(predictions, [METRICS["disagreement"], METRICS["pairwise_kl"]]),
+            **{key: array.tolist() for key, array in arrays.items()},
+            "scaled": measure(calibrator.apply(predictions)),
+            "members": [measure(member) for member in predictions.members],
+        }
+    return summary
+
+
+def provenance(device_count: int, seconds: float) -> dict[str, Any]:
+    """The software and hardware that a run was trained with, and for how many `seconds`."""
+    packages = ("jax", "flax", "optax", "numpy", "scikit-learn")
+    versions = {"camix": camix.__version__, "python": platform.python_version()}
+    return {
+        "format": FORMAT,
+        "versions": versions | {name: importlib.metadata.version(name) for name in packages},
+        "device": {
+            "platform": jax.default_backend(),
+            "kind": jax.local_devices()[0].device_kind,
+            "count": device_count,
+            "processes": jax.process_count(),
+        },
+        "seconds": seconds,
+    }

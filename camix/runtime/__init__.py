@@ -1,0 +1,1 @@
+"""Devices, hosts, each backend's choices, memory, process settings and progress."""

@@ -1,0 +1,107 @@
+"""Data parallelism: the only module that knows `pmap`.
+
+Outside a mapped function, arrays have a leading axis over this host's devices.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from camix.errors import InputError
+
+AXIS = "devices"
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """The devices of one run, in the order in which they share a batch."""
+
+    all: tuple[Any, ...]
+
+    @classmethod
+    def for_batch(cls, batch_size: int, most_cpus: int | None = None) -> "Devices":
+        """Every accelerator; or, of each host's CPU devices, as many as divide the batch."""
+        hosts = [jax.local_devices(host) for host in range(jax.process_count())]
+        per_host = min(map(len, hosts))
+        if jax.default_backend() == "cpu":
+            counts = range(1, min(per_host, most_cpus or per_host) + 1)
+            per_host = max((n for n in counts if batch_size % (n * len(hosts)) == 0), default=1)
+        devices = cls(tuple(device for host in hosts for device in host[:per_host]))
+        if batch_size % len(devices):
+            nearest = max(round(batch_size / len(devices)), 1) * len(devices)
+            raise InputError(
+                f"train.batch_size={batch_size} cannot be divided among {len(devices)} devices. "
+                f"Use a multiple of {len(devices)}, such as {nearest}."
+            )
+        return devices
+
+    @classmethod
+    def for_prediction(cls, batch_size: int, most_cpus: int | None = None) -> "Devices":
+        """The devices that training would choose; but any number of accelerators will do."""
+        is_cpu = jax.default_backend() == "cpu"
+        multiple = jax.process_count() if is_cpu else jax.device_count()
+        return cls.for_batch(math.lcm(batch_size, multiple), most_cpus)
+
+    def __len__(self) -> int:
+        return len(self.all)
+
+    @property
+    def local(self) -> list[Any]:
+        """Those of this host."""
+        return [device for device in self.all if device.process_index == jax.process_index()]
+
+    def map(self, function: Callable[..., Any], donate_first: bool = False) -> Callable[..., Any]:
+        """Compiles `function` to run on every device."""
+        return jax.pmap(function, AXIS, devices=self.all, donate_argnums=(0,) * donate_first)
+
+    def replicate(self, tree: Any) -> Any:
+        """A copy of the host's arrays on each device."""
+        count = len(self.local)
+        return self._put(jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree))
+
+    def host_share(self, array: np.ndarray, axis: int) -> np.ndarray:
+        """This host's part of a global batch."""
+        return np.split(array, jax.process_count(), axis)[jax.process_index()]
+
+    def shard(self, array: np.ndarray, axis: int) -> jax.Array:
+        """Deals this host's part of a batch out to its devices."""
+        return self._put(np.stack(np.split(array, len(self.local), axis)))
+
+    def _put(self, tree: Any) -> Any:
+        # Under any other axis name, a function's outputs would differ from its inputs in
+        # sharding, and feeding them back would compile it again.
+        return jax.device_put(tree, NamedSharding(Mesh(self.local, (AXIS,)), PartitionSpec(AXIS)))
+
+
+def unreplicate(tree: Any) -> Any:
+    """The first device's copy, on the host. It stays valid after the original is donated."""
+    return jax.tree.map(lambda x: np.array(x.addressable_data(0))[0], tree)
+
+
+# These work inside a mapped function.
+
+
+def own_share(x: jax.Array) -> jax.Array:
+    """This device's part of a global batch `[M, B, ...]`."""
+    size = x.shape[1] // jax.lax.axis_size(AXIS)
+    return jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(AXIS) * size, size, axis=1)
+
+
+def whole_batch(x: jax.Array) -> jax.Array:
+    """The global batch `[M, B, ...]` from each device's part."""
+    return jax.lax.all_gather(x, AXIS, axis=1, tiled=True)
+
+
+def mean_over_devices(tree: Any) -> Any:
+    """Each array's mean over the devices, in its own shape."""
+    return jax.lax.pmean(tree, AXIS)
+
+
+def own_key(key: jax.Array) -> jax.Array:
+    """A key that differs on each device."""
+    return jax.random.fold_in(key, jax.lax.axis_index(AXIS))

@@ -1,0 +1,1 @@
+"""Other frameworks' prediction files, and their scorecard."""

@@ -1,0 +1,90 @@
+"""Predictions and labels in `.npz` and `.npy` files. Arrays have the same roles as columns."""
+
+import numpy as np
+import pandas as pd
+
+from camix.data import arrays, table
+from camix.data.roles import plain, role_of
+from camix.errors import InputError
+from camix.metrics import Predictions
+from camix.scoring import columns, scores
+from camix.scoring.reading import Labels, Reading, shortened
+
+_SCORE_ROLES = ("probability", "logit", "prediction")
+Arrays = dict[str, np.ndarray]
+
+
+def read_labels(reading: Reading) -> Labels:
+    """The file's only array, or the one that is named as the true labels."""
+    found = _read(reading)
+    return _as_labels(reading, *found.popitem()) if len(found) == 1 else _truth(reading, found)[1]
+
+
+def read_predictions(reading: Reading, labels: Labels | None) -> Predictions:
+    """From scores `[N, K]` or `[M, N, K]`; or from arrays `[N]`, as from a table's columns."""
+    found = _read(reading)
+    classes = [found.pop(name).astype(str).tolist() for name in [*found] if _is_classes(name)]
+    if labels is None:
+        truth, labels = _truth(reading, found)
+        reading.notes.append(f"{truth} as the true labels")
+        del found[truth]
+    wide = [name for name, array in found.items() if array.shape[1:] not in ((), (1,))]
+    roles = [*["logit"] * reading.logits, *_SCORE_ROLES, None]
+    if not (candidates := [name for role in roles for name in wide if role_of(name) == role]):
+        for array in found.values():
+            reading.check_length(array.size, labels)
+        frame = pd.DataFrame({name: array.ravel() for name, array in found.items()})
+        return columns.interpret(reading, frame, labels)
+    if not role_of(name := candidates[0]) and len(candidates) > 1:
+        raise InputError(
+            f"{shortened(candidates)} in {reading.path} could each be the scores. Call one of them "
+            "probs, or logits."
+        )
+    return _from_scores(reading, name, found[name], classes[0] if classes else [], labels)
+
+
+def _from_scores(
+    reading: Reading, name: str, values: np.ndarray, classes: list[str], labels: Labels
+) -> Predictions:
+    if values.ndim > 3 or values.dtype.kind not in "fiu" or not values.size or values.shape[-1] < 2:
+        raise InputError(
+            f"{name} in {reading.path} must be numbers shaped [N, K] or [M, N, K], with a column "
+            f"for each of two or more classes; it is {values.dtype} {list(values.shape)}."
+        )
+    values = values.reshape(-1, *values.shape[-2:])
+    reading.check_length(values.shape[1], labels, f"rows of {name}")
+    are_named = not any(map(table.is_number, labels.names))
+    if (classes or are_named) and len(classes) != values.shape[-1]:
+        raise InputError(f"{reading.path} needs an array class_names, for the columns of {name}.")
+    reading.notes.append(name)
+    return scores.from_classes(reading, values, classes, labels, role_of(name) == "logit")
+
+
+def _read(reading: Reading) -> Arrays:
+    """An `.npy`'s array. Of an `.npz`, those with a role, unless none of them holds scores."""
+    path = reading.path
+    if path.suffix.lower() == ".npy":
+        return {"the array": arrays.read_array(path.open("rb"), str(path))}
+    names = arrays.list_arrays(path)
+    if any(role_of(name) in (*_SCORE_ROLES, "confidence") for name in names):
+        known = [x for x in names if role_of(x) not in (None, "bookkeeping") or _is_classes(x)]
+        names = [*known, *reading.truth_candidates(names)]
+    return arrays.read_arrays(path, names) if names else {}
+
+
+def _is_classes(name: str) -> bool:
+    return plain(name) in ("classnames", "classes")
+
+
+def _truth(reading: Reading, found: Arrays) -> tuple[str, Labels]:
+    names = reading.truth_candidates(list(found))
+    candidates = {name: _as_labels(reading, name, found[name]) for name in names}
+    is_archive = reading.path.suffix.lower() == ".npz"
+    listing = arrays.list_arrays(reading.path) if is_archive else list(found)
+    name = reading.one_truth(candidates, listing)
+    return name, candidates[name]
+
+
+def _as_labels(reading: Reading, name: str, array: np.ndarray) -> Labels:
+    labels = arrays.as_labels(array, f"{name} in {reading.path}")
+    return reading.labels(pd.Series(labels, name=name))

@@ -1,0 +1,43 @@
+"""Finds a table's true labels. It never chooses between two columns that could be them."""
+
+import pandas as pd
+
+from camix.data import table
+from camix.data.roles import role_of
+from camix.metrics import Predictions
+from camix.scoring.reading import Labels, Reading
+
+
+def find_truth(reading: Reading, frame: pd.DataFrame) -> tuple[str, Labels]:
+    """The name and the contents of the column of true labels."""
+    named = reading.truth_candidates(list(frame))
+    likely = [name for name in named if not has_fractions(frame[name])] or named[:1]
+    candidates = {name: reading.labels(frame[name]) for name in likely[:1]}
+    for name in likely[1:]:  # A class that is called "y" or "true" has a column of that name.
+        if name not in candidates[likely[0]].names and frame[name].notna().any():
+            candidates[name] = reading.labels(frame[name].astype(object).fillna(""))
+    name = reading.one_truth(candidates, list(frame))
+    return name, candidates[name]
+
+
+def check_is_no_prediction(
+    reading: Reading, truth: str, labels: Labels, predictions: Predictions, unread: pd.DataFrame
+) -> None:
+    """Refuses a `label` that is always the predicted class, if an unread column holds classes too.
+
+    That column may be the truth, under a name that the table of roles lacks.
+    """
+    if reading.label_column or role_of(truth) == "truth" or not predictions.right.all():
+        return
+    classes = {*predictions.class_names, *labels.names}
+    for name, column in unread.items():
+        if role_of(name) in (None, "class") and column.notna().all() and not has_fractions(column):
+            other = reading.labels(column)
+            if set(other.names) <= classes and not labels.means_the_same_as(other):
+                raise reading.two_truths(truth, name)
+
+
+def has_fractions(column: pd.Series) -> bool:
+    """Whether a column begins with numbers that are not whole, and so holds no classes."""
+    values = (table.canonical(str(value).rstrip("% ")) for value in column[:1000].dropna())
+    return any(table.is_number(value) and not value.lstrip("-").isdigit() for value in values)

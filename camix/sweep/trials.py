@@ -1,0 +1,130 @@
+"""From an experiment and the user's flags to its runs."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from camix.errors import InputError
+from camix.runs import identity, schema
+from camix.runs.config import ConfigSource, load_config, unused_options
+from camix.runs.seams import KIND, LOSS, MODEL, POLICY
+from camix.sweep.experiment import Experiment, Row
+
+# A config that names one of these means it as a default. Any other is meant to join the table.
+_OF_THE_PAPER = {
+    POLICY.key: ("none", "mixup", "camixup"),
+    KIND.key: ("single", "batch", "dropout", "deep"),
+}
+
+
+class Trial(NamedTuple):
+    """One run of an experiment: a row at a seed. `label` is empty unless the row has its own."""
+
+    name: str
+    row: Row
+    config: ConfigDict
+    label: str = ""
+
+
+def expand(
+    experiment: Experiment, source: ConfigSource | None, overrides: Row, seeds: int | None
+) -> list[Trial]:
+    """Every run, a seed at a time, so that a stopped sweep has all rows for its first seeds."""
+    source = experiment.config if source is None else source
+    overrides = _checked(overrides)
+    settings = _checked(experiment.settings) | overrides
+    base, given = load_config(source, settings), [*map(_checked, experiment.rows)]
+    rows: Sequence[Row] = given
+    for key, usual in _OF_THE_PAPER.items():
+        rows = rows if base[key] in usual else _with_own_method(rows, key, base[key])
+    for key, value in overrides.items():
+        known = (*_OF_THE_PAPER.get(key, [value]), *(row.get(key) for row in given))
+        rows = _narrowed(rows, key, value) if value in known else rows
+
+    configs = [load_config(source, settings | _without_label(row)) for row in rows]
+    _drop_unused_options(rows, configs)
+    trials: dict[str, Trial] = {}
+    for offset, index in itertools.product(range(seeds or experiment.seeds), range(len(rows))):
+        row, config = (
+            rows[index],
+            load_config(configs[index], {"seed": configs[index].seed + offset}),
+        )
+        trial = Trial(identity.run_name(config), _shown(row, config), config, row.get("label", ""))
+        _check_is_no_namesake(trial, trials.setdefault(trial.name, trial))
+    return list(trials.values())
+
+
+def _checked(row: Row) -> dict[str, Any]:
+    """With each object replaced by its name, once and not for every seed."""
+    return {key: str(x) if key == "label" else schema.checked(key, x) for key, x in row.items()}
+
+
+def _without_label(row: Row) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if key != "label"}
+
+
+def _with_own_method(rows: Sequence[Row], key: str, method: str) -> list[Row]:
+    """Adds rows for a method that the config names, beside those of the last one compared."""
+    compared = [row[key] for row in rows if key in row]
+    if method in compared or not compared:
+        return list(rows)
+    last = list(dict.fromkeys(compared))[-1]
+    extended: list[Row] = []
+    for row in rows:
+        extended += [row, *[_without_label(row) | {key: method}] * (row.get(key) == last)]
+    return extended
+
+
+def _narrowed(rows: Sequence[Row], key: str, value: Any) -> list[Row]:
+    """The rows that agree with a user's override; if none does, all rows with it applied."""
+    agreeing = [row for row in rows if row.get(key, value) == value]
+    return agreeing or [_without_label(row) | {key: value} for row in rows]
+
+
+def _drop_unused_options(rows: Sequence[Row], configs: list[ConfigDict]) -> None:
+    """Warns of an option that a built-in method ignores, unless it is there for another row."""
+    unused = [unused_options(config) for config in configs]
+    flats = [schema.flatten(config) for config in configs]
+    used = {
+        key
+        for flat, ignored in zip(flats, unused, strict=True)
+        for key in flat
+        if key not in ignored
+    }
+    messages = {
+        key: message
+        for row, ignored in zip(rows, unused, strict=True)
+        for key, message in ignored.items()
+        if key in row or key not in used
+    }
+    for message in messages.values():
+        warnings.warn(message, stacklevel=1)
+    for index, (flat, ignored) in enumerate(zip(flats, unused, strict=True)):
+        configs[index] = load_config({key: x for key, x in flat.items() if key not in ignored})
+
+
+def _shown(row: Row, config: ConfigDict) -> dict[str, Any]:
+    """The settings that its label speaks of: the row's own, as far as they are true of the run."""
+    flat, used = schema.flatten(config), identity.titles(config)
+    shown = {key: flat.get(key, row[key]) for key in _without_label(row)}
+    if KIND.key in shown and KIND.key not in used:
+        shown = {MODEL.key: flat[MODEL.key]} | {k: x for k, x in shown.items() if k != KIND.key}
+    if POLICY.key in shown and POLICY.key not in used:
+        shown[POLICY.key] = schema.SETTINGS[POLICY.key].default
+    if LOSS.key in identity.effective_settings(config):
+        shown[LOSS.key] = flat[LOSS.key]
+    return shown
+
+
+def _check_is_no_namesake(trial: Trial, first: Trial) -> None:
+    """Two rows of one run are one row, unless they name different things alike."""
+    used = schema.flatten(trial.config).keys() - identity.unused_keys(schema.flatten(trial.config))
+    for key in [*(key for key in identity.PATH_KEYS if key in used), "data.dir"]:
+        if trial.config[key] != first.config[key]:
+            raise InputError(
+                f"Two rows have {key} = {first.config[key]} and {trial.config[key]}, which a run's "
+                "name cannot tell apart. Give one of them another name."
+            )

@@ -1,0 +1,166 @@
+"""The learner that trains an ensemble of neural networks in JAX."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from camix.augment import Policy
+from camix.data.dataset import DataInfo, Dataset
+from camix.data.images import Framing
+from camix.errors import InputError
+from camix.losses import Loss
+from camix.models import Backbone, Ensemble, Kind
+from camix.models.outline import outline
+from camix.runtime import memory
+from camix.runtime.backend import BackendChoices, choices_for
+from camix.runtime.devices import AXIS, Devices
+from camix.training.journal import Journal
+from camix.training.learner import Learner, Predict
+from camix.training.loop import run_epochs
+from camix.training.optimizer import Optimizer
+from camix.training.plan import Plan, Variables
+from camix.training.predict import Predictor
+from camix.training.step import Preprocess, StepSpec
+from camix.training.views import Augmentation
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """All that a trained model needs beside its weights and its data's description."""
+
+    backbone: Backbone
+    kind: Kind
+    dtype: str
+    batch_size: int
+
+    def model(self, info: DataInfo) -> Ensemble:
+        """The Flax module, with the plain convolution."""
+        classes, dtype = len(info.class_names), jnp.dtype(self.dtype)
+        return Ensemble(self.backbone, classes, self.kind, dtype=dtype, axis_name=AXIS)
+
+    def shapes(self, info: DataInfo) -> Variables:
+        """The shapes and types of the model's variables."""
+        return outline(self.model(info), info.shape).shapes
+
+    def choices(self, info: DataInfo) -> BackendChoices:
+        """What this backend does fastest for a model like this one."""
+        return choices_for(outline(self.model(info), info.shape).convolves)
+
+    def predictor(
+        self, info: DataInfo, framing: Framing, seed: int, devices: Devices | None = None
+    ) -> Predictor:
+        """Predicts on `devices`, or on those that training would choose here."""
+        choices = self.choices(info)
+        devices = devices or Devices.for_prediction(self.batch_size, choices.most_cpu_devices)
+        model = self.model(info).clone(convolve=choices.convolve)
+        preprocess = Preprocess(self.backbone, info.mean, info.std)
+        return Predictor(model, preprocess, framing, devices, self.batch_size, seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class NeuralNetwork(Learner):
+    """A backbone in a kind of ensemble, trained under a mixing policy and a loss."""
+
+    architecture: Architecture
+    policy: Policy
+    loss: Loss
+    augmentation: Augmentation
+    optimizer: Optimizer
+    epochs: int
+    earlier_weights: Callable[[], Variables] | None = None
+
+    @classmethod
+    def ignores(cls, settings: Mapping[str, Any]) -> list[str]:
+        """The forest's keys."""
+        return ["forest."]
+
+    def fit(self, dataset: Dataset, seed: int, journal: Journal) -> Predict:
+        """Trains from the journal's last good checkpoint. The result gives logits `[M, N, K]`."""
+        plan = self.plan(dataset, seed)
+        predictor = self.architecture.predictor(dataset.info, dataset.framing, seed, plan.devices)
+        variables = run_epochs(plan, journal, predictor).variables
+        return lambda inputs: predictor.logits(variables, inputs)
+
+    def plan(self, dataset: Dataset, seed: int, choices: BackendChoices | None = None) -> Plan:
+        """Chooses the devices and specifies the step. Compiles nothing."""
+        architecture, info, policy = self.architecture, dataset.info, self.policy
+        kind, batch_size = architecture.kind, architecture.batch_size
+        choices = choices or architecture.choices(info)
+        augmentation = dataclasses.replace(
+            self.augmentation,
+            classes=len(info.class_names),
+            clean_members=kind.clean_members(),
+            one_at_a_time=choices.augmix_one_at_a_time,
+        )
+        optimizer = dataclasses.replace(
+            self.optimizer,
+            steps=self.epochs * (len(dataset.train) // batch_size),
+            rate_factors=tuple(kind.rate_factors().items()),
+        )
+        spec = StepSpec(
+            architecture.model(info).clone(convolve=choices.convolve),
+            Preprocess(architecture.backbone, info.mean, info.std),
+            augmentation,
+            self.loss,
+            optimizer,
+            len(dataset.train),
+            policy.draw,
+            policy.label_lambda,
+            policy.observe,
+        )
+        devices = Devices.for_batch(batch_size, choices.most_cpu_devices)
+        run = seed, self.epochs, batch_size, self.earlier_weights
+        return Plan(dataset, spec, policy, devices, choices, *run)
+
+    def check(self, dataset: Dataset) -> None:
+        """Refuses settings that this data rules out."""
+        info, examples, augmentation = dataset.info, len(dataset.train), self.augmentation
+        if (batch_size := self.architecture.batch_size) > examples:
+            raise InputError(
+                f"train.batch_size={batch_size} is larger than the {examples} training "
+                f"examples. Lower it to {examples} or less."
+            )
+        need_images = {
+            "model.name=mlp": self.architecture.backbone.needs_images,
+            "augment.crop=0": augmentation.crop,
+            "augment.flip=false": augmentation.flip,
+            "augment.augmix=false": augmentation.augmix,
+            "mixing.blend=mixup": augmentation.blend == "cutmix",
+        }
+        remedies = " ".join(f"--config.{key}" for key, needed in need_images.items() if needed)
+        if len(info.shape) == 1 and remedies:
+            raise InputError(f"This data is rows of features, not images. Add {remedies}.")
+        if augmentation.augmix and info.dtype != "uint8":
+            raise InputError("AugMix needs images of whole numbers from 0 to 255, not floats.")
+
+    def count_devices(self, dataset: Dataset) -> int:
+        """How many devices share a batch. A model that cannot fit in their memory is refused."""
+        devices, architecture = self.plan(dataset, seed=0).devices, self.architecture
+        sizes = outline(architecture.model(dataset.info), dataset.info.shape)
+        # Weights, gradients and the optimiser's moments; and at least each product's output.
+        copies = 3 if self.optimizer.optimizer == "sgd" else 4
+        each = copies * sizes.weights + sizes.activations * self._rows() // len(devices)
+        remedy = (
+            "Use a smaller model.width, model.depth or ensemble.size, or lower train.batch_size "
+            f"(now {architecture.batch_size})."
+        )
+        if jax.default_backend() == "cpu":
+            memory.check_fits("Training this model", each * len(devices.local), remedy)
+        elif limit := (devices.local[0].memory_stats() or {}).get("bytes_limit"):
+            memory.check_fits("Training this model, on each device,", each, remedy, limit)
+        return len(devices)
+
+    def work(self, dataset: Dataset) -> float:
+        """How many rows go through the network in training."""
+        steps = self.epochs * (len(dataset.train) // self.architecture.batch_size)
+        return steps * self._rows() * self.architecture.kind.members(train=True)
+
+    def _rows(self) -> int:
+        """B′: each member's examples in a step."""
+        kind = self.architecture.kind
+        ids = np.zeros((kind.streams(), self.architecture.batch_size), np.int32)
+        return kind.arrange(np.random.default_rng(0), ids).shape[1]

@@ -1,0 +1,79 @@
+"""The rules of docs/architecture.md."""
+
+import ast
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import camix
+
+PACKAGE = Path(camix.__file__).parent
+# Each may import only those before it.
+ORDER = """errors files plugins metrics models augment losses posthoc runtime data training
+    evaluation scoring runs report sweep cli __main__""".split()  # noqa: SIM905
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def sources():
+    for file in sorted(PACKAGE.rglob("*.py")):
+        part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        if part not in ("__init__", "configs", "experiments"):
+            yield part, file
+
+
+def test_imports_run_one_way():
+    upward = [
+        f"{file}: {name}"
+        for part, file in sources()
+        for name in imports(file)
+        if name.startswith("camix.") and ORDER.index(name.split(".")[1]) > ORDER.index(part)
+    ]
+    assert upward == []
+
+
+def test_the_config_goes_no_further_down_than_runs():
+    users = {part for part, file in sources() if any("ml_collections" in x for x in imports(file))}
+    assert "runs" in users and users <= {"runs", "sweep"}
+
+
+def test_no_shared_code_asks_which_kind_it_has():
+    asking = re.compile(r"""(==|!=| in) \(?["'](single|batch|dropout|deep|mlp|forest)["']""")
+    files = [file.name for _, file in sources() if asking.search(file.read_text())]
+    assert files == ["compounding.py"]  # Its tables are about a single network.
+
+
+@pytest.mark.parametrize(
+    "home", ["", "augment", "losses", "metrics", "models", "posthoc", "report"]
+)
+def test_public_names_are_documented(home):
+    module = getattr(camix, home) if home else camix
+    manual = (Path(__file__).parents[1] / "docs/api.md").read_text()
+    for name in module.__all__:
+        value = getattr(module, name)
+        methods = [x for key, x in vars(value).items() if inspect.isfunction(x) and key[0] != "_"]
+        assert all(each.__doc__ for each in [value, *methods * inspect.isclass(value)]), name
+        assert re.search(rf"[`.]{name}[`(]", manual), name
+        if inspect.isfunction(value) and home:
+            assert re.search(r"`[^`]*\[|shape", value.__doc__), f"{name} gives no shapes"
+
+
+def test_importing_changes_no_setting_and_loads_nothing_heavy():
+    program = (
+        "import os, sys, jax; before = dict(jax.config.values), dict(os.environ)\n"
+        "import camix; camix.ece, camix.train, camix.load, camix.Experiment\n"
+        "assert not {'tensorflow', 'ray', 'matplotlib'} & set(sys.modules)\n"
+        "assert all(jax.config.values[k] == v for k, v in before[0].items())\n"
+        "assert dict(os.environ) == before[1]"
+    )
+    subprocess.run([sys.executable, "-P", "-c", program], check=True)
