@@ -1,0 +1,25 @@
+"""The paper's whole finding: Mixup helps, an ensemble helps, and together they overshoot."""
+
+from camix import Experiment
+
+EXPERIMENT = Experiment(
+    title="Mixup and ensembles compound",
+    rows=[
+        *Experiment.grid(
+            {
+                "ensemble.method": ["single", "batch", "dropout", "deep"],
+                "mixing.method": ["none", "mixup", "camixup", "feedback"],
+            }
+        ),
+        # As published, CAMixup calibrates each member, and their mean may still be under-confident.
+        # If that is the reason, deciding by the mean mends it.
+        {"ensemble.method": "deep", "mixing.method": "camixup", "mixing.decide_by": "ensemble"},
+    ],
+    figures=["confidence_gap", "error_and_ece", "reliability"],
+    tables=["mixup_effects", "claims"],
+    config="cifar10_6k",
+    seeds=3,
+)
+
+if __name__ == "__main__":
+    EXPERIMENT.main(__file__)
