@@ -139,6 +139,9 @@ def test_an_unclear_table_names_the_key_that_settles_it(tmp_path):
     (tmp_path / "meta.csv").write_text("\n".join(["image,dx,site", "gone.png,cat,1", *lines]))
     with pytest.raises(InputError, match=r"Line 2 .* gone\.png is no image"):
         folders.read(tmp_path, label_column="dx")
+    (tmp_path / "meta.csv").write_text("\n".join(["image,dx,site", *lines[1:], "0.png,Cat,1"]))
+    with pytest.raises(InputError, match="'Cat' for 'cat'"):
+        folders.read(tmp_path, label_column="dx")
 
 
 def test_tiny_imagenet(tmp_path):

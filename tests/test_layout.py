@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import platform
 import re
 import subprocess
 import sys
@@ -72,8 +73,18 @@ def test_importing_changes_no_setting_and_loads_nothing_heavy():
     program = (
         "import os, sys, jax; before = dict(jax.config.values), dict(os.environ)\n"
         "import camix; camix.ece, camix.train, camix.load, camix.Experiment\n"
-        "assert not {'tensorflow', 'ray', 'matplotlib'} & set(sys.modules)\n"
+        "assert not {'tensorflow', 'ray', 'matplotlib', 'pandas'} & set(sys.modules)\n"
         "assert all(jax.config.values[k] == v for k, v in before[0].items())\n"
         "assert dict(os.environ) == before[1]"
     )
     subprocess.run([sys.executable, "-P", "-c", program], check=True)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
+def test_the_commands_imports_leave_the_allocator_one_arena():
+    """With a second, made by a library's thread, each step faults its scratch memory in anew."""
+    program = (
+        "import ctypes, camix.cli.runs, camix.cli.experiments; ctypes.CDLL(None).malloc_stats()"
+    )
+    stats = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
+    assert "Arena 0" in stats.stderr and "Arena 1" not in stats.stderr

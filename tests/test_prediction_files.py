@@ -106,7 +106,7 @@ def test_arrays_under_any_tools_names(score, arrays):
     assert figures(score(arrays)) == (0.75, 0.25)
 
 
-@pytest.mark.parametrize("labels", ["y.npy", "y.npz", "y.txt", "y.csv", "named.csv"])
+@pytest.mark.parametrize("labels", ["y.npy", "y.npz", "y.txt", "y.csv", "titled.csv", "named.csv"])
 @pytest.mark.parametrize(
     "scores",
     [
@@ -122,6 +122,7 @@ def test_arrays_under_any_tools_names(score, arrays):
 def test_labels_in_a_file_of_their_own(score, tmp_path, scores, labels):
     np.save("y.npy", Y), np.savez("y.npz", Y), np.savetxt("y.txt", Y)
     pd.Series(Y, name="label").to_csv("y.csv", index=False)
+    (tmp_path / "titled.csv").write_text("Run 7, final\n\n" + (tmp_path / "y.csv").read_text())
     pd.DataFrame({"file": list("abcd"), "y_true": Y}).to_csv("named.csv")
     assert figures(score(scores, f"--labels={labels}")) == (0.75, 0.25)
 

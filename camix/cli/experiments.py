@@ -8,6 +8,7 @@ from camix.cli.startup import start
 from camix.files import as_path
 from camix.report.build import FIGURES, find_all, write_report
 from camix.report.manifest import analysis_of, find_studies
+from camix.runtime import process
 from camix.runtime.progress import say
 from camix.sweep.experiment import Experiment, find_experiment
 from camix.sweep.ray_tune import RayOptions
@@ -17,6 +18,7 @@ from camix.sweep.search import search_experiment
 
 def reproduce_command(args: argparse.Namespace) -> int:
     """`camix reproduce`."""
+    process.configure()  # Before the user's files run: they may import what starts threads.
     name, experiment = find_experiment(args.experiment)
     more = {key: [*getattr(experiment, key), *names] for key, names in _additions(args).items()}
     return _run(name, dataclasses.replace(experiment, **more), args)  # type: ignore[arg-type]
@@ -24,6 +26,7 @@ def reproduce_command(args: argparse.Namespace) -> int:
 
 def sweep_command(args: argparse.Namespace) -> int:
     """`camix sweep`."""
+    process.configure()
     experiment = search_experiment(args.grid, args.metric, args.config or "digits", args.overrides)
     return _run("sweep", experiment, args)
 

@@ -23,6 +23,7 @@ from camix.runtime import hosts, process
 
 def train_command(args: argparse.Namespace) -> None:
     """`camix train`."""
+    process.configure()  # Before the user's files run: they may import what starts threads.
     config = load_config(args.config, args.overrides)
     start(args)
     _print(describe_result(train(config, args.workdir, args.rerun)))

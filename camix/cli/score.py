@@ -11,7 +11,6 @@ from camix.metrics import Predictions
 from camix.metrics.intervals import ece_difference
 from camix.metrics.metric import find_metric
 from camix.report.score import describe, reliability_diagram, verdict
-from camix.runs.folder import RunFolder
 from camix.scoring.files import read_predictions
 from camix.scoring.scorecard import check_same_examples, scorecard
 
@@ -43,6 +42,8 @@ def score_command(args: argparse.Namespace) -> None:
 
 def _read(path: Path, args: argparse.Namespace) -> Predictions:
     if path.is_dir():
+        from camix.runs.folder import RunFolder  # Slow to import.
+
         folder = RunFolder(path)
         folder.settle()
         path = path / "predictions" / "test.npz"

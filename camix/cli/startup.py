@@ -7,11 +7,11 @@ import jax
 
 from camix.cli import stop_at_once
 from camix.errors import InputError
-from camix.runtime import hosts, process
+from camix.runtime import hosts
 
 
 def start(args: argparse.Namespace) -> None:
-    """Tunes the process and, if the flags ask, joins the other hosts."""
+    """Prepares for Ray, or joins the other hosts, if the flags ask."""
     placement = args.coordinator, args.num_processes, args.process_id
     is_distributed = args.distributed or placement != (None,) * 3
     if getattr(args, "ray", None):
@@ -22,7 +22,6 @@ def start(args: argparse.Namespace) -> None:
         jax.config.update("jax_platforms", "cpu")  # The accelerators are for the trials.
         if signal.getsignal(signal.SIGINT) is stop_at_once:  # Ray must be shut down in order.
             signal.signal(signal.SIGINT, signal.default_int_handler)
-    process.configure()
     if None not in placement[1:] and args.process_id >= args.num_processes:
         raise InputError("--process-id counts from 0, so it must be below --num-processes.")
     if is_distributed:

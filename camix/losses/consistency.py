@@ -26,5 +26,6 @@ class Consistency(Loss):
 
     def __call__(self, logits: Sequence[jax.Array], views: Sequence[View]) -> jax.Array:
         """The loss `[M, b]` in nats, from the three views' `logits [M, b, K]`."""
-        divergence = jensen_shannon(jnp.stack(logits))
-        return optax.softmax_cross_entropy(logits[0], views[0].targets) + self.weight * divergence
+        stacked = jnp.stack(logits)
+        clean, consistency = stacked[0], self.weight * jensen_shannon(stacked)
+        return optax.softmax_cross_entropy(clean, views[0].targets) + consistency

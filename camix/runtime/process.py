@@ -17,6 +17,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc
 def configure() -> None:
     """Tunes this process as the `camix` command does. Call it once, before any use of JAX.
 
+    Call it before importing pandas too: a thread that starts earlier spoils the last setting.
+
     It turns on JAX's compilation cache, makes a CPU device of each core and, on a host without an
     accelerator, has the allocator keep freed memory. What the user has set through JAX's own
     options stays as it is, and `CAMIX_KEEP_FREED_MEMORY=0` or `1` overrides the last.

@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from camix.data import arrays, table
+from camix.data import arrays
+from camix.data.cells import is_number
 from camix.data.roles import plain, role_of
 from camix.errors import InputError
 from camix.metrics import Predictions
@@ -53,7 +54,7 @@ def _from_scores(
         )
     values = values.reshape(-1, *values.shape[-2:])
     reading.check_length(values.shape[1], labels, f"rows of {name}")
-    are_named = not any(map(table.is_number, labels.names))
+    are_named = not any(map(is_number, labels.names))
     if (classes or are_named) and len(classes) != values.shape[-1]:
         raise InputError(f"{reading.path} needs an array class_names, for the columns of {name}.")
     reading.notes.append(name)

@@ -6,11 +6,11 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from camix.data import table
+from camix.data.cells import canonical
 from camix.data.roles import plain, role_of
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.scoring import scores
+from camix.scoring import scores, table
 from camix.scoring.reading import Labels, Reading, shortened
 from camix.scoring.truth import check_is_no_prediction, find_truth, has_fractions
 
@@ -39,7 +39,7 @@ class _Columns:
     def __init__(self, reading: Reading, frame: pd.DataFrame, labels: Labels) -> None:
         self.reading, self.frame, self.labels = reading, frame, labels
         classes = set(map(plain, labels.names))
-        self.of_classes = [name for name in frame if plain(table.canonical(name)) in classes]
+        self.of_classes = [name for name in frame if plain(canonical(name)) in classes]
         self.roles = {name: role_of(name) for name in frame if name not in self.of_classes}
 
     def read(self) -> Predictions:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from camix.data import table
+from camix.data.cells import read_lines
 from camix.data.roles import plain, role_of
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.scoring import archives, columns
+from camix.scoring import archives, columns, table
 from camix.scoring.reading import Labels, Reading
 from camix.scoring.truth import find_truth
 
@@ -67,10 +67,11 @@ def _read_labels(reading: Reading) -> Labels:
     """From a file that holds the labels alone, one to a line, or among other columns or arrays."""
     if _is_arrays(reading.path):
         return archives.read_labels(reading)
-    lines = table.read_lines(reading.path)
+    lines = read_lines(reading.path)
     cells = [cell for line in lines if (cell := line.strip(',;\t "\r\n'))]
+    is_header = (role_of(x) in ("truth", "label") or x == reading.label_column for x in cells[:100])
+    starts = [i + 1 for i, found in enumerate(is_header) if found and cells.count(cells[i]) == 1]
+    cells = cells[max(starts, default=0) :]
     if any(separator in cell for cell in cells[:100] for separator in ",;\t|"):
         return find_truth(reading, _read_table(reading, needs_truth=True))[1]
-    is_header = cells and (role_of(cells[0]) or cells[0] == reading.label_column)
-    has_header = bool(is_header and cells.count(cells[0]) == 1)
-    return reading.labels(pd.Series(cells[has_header:], name="label", dtype=object))
+    return reading.labels(pd.Series(cells, name="label", dtype=object))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from camix.data import table
 from camix.data.roles import plain, role_of
 from camix.errors import InputError, unknown
+from camix.scoring import table
 
 
 class Labels(NamedTuple):

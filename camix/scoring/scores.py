@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from camix.data import table
+from camix.data.cells import canonical, is_number
 from camix.data.roles import plain
 from camix.errors import InputError
 from camix.metrics import Predictions
@@ -49,7 +49,7 @@ def from_one_column(
     spelt = {name.casefold(): name for name in labels.names}
     pairs = [[spelt.get(x, x) for x in pair] for pair in _YES_AND_NO if set(spelt) <= set(pair)]
     if of_class:
-        positive = spelt.get(table.canonical(of_class).casefold(), of_class)
+        positive = spelt.get(canonical(of_class).casefold(), of_class)
         others = [name for name in labels.names if name != positive]
         pairs = [[*(others or ["other"]), positive]] if len(others) < 2 else []
     if len(labels.names) > 2:
@@ -86,7 +86,7 @@ def from_top_labels(
     # Class numbers, as opposed to names, are whole and not negative, in both columns alike.
     are_numbers = any(all(map(str.isdigit, each.names)) for each in (labels, predicted))
     for each in (labels, predicted):
-        looks_numeric = all(table.is_number(name) or name.lower() == "nan" for name in each.names)
+        looks_numeric = all(is_number(name) or name.lower() == "nan" for name in each.names)
         stray = np.array([not name.isdigit() for name in each.names])[each.codes]
         if (are_numbers or looks_numeric) and stray.any():
             raise reading.fault(
@@ -160,9 +160,9 @@ def _columns_of(
 ) -> tuple[list[str], np.ndarray]:
     """The classes' names, and each row's column `[N]`: by name, or else by number."""
     count = values.shape[-1]
-    names = [table.canonical(name) for name in classes]
+    names = [canonical(name) for name in classes]
     by_name = {name: index for index, name in enumerate(names)}
-    loosely = {plain(name): index for index, name in enumerate(names) if not table.is_number(name)}
+    loosely = {plain(name): index for index, name in enumerate(names) if not is_number(name)}
     loosely = loosely if len(loosely) == count else {}
     found = [by_name.get(name, loosely.get(plain(name), -1)) for name in labels.names]
     if max(found) < 0 and not any(map(str.isdigit, names)):

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from camix.data import table
+from camix.data.cells import canonical, is_number
 from camix.data.roles import role_of
 from camix.metrics import Predictions
 from camix.scoring.reading import Labels, Reading
@@ -39,5 +39,5 @@ def check_is_no_prediction(
 
 def has_fractions(column: pd.Series) -> bool:
     """Whether a column begins with numbers that are not whole, and so holds no classes."""
-    values = (table.canonical(str(value).rstrip("% ")) for value in column[:1000].dropna())
-    return any(table.is_number(value) and not value.lstrip("-").isdigit() for value in values)
+    values = (canonical(str(value).rstrip("% ")) for value in column[:1000].dropna())
+    return any(is_number(value) and not value.lstrip("-").isdigit() for value in values)

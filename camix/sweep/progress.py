@@ -58,8 +58,10 @@ class ExperimentProgress:
         self._show(title, piece.work, piece.row)
         with progress.watched_by(watch):
             yield
-        if not marks or marks[0][1] < 0.5:  # A run that was resumed near its end says little.
-            self.seconds_per_work[piece.row] = (time.monotonic() - began) / piece.work
+        # A run says little if it was resumed late, or if another process had just finished it.
+        seconds = time.monotonic() - began
+        if (marks[0][1] <= 0.5) if marks else (seconds > 1):
+            self.seconds_per_work[piece.row] = seconds / piece.work
         if self.bar.disable and self.waiting and (left := self.seconds_left()) is not None:
             progress.say(f"The experiment has {self._times(left)}.")
 

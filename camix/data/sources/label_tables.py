@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from camix.data import table
+from camix.data.cells import SEPARATORS, canonical, read_lines
 from camix.data.image_files import is_image, is_visible
 from camix.data.roles import plain, role_of
 from camix.errors import InputError, unknown
@@ -42,7 +42,7 @@ def read(path: Path, images: Sequence[str], label_column: str) -> dict[str, Row]
 
     An image may be named by the end of its path, with or without its suffix.
     """
-    lines = table.read_lines(path)
+    lines = read_lines(path)
     index = _index(images)
     separator, column, start = _find_names(lines[:_ROWS_SEARCHED], index)
     if not separator:
@@ -53,6 +53,7 @@ def read(path: Path, images: Sequence[str], label_column: str) -> dict[str, Row]
     label, split = _find_columns(path, header, [row for _, row in rows], column, label_column)
 
     found: dict[str, Row] = {}
+    spellings: dict[str, str] = {}
     for line, row in rows:
         matches, row = _look_up(row[column], index), [*row, *[""] * len(header), ""]
         if len(matches) != 1:
@@ -60,9 +61,12 @@ def read(path: Path, images: Sequence[str], label_column: str) -> dict[str, Row]
             raise InputError(
                 f"Line {line} of {path}: {row[column]} {fault}. Mend or drop the line."
             )
-        said = Row(table.canonical(row[label]), "" if split is None else row[split])
+        said = Row(canonical(row[label]), "" if split is None else row[split])
         if not said.label or found.setdefault(matches[0], said) != said:
             raise InputError(f"Line {line} of {path}: {row[column]} needs exactly one class.")
+        alike = unicodedata.normalize("NFKC", said.label).casefold().rstrip(".\0")
+        if (first := spellings.setdefault(alike, said.label)) != said.label:
+            raise InputError(f"Line {line} of {path} has {said.label!r} for {first!r}. Use one.")
     return found
 
 
@@ -96,7 +100,7 @@ def _split(lines: list[str], separator: str) -> list[tuple[int, list[str]]]:
 def _find_names(lines: list[str], index: dict[str, list[str]]) -> tuple[str, int, int]:
     """The separator, column and first row with which most rows name different images."""
     best, found = (False, 0), ("", 0, 0)
-    for separator in table.SEPARATORS:
+    for separator in SEPARATORS:
         rows = [row for _, row in _split(lines, separator)]
         for column in range(max(map(len, rows), default=0)):
             cells = {i: row[column] for i, row in enumerate(rows) if len(row) > max(column, 1)}

@@ -1,10 +1,8 @@
 """Reads a CSV or TSV file as people save it, keeping each row's line number for messages."""
 
 import csv
-import decimal
 import itertools
 import re
-import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,12 +10,11 @@ import numpy as np
 import pandas as pd
 
 from camix.data import limits
+from camix.data.cells import SEPARATORS, canonical, is_number
 from camix.errors import InputError
 
-SEPARATORS = ",;\t| "
 _LINES_SEARCHED = 100
 _LONGEST_LINE = 2**22
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 def read_table(
@@ -73,12 +70,6 @@ def read_table(
     return table
 
 
-def read_lines(path: Path) -> list[str]:
-    """A small table's lines, with their endings. Bytes stay as those of a file's name do."""
-    limits.check_bytes(str(path), path.stat().st_size, limits.TABLE_BYTES, "Move it away.")
-    return path.read_text("utf-8-sig", "surrogateescape").splitlines(keepends=True)
-
-
 def _find_header(
     lines: list[str], is_header: Callable[[list[str]], bool]
 ) -> tuple[int, str, list[str]] | None:
@@ -96,11 +87,6 @@ def _find_header(
                     return start, separator, [f"column {i + 1}" for i in range(len(names))]
                 return start + reader.line_num, separator, names
     return None
-
-
-def is_number(text: str) -> bool:
-    """Whether `text` is a number, with a decimal point or a decimal comma."""
-    return bool(_NUMBER.fullmatch(text))
 
 
 def numbers(column: pd.Series, path: Path) -> np.ndarray:
@@ -126,12 +112,3 @@ def names(column: pd.Series, path: Path) -> tuple[np.ndarray, list[str]]:
     codes, values = pd.factorize(column)
     distinct, merged = np.unique([canonical(str(value)) for value in values], return_inverse=True)
     return merged[codes], distinct.tolist()
-
-
-def canonical(label: str) -> str:
-    """A class's name in one spelling: 3.0 and 3.000e+00 are 3, and accents are composed."""
-    label = label.strip()
-    if is_number(label) and (number := decimal.Decimal(label.replace(",", "."))).adjusted() < 30:
-        return str(int(number)) if number == int(number) else label
-    # An apostrophe keeps a spreadsheet from running the name as a formula.
-    return unicodedata.normalize("NFC", re.sub(r"^'(?=[=+@-])", "", label))

@@ -1,0 +1,31 @@
+"""The text of a table's lines and cells. Training reads labels with this, and without pandas."""
+
+import decimal
+import re
+import unicodedata
+from pathlib import Path
+
+from camix.data import limits
+
+SEPARATORS = ",;\t| "
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+
+
+def read_lines(path: Path) -> list[str]:
+    """A small table's lines, with their endings. Bytes stay as those of a file's name do."""
+    limits.check_bytes(str(path), path.stat().st_size, limits.TABLE_BYTES, "Move it away.")
+    return path.read_text("utf-8-sig", "surrogateescape").splitlines(keepends=True)
+
+
+def is_number(text: str) -> bool:
+    """Whether `text` is a number, with a decimal point or a decimal comma."""
+    return bool(_NUMBER.fullmatch(text))
+
+
+def canonical(label: str) -> str:
+    """A class's name in one spelling: 3.0 and 3.000e+00 are 3, and accents are composed."""
+    label = label.strip()
+    if is_number(label) and (number := decimal.Decimal(label.replace(",", "."))).adjusted() < 30:
+        return str(int(number)) if number == int(number) else label
+    # An apostrophe keeps a spreadsheet from running the name as a formula.
+    return unicodedata.normalize("NFC", re.sub(r"^'(?=[=+@-])", "", label))
