@@ -67,13 +67,7 @@ HEADLINE = ("accuracy", "nll", "brier", "ece", "confidence_gap")
 
 def find_metric(name: str) -> Metric:
     """A built-in metric, or the one that `FILE.py:NAME` is or returns."""
-    found = plugins.find("metric", name, METRICS)
-    metric = found() if callable(found) and plugins.takes_nothing(found) else found
-    if not isinstance(metric, Metric):
-        raise InputError(
-            f"{plugins.plain_name(name)} must be a camix.metrics.Metric, as in "
-            "Metric('name', function, higher_is_better=False)."
-        )
+    metric = plugins.find_made("metric", name, METRICS, Metric)
     if METRICS.get(metric.name, metric) is not metric:
         raise InputError(f"A built-in metric is called {metric.name!r}. Give yours another name.")
     return metric

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from camix.errors import unknown
+from camix.errors import InputError, unknown
 from camix.plugins import objects, sources
 
 Maker = TypeVar("Maker", bound=Callable[..., Any])
+Method = TypeVar("Method")
 
 
 def titled(title: str) -> Callable[[Maker], Maker]:
@@ -36,6 +37,18 @@ def find(what: str, name: str, table: Mapping[str, Any]) -> Any:
     if not sources.is_reference(name):
         raise unknown(what, name, [*table, "FILE.py:NAME"])
     return sources.resolve(name)
+
+
+def find_made(what: str, name: str, table: Mapping[str, Any], kind: type[Method]) -> Method:
+    """As `find`, for a method that has no options: it is a `kind`, or makes one from nothing."""
+    found = find(what, name, table)
+    method = found() if callable(found) and takes_nothing(found) else found
+    if not isinstance(method, kind):
+        raise InputError(
+            f"{plain_name(name)} must be a {kind.__name__}, or make one without arguments. "
+            f"docs/api.md shows how to write a {what}."
+        )
+    return method
 
 
 def name_of(method: Any, table: Mapping[str, Any]) -> str:

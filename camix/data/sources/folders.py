@@ -1,14 +1,12 @@
-"""A folder of images: which of its parts are splits, and whether folders or a table give classes.
+"""A folder of images: whether its folders or a table give the classes, split by split.
 
 docs/your-data.md lists the layouts.
 """
 
-import collections
 import dataclasses
 import itertools
 import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +14,9 @@ import numpy as np
 from camix.data.image_files import ImageFiles, find_images, subfolders
 from camix.data.source import Source, Split
 from camix.data.sources import label_tables
+from camix.data.sources.split_folders import SPLIT_WORDS, below, find_splits, split_named, unwrapped
 from camix.errors import InputError
 
-SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("dev", "val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
 Labelled = dict[str, str]  # Each image's class, by its path from the root.
 
 
@@ -31,10 +25,10 @@ def read(root: Path, layout: str = "auto", label_column: str = "") -> Source:
 
     `layout` is "classes" to take folders as the classes, or "table" to take them from a table.
     """
-    root, layout = _unwrapped(root), "table" if label_column and layout == "auto" else layout
-    (images, other_files), folders = find_images(root), _split_folders(root)
+    root, layout = unwrapped(root), "table" if label_column and layout == "auto" else layout
+    (images, other_files), folders = find_images(root), find_splits(root)
     tables = _Tables(root, images, folders, label_column)
-    home = _unwrapped(folders.get("train", root))
+    home = unwrapped(folders.get("train", root))
     if folders and len(subfolders(home)) < 2 and (layout == "classes" or not tables.rows(home)):
         has_test = "test" in map(str.lower, subfolders(root))
         if has_test or all(map(split_named, subfolders(root))):
@@ -54,7 +48,7 @@ def read(root: Path, layout: str = "auto", label_column: str = "") -> Source:
         if empty := sorted(set(classes) - set(splits["train"].values())):
             raise InputError(f"{home / empty[0]} holds no images. Fill or remove it.")
         for name in folders.keys() - {"train"}:
-            inner = _unwrapped(folders[name], classes)
+            inner = unwrapped(folders[name], classes)
             is_flat = len(subfolders(inner)) < 2 and not set(subfolders(inner)) & set(classes)
             splits[name] = (
                 tables.labels(inner) if is_flat else _by_folder(root, inner, images, classes)
@@ -77,53 +71,12 @@ def read_split(root: Path, class_names: Sequence[str]) -> Split:
     return _as_split(root, labelled, class_names)
 
 
-def split_named(name: str) -> str | None:
-    """The split that a name such as `seg_train`, `TestSet` or `val2017` speaks of."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    stems = {re.sub(r"(?<=...)(set|data|images|labels)$", "", word) for word in words}
-    found = [split for split, spellings in SPLIT_WORDS.items() if stems & set(spellings)]
-    return found[0] if len(found) == 1 else None
-
-
-def _split_folders(root: Path) -> dict[str, Path]:
-    """The folder of each split, if one is for training."""
-    named = collections.defaultdict(list)
-    for name in subfolders(root):
-        named[split_named(name)].append(name)
-    found = {}
-    for split, words in SPLIT_WORDS.items():
-        names = [name for name in named[split] if name.lower() in words][-1:] or named[split]
-        if len(names) > 1 and all(len(subfolders(_unwrapped(root / name))) > 1 for name in names):
-            raise InputError(
-                f"{' and '.join(names)} in {root} could each be the {split} split. "
-                f"Rename the one that is to {split}."
-            )
-        if len(names) == 1:
-            found[split] = root / names[0]
-    return found if "train" in found else {}
-
-
-def _unwrapped(folder: Path, classes: Sequence[str] = ()) -> Path:
-    """Inside any folders that only wrap another, as in `seg_train/seg_train/`."""
-    inner = subfolders(folder)
-    is_wrapper = len(inner) == 1 and inner[0] not in classes and subfolders(folder / inner[0])
-    if is_wrapper and not label_tables.tables_in(folder, ".csv", ".tsv"):
-        return _unwrapped(folder / inner[0], classes)
-    return folder
-
-
-def _below(root: Path, folder: Path, images: Iterable[str]) -> dict[str, str]:
-    """For each of the images that is in `folder`, its path from there."""
-    start = "" if folder == root else f"{folder.relative_to(root)}{os.sep}"
-    return {image: image.removeprefix(start) for image in images if image.startswith(start)}
-
-
 def _by_folder(root: Path, home: Path, images: list[str], classes: Sequence[str]) -> Labelled:
     if strangers := sorted(set(subfolders(home)) - set(classes)):
         raise InputError(
             f"{home / strangers[0]} is no class of the training set. Rename or move it."
         )
-    inside = _below(root, home, images).items()
+    inside = below(root, home, images).items()
     return {image: rest.partition(os.sep)[0] for image, rest in inside if os.sep in rest}
 
 
@@ -153,9 +106,9 @@ class _Tables:
         for path, scope in self._candidates():
             if not (folder.is_relative_to(scope) or scope.is_relative_to(folder)):
                 continue
-            images = [*_below(self.root, scope, self.images)]
+            images = [*below(self.root, scope, self.images)]
             rows = label_tables.read(path, images, self.label_column)
-            for image in _below(self.root, folder, rows):
+            for image in below(self.root, folder, rows):
                 row = rows[image]._replace(split=rows[image].split or path.stem)
                 if found.setdefault(image, row).label != row.label:
                     raise InputError(f"{path} and another table give {image} different classes.")
@@ -193,7 +146,7 @@ def _check_folders_are_classes(
     insist = "If its folders are the classes, add --config.data.layout=classes."
     holders: dict[tuple[str, ...], str] = {}
     for name in classes:
-        inner = _unwrapped(home / name)
+        inner = unwrapped(home / name)
         held = [x for x in subfolders(inner) if not split_named(x) and find_images(inner / x)[0]]
         for pair in itertools.combinations(held[:100], 2):
             if (first := holders.setdefault(pair, name)) != name:
