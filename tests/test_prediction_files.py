@@ -72,6 +72,8 @@ def figures(card):
         ("label,cat,dog", lambda y, p, q, k: f"{pet(y)},{100 * q:g},{100 * p:g}"),
         ("label,cat (%),dog (%)", lambda y, p, q, k: f"{pet(y)},{100 * q:g},{100 * p:g}"),
         ("label,pred,conf", lambda y, p, q, k: f"{y},{k},{100 * max(p, q):g}"),
+        ("y,pred,conf,score_a,score_b", lambda y, p, q, k: f"{y},{k},{max(p, q)},3,0.5"),
+        ("y,pred_by,pred_on,p0,p1", lambda y, p, q, k: f"{y},me,Monday,{q},{p}"),
         ("label,x,y", lambda y, p, q, k: f"{'xy'[y]},{q},{p}"),
         ("label,false,true", lambda y, p, q, k: f"{['false', 'true'][y]},{q},{p}"),
         ("label,label_name,p0,p1", lambda y, p, q, k: f"{y},{pet(y)},{q},{p}"),

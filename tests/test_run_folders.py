@@ -345,6 +345,20 @@ def test_a_full_disk_is_one_line_and_the_run_goes_on_later(
     np.testing.assert_array_equal(saved_logits(tmp_path), saved_logits(original))
 
 
+def test_a_disk_too_full_for_a_checkpoint_is_one_line(tmp_path):
+    mount = ["unshare", "-m", "sh", "-c"]
+    small = "mount -t tmpfs -o size=300k none disk"
+    (tmp_path / "disk").mkdir()
+    if not shutil.which("unshare") or subprocess.run([*mount, small], cwd=tmp_path).returncode:
+        pytest.skip("this machine refuses a mount namespace")
+    train = shlex.join([*COMMAND, "train", "--config.train.epochs=1", "--workdir=disk"])
+    result = subprocess.run(
+        [*mount, f"{small} && {train}"], cwd=tmp_path, capture_output=True, text=True
+    )
+    lines = [x for x in result.stderr.splitlines() if not x.startswith(("Training", "epoch"))]
+    assert result.returncode == 1 and len(lines) == 1 and "no space left" in lines[0], lines
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="this system has no /dev/full")
 def test_a_closed_pipe_is_silent_and_full_output_is_one_line():
     reader, writer = os.pipe()

@@ -21,6 +21,7 @@ def console() -> int:
         signal.signal(signal.SIGINT, stop_at_once)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.unraisablehook = _report_unless_late_write
     status = main()
     try:
         sys.stdout.flush()
@@ -37,6 +38,12 @@ def stop_at_once(*_: object) -> None:
     with contextlib.suppress(OSError):
         os.write(2, f"\ncamix: interrupted: {_INTERRUPTED}\n".encode())
     os._exit(130)
+
+
+def _report_unless_late_write(unraisable: "sys.UnraisableHookArgs") -> None:
+    """After a save has failed, each of TensorStore's other writes finds Orbax's loop closed."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from camix import plugins
+from camix.augment import Policy
 from camix.errors import InputError
 from camix.models.backbones.backbone import Backbone, FromFunction
 from camix.runs import schema
@@ -97,9 +98,10 @@ def _typed(options: dict[str, Any], maker: Any, seam: Seam) -> dict[str, Any]:
 
 
 def _hashable(method: Any, seam: Seam) -> Any:
-    """Compiled steps are looked up by their methods."""
+    """Compiled steps are looked up by their kind, backbone and loss."""
     try:
-        isinstance(method, Learner) or hash(method)
+        if not isinstance(method, Learner | Policy):
+            hash(method)
     except TypeError as error:
         raise InputError(
             f"{seam.key} must be hashable ({error}). Declare {type(method).__name__} with "

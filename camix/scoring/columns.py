@@ -41,11 +41,14 @@ class _Columns:
         classes = set(map(plain, labels.names))
         self.of_classes = [name for name in frame if plain(canonical(name)) in classes]
         self.roles = {name: role_of(name) for name in frame if name not in self.of_classes}
+        self.unassigned = [name for name in self._having(None) if _starts_as_number(frame[name])]
 
     def read(self) -> Predictions:
         """Tries a column for each class, marked or plain; then one score for each row."""
         marked, named_logits = self._marked()
-        if len(marked) > 1:
+        # Beside a predicted class and its confidence, `score_a` and `score_b` may be anything.
+        has_top = self._having("confidence") and self._having("prediction")
+        if len(marked) > 1 and (named_logits or not has_top or self._are_scores([*marked])):
             return self._from_classes(marked, named_logits)
         singles = self._having(
             *["logit"] * self.reading.logits, "confidence", "probability", "logit"
@@ -56,7 +59,7 @@ class _Columns:
         is_complete = len(self.of_classes) >= max(len(self.labels.names), 2)
         if len(numeric) > 1 and (not singles or (is_complete and self._are_scores(numeric))):
             return self._from_unmarked(numeric)
-        for name, of_class in marked.items():
+        for name, of_class in marked.items() if len(marked) == 1 else ():
             if not singles or plain(of_class) in map(plain, self.labels.names):
                 return self._from_binary(name, named_logits, of_class)
         if singles:
@@ -77,19 +80,14 @@ class _Columns:
         sets = {}
         for mark in _MARKS[::-1] if self.reading.logits else _MARKS:
             pattern = re.compile(f"{_MARK_FIRST}|{_MARK_LAST}".format(mark), re.IGNORECASE)
-            matches = filter(None, map(pattern.fullmatch, self._having(None)))
+            matches = filter(None, map(pattern.fullmatch, self.unassigned))
             sets[mark] = {match[0]: match[match.lastindex or 0] for match in matches}
         mark = max(sets, key=lambda mark: min(len(sets[mark]), 2))
         return sets[mark], mark == _MARKS[-1]
 
     def _numeric(self) -> list[str]:
         """The columns that could be classes'. Strays are left out if only the rest sum to 1."""
-
-        def starts_as_number(name: str) -> bool:
-            cells = self.frame[name][:100].astype(str)
-            return cells.str.fullmatch(r"[\d\s.,%eE+\-\N{MINUS SIGN}]*\d[\s%]*").any()
-
-        found = {*self.of_classes, *filter(starts_as_number, self._having(None))}
+        found = {*self.of_classes, *self.unassigned}
         names = [name for name in self.frame if name in found]
         has_strays = 1 < len(self.of_classes) < len(names) and not self.reading.logits
         if has_strays and self._are_scores(self.of_classes) and not self._are_scores(names):
@@ -167,3 +165,8 @@ class _Columns:
     def _numbers(self, columns: pd.DataFrame | dict[str, pd.Series]) -> np.ndarray:
         """The K columns as `[1, N, K]`."""
         return np.stack([table.numbers(x, self.reading.path) for _, x in columns.items()], -1)[None]
+
+
+def _starts_as_number(column: pd.Series) -> bool:
+    cells = column[:100].astype(str)
+    return cells.str.fullmatch(r"[\d\s.,%eE+\-\N{MINUS SIGN}]*\d[\s%]*|-inf", case=False).any()

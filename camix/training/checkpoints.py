@@ -1,9 +1,13 @@
 """Orbax checkpoints, one folder an epoch, that do not depend on the number of devices or hosts."""
 
+import contextlib
 import hashlib
+import logging
 import re
+import shutil
 import time
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,6 +16,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from camix.errors import InputError, TrainingError
+from camix.files import is_remote
 from camix.training.state import TrainState
 
 KEPT = 2
@@ -67,7 +72,11 @@ class Checkpoints:
         tree["digest"] = _digest(tree)
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
-            _checkpointer().save(self.directory / str(epoch), tree, force=True)
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+            if not is_remote(self.directory) and shutil.disk_usage(self.directory).free < size:
+                raise OSError(f"there is no space left for its {size / 1e6:,.1f} MB")
+            with _without_orbax_logs():
+                _checkpointer().save(self.directory / str(epoch), tree, force=True)
         except (OSError, ValueError) as error:
             raise TrainingError(
                 f"Cannot write a checkpoint in {self.directory}: {_gist(error)}. Earlier "
@@ -130,6 +139,17 @@ class Checkpoints:
             raise DamagedCheckpoint(
                 f"The checkpoint {path} is damaged ({_gist(error)})."
             ) from error
+
+
+@contextlib.contextmanager
+def _without_orbax_logs() -> Iterator[None]:
+    """Each of its threads logs a traceback for an error that it then raises anyway."""
+    logger = logging.getLogger("absl")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _is_orbax(path: epath.Path) -> bool:
