@@ -19,6 +19,15 @@ class Case(NamedTuple):
     shared_work: tuple[str, dict[str, Any]] | None = None
 
 
+class Agreement(NamedTuple):
+    """The relative errors between camix and the peer in float32; an epoch's FLOPs; its dtype."""
+
+    logits: float
+    gradients: float
+    flops: float
+    dtype: str
+
+
 def against_pytorch(title: str, target: str, config: str, overrides: dict[str, Any]) -> Case:
     work = (config, {"mixing.method": "mixup"} | overrides)
     contenders = [
@@ -49,6 +58,8 @@ def deep_against_single(title: str, config: str, overrides: dict[str, Any]) -> C
 
 _SMALL_WRN = wide_resnet(10, 1, steps=2) | {"mixing.method": "camixup"}
 _FULL_WRN = {"mixing.method": "camixup", "train.dtype": "bfloat16", "data.train_limit": 12_800}
+_FULL_FAST = {"mixing.method": "camixup", "train.dtype": "bfloat16"}
+_CPU_TARGET = "the faster PyTorch at {} or more, in at most twice its memory"
 _GPU_TARGET = "compiled PyTorch at 1.3 or more, and 40% of the matmul rate"
 
 CPU_CASES = {
@@ -58,15 +69,33 @@ CPU_CASES = {
         "fashion_mnist",
         {},
     ),
+    "fast-32-single": against_pytorch(
+        "cifar10_fast at width 32 with Mixup, a single network, 2,048 images",
+        _CPU_TARGET.format(1.2),
+        "cifar10_fast",
+        {"model.width": 32, "ensemble.method": "single", "data.train_limit": 2048},
+    ),
+    "fast-32-batch": against_pytorch(
+        "the same as a BatchEnsemble, 512 images",
+        _CPU_TARGET.format(1.2),
+        "cifar10_fast",
+        {"model.width": 32, "data.train_limit": 512},
+    ),
     "wrn-10-1": against_pytorch(
         "BatchEnsemble WRN-10-1 with Mixup, 640 CIFAR-10 images",
-        "eager PyTorch at 1 or more",
+        _CPU_TARGET.format(1),
         "cifar10",
         wide_resnet(10, 1, steps=20),
     ),
+    "wrn-10-1-groups": against_pytorch(
+        "the same with BatchNorm over groups of 16",
+        _CPU_TARGET.format(1),
+        "cifar10",
+        wide_resnet(10, 1, steps=20) | {"model.norm_group": 16},
+    ),
     "wrn-16-4": against_pytorch(
         "BatchEnsemble WRN-16-4 with Mixup, 64 CIFAR-10 images",
-        "eager PyTorch at 1 or more",
+        _CPU_TARGET.format(1),
         "cifar10",
         wide_resnet(16, 4, steps=2),
     ),
@@ -94,6 +123,18 @@ CPU_CASES = {
     ),
 }
 ACCELERATOR_CASES = {
+    "fast": against_pytorch(
+        "cifar10_fast as a BatchEnsemble with CAMixup, bfloat16, an epoch",
+        "compiled PyTorch at 1.3 or more",
+        "cifar10_fast",
+        _FULL_FAST,
+    ),
+    "fast-augmix": against_pytorch(
+        "the same with AugCAMixup, 12,800 images",
+        "compiled PyTorch at 1.3 or more",
+        "cifar10_fast",
+        _FULL_FAST | {"augment.augmix": True, "data.train_limit": 12_800},
+    ),
     "wrn-28-10": against_pytorch(
         "BatchEnsemble WRN-28-10 with CAMixup, bfloat16, 12,800 images",
         _GPU_TARGET,

@@ -19,7 +19,7 @@ Work = Callable[[], object]
 
 
 def epoch(config: str, overrides: dict[str, Any]) -> Work:
-    return _epochs(_plan(config, overrides))
+    return _epochs(plan_for(config, overrides))
 
 
 def four_epochs(config: str, overrides: dict[str, Any]) -> Work:
@@ -34,7 +34,7 @@ class _Unmixed(CrossEntropy):
 
 def epoch_without_mixing(config: str, overrides: dict[str, Any]) -> Work:
     """With nothing drawn and no inputs blended; `mixing.method=none` would still do both."""
-    plan = _plan(config, overrides)
+    plan = plan_for(config, overrides)
     return _epochs(dataclasses.replace(plan, spec=dataclasses.replace(plan.spec, loss=_Unmixed())))
 
 
@@ -47,7 +47,7 @@ def peak_device_bytes() -> int:
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
 
 
-def _plan(name: str, overrides: dict[str, Any]) -> Plan:
+def plan_for(name: str, overrides: dict[str, Any]) -> Plan:
     camix.configure()
     config = camix.load_config(name, overrides)
     network: Any = assemble.learner(schema.flatten(config))
@@ -58,7 +58,7 @@ def _epochs(plan: Plan) -> Work:
     runner, state, numbers = (
         EpochRunner(plan),
         plan.devices.replicate(plan.initial_state()),
-        itertools.count(1),
+        itertools.count(4),  # From which `model.whiten` has frozen its bias, as the peer has.
     )
 
     def work() -> None:

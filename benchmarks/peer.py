@@ -25,7 +25,15 @@ Batches = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # Views [M, B, H, W, C]
 def network(config: ConfigDict, dataset: Dataset) -> torch.nn.Module:
     sizes = dataset.info.shape, len(dataset.info.class_names)
     depth, width = model_sizes(flatten(config)).values()
-    return build(config.model.name, depth, width, config.ensemble.size, *sizes).to(DEVICE)
+    members = {"single": 0, "batch": config.ensemble.size}[config.ensemble.method]
+    return build(config.model.name, depth, width, members, *sizes).to(DEVICE)
+
+
+def logits_of(model: torch.nn.Module, x: Tensor, norm_group: int) -> Tensor:
+    """Logits `[M·B, K]` from `x [M, B, H, W, C]`. Each of BatchNorm's groups is a call."""
+    groups = x.split(norm_group or x.shape[1], dim=1)
+    logits = [model(each.flatten(0, 1).permute(0, 3, 1, 2)) for each in groups]
+    return torch.cat([each.unflatten(0, (len(x), -1)) for each in logits], dim=1).flatten(0, 1)
 
 
 def epoch(name: str, overrides: dict[str, Any], compiled: bool) -> Callable[[], None]:
@@ -36,9 +44,13 @@ def epoch(name: str, overrides: dict[str, Any], compiled: bool) -> Callable[[], 
     mean, std = (torch.tensor(x, device=DEVICE) for x in (dataset.info.mean, dataset.info.std))
     optimizer = _optimizer(model, train)
     batches = (_from_loader if config.augment.augmix else _from_device)(config, dataset)
-    alpha = torch.full((config.ensemble.size, train.batch_size), config.mixing.alpha, device=DEVICE)
+    members, group = (
+        1 if config.ensemble.method == "single" else config.ensemble.size,
+        config.model.norm_group,
+    )
+    alpha = torch.full((members, train.batch_size), config.mixing.alpha, device=DEVICE)
     beta = torch.distributions.Beta(alpha, alpha, validate_args=False)
-    mixed = torch.ones(config.ensemble.size, classes, dtype=torch.bool, device=DEVICE)  # CAMixup's.
+    mixed = torch.ones(members, classes, dtype=torch.bool, device=DEVICE)  # CAMixup's.
     partners = torch.arange(train.batch_size, device=DEVICE) ^ 1
 
     def loss(views: Tensor, labels: Tensor, lam: Tensor) -> Tensor:
@@ -47,16 +59,21 @@ def epoch(name: str, overrides: dict[str, Any], compiled: bool) -> Callable[[], 
         x = torch.lerp(x[:, partners], x, lam[..., None, None, None])
         y = torch.lerp(y[partners], y, lam[..., None])
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=train.dtype == "bfloat16"):
-            logits = model(x.flatten(0, 1).permute(0, 3, 1, 2))
+            logits = logits_of(model, x, group)
         return F.cross_entropy(logits.float(), y.flatten(0, 1))
 
     step = torch.compile(loss) if compiled else loss
+    weights = [x for x in model.state_dict().values() if x.is_floating_point()]
+    average = [x.clone() for x in weights if train.lookahead]
 
     def work() -> None:
-        for views, labels in batches():
+        for number, (views, labels) in enumerate(batches(), 1):
             optimizer.zero_grad()
             step(views, labels, beta.sample()).backward()
             optimizer.step()
+            if train.lookahead and number % train.lookahead == 0:
+                torch._foreach_lerp_(average, weights, 0.5)
+                torch._foreach_copy_(weights, average)
         if DEVICE.type == "cuda":
             torch.cuda.synchronize()
 
@@ -72,7 +89,9 @@ def _optimizer(model: torch.nn.Module, train: ConfigDict) -> torch.optim.Optimiz
     ]
     if train.optimizer == "adamw":
         return torch.optim.AdamW(groups, train.learning_rate, fused=True)
-    return torch.optim.SGD(groups, train.learning_rate, momentum=0.9, nesterov=True, fused=True)
+    return torch.optim.SGD(
+        groups, train.learning_rate, momentum=train.momentum, nesterov=True, fused=True
+    )
 
 
 def _from_device(config: ConfigDict, dataset: Dataset) -> Batches:

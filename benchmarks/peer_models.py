@@ -1,4 +1,4 @@
-"""BatchEnsemble backbones in PyTorch, with layers in the order in which camix makes them."""
+"""Single networks and BatchEnsembles in PyTorch, with their layers in camix's order."""
 
 import torch
 import torch.nn.functional as F
@@ -6,28 +6,74 @@ from torch import Tensor, nn
 
 
 class Rank1(nn.Module):
-    """A dense layer with a bias or, given a window, a convolution without one."""
+    """A dense layer or, given a window, a convolution without a bias. With no members, plain."""
 
-    def __init__(self, members: int, inputs: int, outputs: int, window: int = 0, stride: int = 1):
+    def __init__(
+        self,
+        members: int,
+        inputs: int,
+        outputs: int,
+        window: int = 0,
+        stride: int = 1,
+        bias: bool = True,
+    ):
         super().__init__()
-        self.window, self.stride = window, stride
+        self.members, self.window, self.stride = members, window, stride
         shape = (outputs, inputs, window, window) if window else (outputs, inputs)
         self.kernel = nn.Parameter(nn.init.kaiming_normal_(torch.empty(shape)))
-        self.r = nn.Parameter(1 + 0.5 * torch.randn(members, inputs))
-        self.s = nn.Parameter(1 + 0.5 * torch.randn(members, outputs))
-        self.bias = None if window else nn.Parameter(torch.zeros(members, outputs))
+        if members:
+            self.r = nn.Parameter(1 + 0.5 * torch.randn(members, inputs))
+            self.s = nn.Parameter(1 + 0.5 * torch.randn(members, outputs))
+        has_bias = bias and not window
+        self.bias = nn.Parameter(torch.zeros(members or 1, outputs)) if has_bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         def rows(vectors: Tensor, like: Tensor) -> Tensor:
             repeated = vectors.to(like.dtype).repeat_interleave(len(x) // len(vectors), dim=0)
             return repeated[..., None, None] if self.window else repeated
 
-        x = x * rows(self.r, x)
-        if self.bias is None:
+        x = x * rows(self.r, x) if self.members else x
+        if self.window:
             y = F.conv2d(x, self.kernel, None, self.stride, self.window // 2)
-            return y * rows(self.s, y)
-        y = F.linear(x, self.kernel)
-        return torch.addcmul(rows(self.bias, y), y, rows(self.s, y))
+        else:
+            y = F.linear(x, self.kernel)
+        if self.bias is None:
+            return y * rows(self.s, y) if self.members else y
+        if self.members:
+            return torch.addcmul(rows(self.bias, y), y, rows(self.s, y))
+        return y + self.bias
+
+
+class Whitening(nn.Module):
+    """The first layer of `model.whiten`, as it is once its bias is frozen."""
+
+    def __init__(self, channels: int):
+        super().__init__()
+        self.filters = nn.Parameter(torch.randn(8 * channels, channels, 2, 2), requires_grad=False)
+        self.bias = nn.Parameter(torch.zeros(8 * channels), requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(F.conv2d(x, self.filters, self.bias))
+
+
+class AirbenchPool(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, x.shape[2:]).flatten(1) / 9
+
+
+def _airbench(depth: int, width: int, members: int, features: int, classes: int) -> list[nn.Module]:
+    def activation(features: int) -> list[nn.Module]:
+        norm = nn.BatchNorm2d(features, eps=1e-12, momentum=0.4)
+        norm.weight.requires_grad = False
+        return [norm, nn.GELU()]
+
+    layers: list[nn.Module] = [Whitening(features)]
+    features *= 8
+    for outputs in [width] + [4 * width] * (depth - 1):
+        layers += [Rank1(members, features, outputs, 3), nn.MaxPool2d(2), *activation(outputs)]
+        layers += [Rank1(members, outputs, outputs, 3), *activation(outputs)]
+        features = outputs
+    return [*layers, AirbenchPool(), Rank1(members, features, classes, bias=False)]
 
 
 class Block(nn.Module):
@@ -57,6 +103,8 @@ def build(
     """A network from channels-last images `[M·B, C, H, W]` to logits `[M·B, K]`."""
     layers: list[nn.Module] = []
     features = shape[-1]
+    if name == "airbench":
+        return _channels_last(_airbench(depth, width, members, features, classes))
     if name == "mlp":  # For grey images, whose pixels are in the same order in both layouts.
         layers, features = [nn.Flatten()], shape[0] * shape[1]
         for _ in range(depth):
@@ -77,5 +125,8 @@ def build(
         layers += _activation(features)
     if name != "mlp":
         layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
-    network = nn.Sequential(*layers, Rank1(members, features, classes))
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return _channels_last([*layers, Rank1(members, features, classes)])
+
+
+def _channels_last(layers: list[nn.Module]) -> nn.Module:
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]

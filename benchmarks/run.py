@@ -66,35 +66,58 @@ def race(contenders: list[Contender], rounds: int) -> list[Timing]:
 def in_child(maker: str, *arguments: Any) -> Any:
     """Calls a function in a process of its own, so that this one never holds a device."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_call, (maker, arguments))
+        return pool.apply(call, (maker, arguments))
 
 
-def _call(maker: str, arguments: tuple[Any, ...]) -> Any:
+def call(maker: str, arguments: tuple[Any, ...]) -> Any:
+    """Calls MODULE.FUNCTION."""
     module, _, function = maker.partition(".")
     return getattr(importlib.import_module(module), function)(*arguments)
 
 
-def report(name: str, case: Case, matmul_rate: dict[str, float], rounds: int | None) -> None:
-    print(f"\n{name}: {case.title}. Target: {case.target}.")
-    flops = None
-    if case.shared_work:
-        logits, gradients, flops, dtype = in_child("agreement.compare", *case.shared_work)
-        print(f"  Same weights: logits within {logits:.0e}, gradients within {gradients:.0e}.")
-    timings = race(case.contenders, rounds or case.rounds)
-    print(
-        f"  {'':<22}{'median s':>9}{'÷ first row (quartiles)':>25}"
-        f"{'compile s':>11}{'peak MB':>9}{'of matmul':>11}"
-    )
+def measure(case: Case, matmul_rate: dict[str, float], rounds: int | None) -> dict[str, Any]:
+    """How closely the contenders agree, and each one's figures."""
+    agreement = in_child("agreement.compare", *case.shared_work) if case.shared_work else None
+    timings, rows = race(case.contenders, rounds or case.rounds), {}
     for contender, timing in zip(case.contenders, timings, strict=True):
         median = statistics.median(timing.rounds)
         ratios = [own / first for own, first in zip(timing.rounds, timings[0].rounds, strict=True)]
-        low, middle, high = statistics.quantiles(ratios, method="inclusive")
-        share = f"{flops / median / matmul_rate[dtype]:.0%}" if flops else ""
-        print(
-            f"  {contender.name:<22}{median:>9.3f}{f'{middle:.3f} ({low:.3f} to {high:.3f})':>25}"
-            f"{max(timing.first - median, 0):>11.1f}{timing.peak_bytes / 1e6:>9.0f}{share:>11}",
-            flush=True,
-        )
+        rows[contender.name] = {
+            "seconds": median,
+            "ratio_quartiles": statistics.quantiles(ratios, method="inclusive"),
+            "compile_seconds": max(timing.first - median, 0),
+            "peak_bytes": timing.peak_bytes,
+            "of_matmul": agreement and agreement.flops / median / matmul_rate[agreement.dtype],
+        }
+    return {"agreement": agreement and agreement._asdict(), "contenders": rows}
+
+
+def speed_table(measured: dict[str, dict[str, Any]]) -> str:
+    """The results of `measure` for these cases."""
+    rows = [
+        [
+            "" if index else f"`{name}`",
+            contender,
+            f"{own['seconds']:.3g}",
+            "{1:.2f} ({0:.2f} to {2:.2f})".format(*own["ratio_quartiles"]) if index else "",
+            f"{own['compile_seconds']:.0f}",
+            f"{own['peak_bytes'] / 1e6:,.0f}",
+            f"{own['of_matmul']:.0%}" if own["of_matmul"] else "",
+        ]
+        for name, case in measured.items()
+        for index, (contender, own) in enumerate(case["contenders"].items())
+    ]
+    ratio = "÷ first row (quartiles)"
+    return table(["Case", "Contender", "Seconds", ratio, "Compile s", "Peak MB", "Of matmul"], rows)
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def describe(machine: dict[str, Any]) -> str:
+    rates = (f"{d} matmul {r / 1e9:,.0f} GFLOP/s" for d, r in machine["matmul_rate"].items())
+    return "; ".join([machine["description"], *rates])
 
 
 def main() -> None:
@@ -108,14 +131,18 @@ def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the card.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Compile times are to be cold ones.
     with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
-        backend, machine, matmul_rate = in_child("agreement.describe_machine")
-        print(
-            machine,
-            *(f"{d} matmul {r / 1e9:,.0f} GFLOP/s" for d, r in matmul_rate.items()),
-            sep="; ",
-        )
-        for name in args.cases or (CPU_CASES if backend == "cpu" else cases):
-            report(name, cases[name], matmul_rate, args.rounds)
+        machine = in_child("machine.describe")
+        if not machine["has_peer"]:
+            parser.error(f"PyTorch is missing, or cannot use JAX's {machine['backend']}")
+        print(describe(machine))
+        for name in args.cases or (CPU_CASES if machine["backend"] == "cpu" else cases):
+            print(f"\n{name}: {cases[name].title}. Target: {cases[name].target}.", flush=True)
+            measured = measure(cases[name], machine["matmul_rate"], args.rounds)
+            if errors := measured["agreement"]:
+                print(
+                    "Logits agree within {logits:.0e}, gradients {gradients:.0e}.".format(**errors)
+                )
+            print(speed_table({name: measured}), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from conftest import COMMAND, TINY_FLAGS, run_command, saved_logits, tiny_config
+from PIL import Image
 
 import camix
 from camix.runs.folder import RunFolder
@@ -31,10 +32,11 @@ def free_port():
 def start_pair():
     started = []
 
-    def start(workdir, second=()):
+    def start(workdir, second=(), both=()):
         common = [
             *COMMAND,
             *FLAGS,
+            *both,
             f"--workdir={workdir}",
             f"--coordinator=127.0.0.1:{free_port()}",
             "--num-processes=2",
@@ -88,6 +90,24 @@ def test_two_processes_match_one_and_resume_after_a_kill_and_a_sigterm(tmp_path,
         [line["policy"] for line in RunFolder(tmp_path / name).history()] for name in ("one", "two")
     )
     assert one == two
+
+
+def test_two_processes_stream_what_one_does(tmp_path, cli, start_pair):
+    generator = np.random.default_rng(0)
+    for index in range(60):
+        (folder := tmp_path / "photos" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        pixels = generator.integers(0, 128, (20, 24, 3), np.uint8) + index % 2 * 60
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+    settings = f"data.name={tmp_path}/photos data.stream=true data.image_size=12 train.epochs=2"
+    flags = [f"--config.{each}" for each in [*settings.split(), "train.batch_size=8"]]
+    for each in start_pair(tmp_path / "two", both=flags):
+        errors = each.communicate(timeout=150)[1]
+        assert each.returncode == 0, errors
+    assert RunFolder(tmp_path / "two").read("result.json")["device"]["processes"] == 2
+    cli(*FLAGS, *flags, f"--workdir={tmp_path}/one")
+    one, two = saved_logits(tmp_path / "one"), saved_logits(tmp_path / "two")
+    assert one.std(axis=1).min() > 1e-3
+    np.testing.assert_allclose(two, one, atol=1e-4)
 
 
 def test_processes_with_different_configs_are_refused(tmp_path, start_pair):

@@ -12,6 +12,8 @@ from camix import models
 from camix.models import Ensemble
 from camix.models.cpu_convolution import convolve_on_cpu
 from camix.models.layers import Linear, convolve
+from camix.runtime import backend
+from camix.runtime.backend import choices_for
 
 KEY = jax.random.key(0)
 SMALL = functools.partial(models.convnet, depth=1, width=4)
@@ -22,10 +24,13 @@ def normal(*shape):
 
 
 @pytest.mark.parametrize("batch", [1, 3, 7])
-@pytest.mark.parametrize("window", [None, 3])
-def test_a_member_is_a_plain_layer_with_rank_1_weights(batch, window):
-    x = normal(4, batch, *[6, 6] * bool(window), 5)
-    layer, rows = Linear(2, members=4, window=window), x.reshape(-1, *x.shape[2:])
+@pytest.mark.parametrize(("window", "folds"), [(None, False), (3, False), (3, True)])
+def test_a_member_is_a_plain_layer_with_rank_1_weights(batch, window, folds):
+    x = normal(4, batch, *[6, 6] * bool(window), 4)
+    layer, rows = (
+        Linear(2, members=4, window=window, folds_rank1=folds),
+        x.reshape(-1, *x.shape[2:]),
+    )
     shapes = jax.eval_shape(layer.init, KEY, rows)["params"]
     params = {name: normal(*leaf.shape) + len(name) for name, leaf in shapes.items()}
     outputs = np.split(jax.jit(layer.apply)({"params": params}, rows), 4)
@@ -142,6 +147,9 @@ def test_bfloat16_keeps_weights_statistics_and_logits_in_float32():
         ((2, 7, 8, 6), 1, 2),
         ((16, 8, 12, 32), 3, 1),
         ((32, 4, 4, 24), 3, 1),
+        ((32, 31, 15, 16), 3, 1),  # Padded tiles of 4 and 5, in several chunks.
+        ((61, 3, 3, 16), 3, 1),
+        ((128, 1, 6, 16), 3, 1),
     ],
 )
 def test_the_cpus_convolutions_equal_the_plain_one(shape, window, stride):
@@ -152,22 +160,56 @@ def test_the_cpus_convolutions_equal_the_plain_one(shape, window, stride):
         return y, *backward(normal(*y.shape))
 
     assert "conv_general" not in str(jax.make_jaxpr(convolve_on_cpu, 2)(x, kernel, stride))
+    options = dict(choices_for(convolves=True).compiler_options)
     tuned, plain = (
-        jax.jit(value_and_gradients, static_argnums=0)(f) for f in (convolve_on_cpu, convolve)
+        jax.jit(value_and_gradients, static_argnums=0, compiler_options=options)(f)
+        for f in (convolve_on_cpu, convolve)
     )
     for ours, expected in zip(tuned, plain, strict=True):
         np.testing.assert_allclose(ours, expected, atol=2e-5 * np.abs(expected).max())
 
 
+def test_winograd_over_seven_pixels_rounds_as_its_docstring_says():
+    x, kernel = normal(16, 7, 7, 64), normal(3, 3, 64, 16)
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(np.float64(x), [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2)
+    )
+    expected = np.einsum("nhwcij,ijcf->nhwf", windows, kernel)
+    options = dict(choices_for(convolves=True).compiler_options)
+    found = jax.jit(convolve_on_cpu, static_argnums=2, compiler_options=options)(x, kernel, 1)
+    assert np.linalg.norm(found - expected) < 2e-5 * np.linalg.norm(expected)
+
+
+def test_an_xla_without_our_options_gets_the_plain_convolution(monkeypatch):
+    assert choices_for(convolves=True).convolve is convolve_on_cpu
+    for options in [(("xla_no_such_option", "1"),), (("xla_disable_hlo_passes", "renamed"),)]:
+        monkeypatch.setattr(backend, "_FOR_CPU_CONVOLUTIONS", options)
+        monkeypatch.setattr(backend, "_options_work", backend._options_work.__wrapped__)
+        choices = choices_for(convolves=True)
+        assert (choices.convolve, choices.compiler_options) == (convolve, ())
+        monkeypatch.undo()
+
+
+FAST = {"model.name": "airbench", "model.whiten": True, "model.depth": 2, "model.width": 16}
+WRN = {"model.name": "wide_resnet", "model.depth": 10, "model.width": 1}
+
+
 @pytest.mark.parametrize(
-    "model", [{}, {"name": "convnet", "width": 4}, {"name": "wide_resnet", "depth": 10, "width": 1}]
+    "overrides",
+    [
+        {},
+        {"model.name": "convnet", "model.width": 4},
+        WRN,
+        WRN | {"model.norm_group": 2},
+        FAST,
+        FAST | {"ensemble.method": "single"},
+    ],
+    ids=["mlp", "convnet", "wrn", "groups", "airbench", "single airbench"],
 )
-def test_logits_and_gradients_equal_pytorchs(model, monkeypatch):
+def test_logits_and_gradients_equal_pytorchs(overrides, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     from agreement import compare
 
-    logits, gradients, *_ = compare(
-        "digits", {f"model.{key}": value for key, value in model.items()}
-    )
+    logits, gradients, *_ = compare("digits", overrides)
     assert logits < 1e-5 and gradients < 1e-4

@@ -52,12 +52,13 @@ def views_of(plan, images, ask=Views.mixed, **changes):
     return unreplicate(plan.devices.map(make)(images[None, None]))
 
 
-def one_step(plan, state, ids):
+def one_step(plan, state, ids, epoch=1):
     train, devices, ids = plan.dataset.train, plan.devices, np.int32(ids)
     batch = Examples(
         devices.shard(train.inputs[ids], 1), *devices.replicate((train.labels[ids], ids))
     )
-    return unreplicate(_streamed_step(plan.spec, devices)(devices.replicate(state), batch)[0])
+    step = _streamed_step(plan.spec_for(epoch), devices, plan.choices.compiler_options)
+    return unreplicate(step(devices.replicate(state), batch)[0])
 
 
 def one_epoch(plan, state=None):
@@ -95,6 +96,7 @@ def test_one_update_matches_numpy():
     [
         {"mixing__method": "mixup", "augment__crop": 1, "augment__flip": True},
         {"mixing__method": "forgetting", "mixing__blend": "cutmix"},
+        {"model__norm_group": 3, "augment__flip": True, "augment__alternate_flips": True},
     ],
 )
 def test_the_same_update_on_1_2_and_4_devices(overrides):
@@ -102,7 +104,7 @@ def test_the_same_update_on_1_2_and_4_devices(overrides):
     plans = [plan_for(n, train__batch_size=12, **CONVNET, **overrides) for n in (1, 2, 4)]
     assert [len(plan.devices) for plan in plans] == [1, 2, 4]
     state = plans[0].initial_state()
-    if overrides["mixing__method"] == "forgetting":
+    if overrides.get("mixing__method") == "forgetting":
         state = state._replace(
             policy=state.policy._replace(
                 forgotten=state.policy.forgotten + 1, was_right=~state.policy.was_right

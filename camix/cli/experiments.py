@@ -51,7 +51,7 @@ def _run(name: str, experiment: Experiment, args: argparse.Namespace) -> int:
     per_trial = args.cpus_per_trial, args.gpus_per_trial, args.retries, args.tpus_per_trial
     ray = RayOptions(args.ray, *per_trial) if args.ray and not args.dry_run else None
     choices = args.config, args.overrides, args.seeds, args.rerun, ray, args.command_line
-    request = Request(args.workdir, *choices)
+    request = Request(args.workdir, *choices, args.jobs)
     if args.dry_run:
         for trial, state in list_runs(experiment, request).items():
             print(f"{state:<8}  {trial}")

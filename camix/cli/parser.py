@@ -203,6 +203,13 @@ def _add_grid_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(workdir="results")
     parser.add_argument("--seeds", type=_number(int, 1), metavar="N", help="runs for each row")
     parser.add_argument("--dry-run", action="store_true", help="list the runs and stop")
+    parser.add_argument(
+        "--jobs",
+        type=_number(int, 1, 1024),
+        default=1,
+        metavar="N",
+        help="runs at a time, each on its share of the cores or GPUs (default: 1)",
+    )
     add = parser.add_argument_group("Ray Tune").add_argument
     add("--ray", metavar="local|ADDRESS", help="run the grid as trials on Ray")
     add("--cpus-per-trial", type=_number(float, 0.01), default=1, metavar="N", help="(default: 1)")

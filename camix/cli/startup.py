@@ -11,9 +11,15 @@ from camix.runtime import hosts
 
 
 def start(args: argparse.Namespace) -> None:
-    """Prepares for Ray, or joins the other hosts, if the flags ask."""
+    """Prepares for jobs or Ray, or joins the other hosts, if the flags ask."""
     placement = args.coordinator, args.num_processes, args.process_id
     is_distributed = args.distributed or placement != (None,) * 3
+    if getattr(args, "jobs", 1) > 1:
+        if is_distributed or args.ray:
+            raise InputError(
+                "--jobs divides this one host. Leave out --ray and the flags for several hosts."
+            )
+        jax.config.update("jax_platforms", "cpu")  # The accelerators are for the jobs.
     if getattr(args, "ray", None):
         if is_distributed:
             raise InputError(

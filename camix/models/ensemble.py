@@ -1,5 +1,6 @@
 """A backbone and a kind, joined into one Flax module."""
 
+import dataclasses
 from collections.abc import Callable
 
 import chex
@@ -28,7 +29,9 @@ class _Network(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         features = self.backbone(x, self.layers)
         chex.assert_shape(features, (len(x), None))
-        return self.kind.head(features.astype(jnp.float32), self.layers, self.num_classes)
+        has_bias = getattr(self.backbone, "head_has_bias", True)
+        layers = self.layers if has_bias else dataclasses.replace(self.layers, dense_bias=False)
+        return self.kind.head(features.astype(jnp.float32), layers, self.num_classes)
 
 
 class Ensemble(nn.Module):
@@ -44,6 +47,11 @@ class Ensemble(nn.Module):
         dtype: of the backbone's arithmetic. Weights, statistics and the head stay float32.
         axis_name: the `pmap` axis over which BatchNorm takes its statistics.
         convolve: the convolution to use, for a backend that has a faster one.
+        folds_rank1: whether BatchEnsemble's convolutions make a kernel for each member, which is
+            the faster way on a CPU.
+        norm_group: in training, BatchNorm takes its statistics over this many examples at a time,
+            which must divide B; 0 is the whole batch. The caller then averages the running
+            statistics over the devices.
 
     >>> from camix.models import mlp
     >>> model, x = Ensemble(mlp, num_classes=10, method="batch", size=4), jnp.ones((4, 8, 64))
@@ -59,6 +67,8 @@ class Ensemble(nn.Module):
     dtype: DTypeLike = jnp.float32
     axis_name: str | None = None
     convolve: Convolve = convolve
+    folds_rank1: bool = False
+    norm_group: int = 0
 
     @property
     def kind(self) -> Kind:
@@ -79,7 +89,14 @@ class Ensemble(nn.Module):
         """Logits `[M, B, K]` for `x [M, B, ...]`. With `train`, BatchNorm uses the batch."""
         chex.assert_axis_dimension(x, 0, self.members(train))
         kind = self.kind
-        layers = kind.layers(Layers(train, None, 0.0, self.axis_name, self.convolve))
+        layers = kind.layers(
+            Layers(
+                *(train, None, 0.0, self.axis_name, self.convolve),
+                folds_rank1=self.folds_rank1,
+                norm_group=self.norm_group,
+                examples=x.shape[1],
+            )
+        )
         networks: dict[int, _Network] = {}
 
         def network(rows: jax.Array, index: int = 0) -> jax.Array:

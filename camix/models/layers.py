@@ -8,6 +8,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from camix.models import grouped_norm
+
 Convolve = Callable[[jax.Array, jax.Array, int], jax.Array]
 RANK1 = ("r", "s")  # The names of the rank-1 factors, which weight decay spares.
 
@@ -33,7 +35,9 @@ class Linear(nn.Module):
     """A dense layer or, given a `window`, a convolution, over rows `[M·B, ...]`.
 
     With `members`, it is a BatchEnsemble layer (Wen et al., 2020). Member i's weight is
-    W ∘ (rᵢ sᵢᵀ), computed for all members in one product as ((x ∘ rᵢ) W) ∘ sᵢ.
+    W ∘ (rᵢ sᵢᵀ), computed for all members in one product as ((x ∘ rᵢ) W) ∘ sᵢ. With
+    `folds_rank1`, a first or strided convolution makes each member's weight instead. That spares
+    the first its input's gradient, and keeps a strided one's arrays within a CPU's cache.
     """
 
     features: int
@@ -42,17 +46,30 @@ class Linear(nn.Module):
     stride: int = 1
     use_bias: bool = True
     convolve: Convolve = convolve
+    folds_rank1: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         window = (self.window,) * 2 if self.window else ()
         shape = (*window, x.shape[-1], self.features)
         kernel = self.param("kernel", nn.initializers.he_normal(), shape).astype(x.dtype)
-        if self.members:
-            x *= _per_row(self.param("r", _normal_around_one, (self.members, x.shape[-1])), x)
-        y = self.convolve(x, kernel, self.stride) if window else x @ kernel
-        if self.members:
-            y *= _per_row(self.param("s", _normal_around_one, (self.members, self.features)), y)
+
+        def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+            return self.convolve(x, kernel, self.stride) if window else x @ kernel
+
+        if not self.members:
+            y = product(x, kernel)
+        else:
+            r = self.param("r", _normal_around_one, (self.members, x.shape[-1]))
+            s = self.param("s", _normal_around_one, (self.members, self.features))
+            if window and self.folds_rank1 and (self.stride > 1 or x.shape[-1] <= 4):
+                kernels = (
+                    kernel * jnp.outer(*own).astype(x.dtype) for own in zip(r, s, strict=True)
+                )
+                y = jnp.concatenate([*map(product, jnp.split(x, self.members), kernels)])
+            else:
+                y = product(x * _per_row(r, x), kernel)
+                y *= _per_row(s, y)
         if self.use_bias:
             shape = (self.members or 1, self.features)
             y += _per_row(self.param("bias", nn.initializers.zeros, shape), y)
@@ -70,8 +87,12 @@ class Layers:
         train: whether this is a training step.
         members: the number of rank-1 members, or None for plain layers.
         dropout_rate: the share that `dropout` drops.
-        axis_name: the `pmap` axis of the devices that share the batch, if any.
+        axis_name: the mapped axis of the devices that share the batch, if any.
         convolve: the backend's convolution.
+        folds_rank1: whether the backend is faster with a kernel made for each member.
+        dense_bias: whether `dense` has a bias.
+        norm_group: how many examples share BatchNorm's statistics, or 0 for the whole batch.
+        examples: how many examples of each member the rows hold.
     """
 
     train: bool
@@ -79,31 +100,36 @@ class Layers:
     dropout_rate: float
     axis_name: str | None
     convolve: Convolve
+    _: dataclasses.KW_ONLY
+    folds_rank1: bool = False
+    dense_bias: bool = True
+    norm_group: int = 0
+    examples: int = 0
 
     def dense(self, x: jax.Array, features: int) -> jax.Array:
-        """A dense layer with a bias: `[R, ..., C]` to `[R, ..., features]`."""
-        return Linear(features, self.members)(x)
+        """A dense layer: `[R, ..., C]` to `[R, ..., features]`."""
+        return Linear(features, self.members, use_bias=self.dense_bias)(x)
 
     def conv(self, x: jax.Array, features: int, window: int = 3, stride: int = 1) -> jax.Array:
         """A square convolution without a bias, padded by `window // 2` pixels.
 
         It maps `[R, H, W, C]` to `[R, H / stride, W / stride, features]`, rounding up.
         """
-        return Linear(features, self.members, window, stride, False, self.convolve)(x)
+        backend = self.convolve, self.folds_rank1
+        return Linear(features, self.members, window, stride, False, *backend)(x)
 
     def norm(self, x: jax.Array, **options: Any) -> jax.Array:
         """BatchNorm (Ioffe and Szegedy, 2015) of `x [R, ..., C]`, shared by the members.
 
-        Its statistics are float32 and cover all devices. `options` go to Flax's layer.
+        Its statistics are float32, and cover all devices or else `norm_group` examples. `options`
+        go to Flax's layer.
         """
-        return nn.BatchNorm(
-            use_running_average=not self.train,
-            momentum=0.9,
-            epsilon=1e-5,
-            dtype=x.dtype,
-            axis_name=self.axis_name,
-            **options,
-        )(x)
+        options = {"momentum": 0.9, "epsilon": 1e-5, "dtype": x.dtype, **options}
+        if self.train and self.norm_group:
+            return grouped_norm.BatchNorm(group=self.norm_group, examples=self.examples, **options)(
+                x
+            )
+        return nn.BatchNorm(not self.train, axis_name=self.axis_name, **options)(x)
 
     def dropout(self, x: jax.Array) -> jax.Array:
         """Dropout of `x [R, ...]` in an MC-Dropout model, at test time too; else nothing."""

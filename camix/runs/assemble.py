@@ -9,6 +9,7 @@ from camix import plugins
 from camix.augment import Policy
 from camix.errors import InputError
 from camix.models.backbones.backbone import Backbone, FromFunction
+from camix.models.backbones.starts import IdentityStart, Whitened
 from camix.runs import schema
 from camix.runs.seams import KIND, LOSS, MODEL, POLICY, Seam, Settings
 from camix.training.learner import Learner
@@ -39,7 +40,12 @@ def architecture(settings: Settings) -> Architecture:
     if not isinstance(backbone, Backbone):
         name = plugins.plain_name(settings[MODEL.key])
         raise InputError(f"A run of {name} keeps only its predictions, and no model to apply.")
-    return Architecture(backbone, kind, settings["train.dtype"], settings["train.batch_size"])
+    if settings["model.identity_init"]:
+        backbone = IdentityStart(backbone)
+    if settings["model.whiten"]:
+        backbone = Whitened(backbone)
+    keys = "train.dtype", "train.batch_size", "model.norm_group", "augment.test_time"
+    return Architecture(backbone, kind, *(settings[key] for key in keys))
 
 
 def make(seam: Seam, settings: Settings) -> Any:

@@ -117,6 +117,11 @@ def _check_combinations(flat: Mapping[str, Any]) -> None:
             flat["train.batch_size"] > 1 or not mixes,
             "Mixing needs a partner in the same batch. Raise train.batch_size to 2 or more.",
         ),
+        (
+            flat["train.batch_size"] % (flat["model.norm_group"] or 1) == 0,
+            f"model.norm_group={flat['model.norm_group']} must divide "
+            f"train.batch_size={flat['train.batch_size']}.",
+        ),
     ]
     for holds, message in rules:
         if not holds:

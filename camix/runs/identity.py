@@ -37,6 +37,9 @@ def unused_keys(settings: Settings, model: Any = None) -> set[str]:
     groups = _NEVER_COUNTED + learner.ignores(settings)
     groups += [] if settings["augment.augmix"] else ["augment.augmix_"]
     groups += [] if settings["train.schedule"] == "steps" else ["train.decay_at", "train.decay_f"]
+    groups += [] if settings["train.schedule"] == "linear" else ["train.first_r", "train.last_r"]
+    groups += [] if settings["augment.crop"] else ["augment.crop_fill"]
+    groups += [] if settings["augment.flip"] else ["augment.alternate_flips"]
     unused = {key for seam in (KIND, POLICY) for key in seam.unused_keys(settings)}
     unused |= {key for seam in (LOSS, MODEL) for key in seam.unused_options(settings)}
     if seams.mixes(settings) or settings[LOSS.key] != schema.SETTINGS[LOSS.key].default:

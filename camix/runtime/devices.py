@@ -1,20 +1,23 @@
-"""Data parallelism: the only module that knows `pmap`.
+"""Data parallelism: the only module that knows `shard_map`.
 
-Outside a mapped function, arrays have a leading axis over this host's devices.
+Outside a mapped function, arrays have a leading axis over the devices.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from camix.errors import InputError
 
 AXIS = "devices"
+Options = tuple[tuple[str, str], ...]  # XLA's, by name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,19 +27,26 @@ class Devices:
     all: tuple[Any, ...]
 
     @classmethod
-    def for_batch(cls, batch_size: int, most_cpus: int | None = None) -> "Devices":
-        """Every accelerator; or, of each host's CPU devices, as many as divide the batch."""
+    def for_batch(cls, batch_size: int, most_cpus: int | None = None, group: int = 0) -> "Devices":
+        """Every accelerator; or, of each host's CPU devices, as many as divide the batch.
+
+        Each device gets whole groups of `group` examples.
+        """
+        unit = group or 1
         hosts = [jax.local_devices(host) for host in range(jax.process_count())]
         per_host = min(map(len, hosts))
         if jax.default_backend() == "cpu":
             counts = range(1, min(per_host, most_cpus or per_host) + 1)
-            per_host = max((n for n in counts if batch_size % (n * len(hosts)) == 0), default=1)
+            per_host = max(
+                (n for n in counts if batch_size % (n * len(hosts) * unit) == 0), default=1
+            )
         devices = cls(tuple(device for host in hosts for device in host[:per_host]))
-        if batch_size % len(devices):
-            nearest = max(round(batch_size / len(devices)), 1) * len(devices)
+        if batch_size % (multiple := len(devices) * unit):
+            nearest = max(round(batch_size / multiple), 1) * multiple
+            groups = f" in groups of model.norm_group={group}" * bool(group)
             raise InputError(
-                f"train.batch_size={batch_size} cannot be divided among {len(devices)} devices. "
-                f"Use a multiple of {len(devices)}, such as {nearest}."
+                f"train.batch_size={batch_size} cannot be divided among {len(devices)} devices"
+                f"{groups}. Use a multiple of {multiple}, such as {nearest}."
             )
         return devices
 
@@ -55,9 +65,31 @@ class Devices:
         """Those of this host."""
         return [device for device in self.all if device.process_index == jax.process_index()]
 
-    def map(self, function: Callable[..., Any], donate_first: bool = False) -> Callable[..., Any]:
-        """Compiles `function` to run on every device."""
-        return jax.pmap(function, AXIS, devices=self.all, donate_argnums=(0,) * donate_first)
+    @property
+    def sharding(self) -> NamedSharding:
+        """Of every array that a mapped function takes or gives."""
+        return NamedSharding(Mesh(self.all, (AXIS,)), PartitionSpec(AXIS))
+
+    def map(
+        self, function: Callable[..., Any], donate_first: bool = False, options: Options = ()
+    ) -> Any:
+        """Compiles `function` to run on every device, with the compiler's `options`."""
+
+        @functools.wraps(function)
+        def on_one(*arguments: Any) -> Any:
+            outputs = function(*jax.tree.map(lambda x: x[0], arguments))
+            return jax.tree.map(lambda x: jnp.expand_dims(x, 0), outputs)
+
+        sharding, spec = self.sharding, PartitionSpec(AXIS)
+        return jax.jit(
+            jax.shard_map(
+                on_one, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False
+            ),
+            in_shardings=sharding,
+            out_shardings=sharding,
+            donate_argnums=(0,) * donate_first,
+            compiler_options=dict(options),
+        )
 
     def replicate(self, tree: Any) -> Any:
         """A copy of the host's arrays on each device."""
@@ -73,9 +105,7 @@ class Devices:
         return self._put(np.stack(np.split(array, len(self.local), axis)))
 
     def _put(self, tree: Any) -> Any:
-        # Under any other axis name, a function's outputs would differ from its inputs in
-        # sharding, and feeding them back would compile it again.
-        return jax.device_put(tree, NamedSharding(Mesh(self.local, (AXIS,)), PartitionSpec(AXIS)))
+        return jax.make_array_from_process_local_data(self.sharding, tree)
 
 
 def unreplicate(tree: Any) -> Any:

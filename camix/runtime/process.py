@@ -14,14 +14,15 @@ MOST_CPU_DEVICES = 8
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
-def configure() -> None:
+def configure(cores: int | None = None) -> None:
     """Tunes this process as the `camix` command does. Call it once, before any use of JAX.
 
     Call it before importing pandas too: a thread that starts earlier spoils the last setting.
 
-    It turns on JAX's compilation cache, makes a CPU device of each core and, on a host without an
-    accelerator, has the allocator keep freed memory. What the user has set through JAX's own
-    options stays as it is, and `CAMIX_KEEP_FREED_MEMORY=0` or `1` overrides the last.
+    It turns on JAX's compilation cache, makes a CPU device of each of the `cores` (by default,
+    all) and, on a host without an accelerator, has the allocator keep freed memory. What the user
+    has set through JAX's own options stays as it is, and `CAMIX_KEEP_FREED_MEMORY=0` or `1`
+    overrides the last.
     """
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", _own_cache())
@@ -30,7 +31,7 @@ def configure() -> None:
     devices_are_set = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 1 and not devices_are_set:
         # XLA spreads one convolution over cores poorly; a share of the batch each does better.
-        jax.config.update("jax_num_cpu_devices", min(joblib.cpu_count(), MOST_CPU_DEVICES))
+        jax.config.update("jax_num_cpu_devices", min(cores or joblib.cpu_count(), MOST_CPU_DEVICES))
     if keeps_freed_memory() and platform.libc_ver()[0] == "glibc":
         # XLA frees its scratch memory after each step. By default glibc hands it back to the
         # kernel, and the next step pays a page fault for every 4 KiB of it.
@@ -49,8 +50,13 @@ def keeps_freed_memory() -> bool:
         return choice != "0"
     if platforms := jax.config.values["jax_platforms"]:
         return platforms.startswith("cpu")
+    return not has_accelerator_plugin()
+
+
+def has_accelerator_plugin() -> bool:
+    """Whether JAX is installed for a GPU or TPU."""
     plugins = importlib.metadata.entry_points(group="jax_plugins")
-    return not (plugins or importlib.util.find_spec("libtpu"))
+    return bool(plugins or importlib.util.find_spec("libtpu"))
 
 
 def drop_unshared_cache() -> None:

@@ -11,13 +11,21 @@ from camix.runtime import hosts
 
 SECONDS_BETWEEN_LINES = 10
 _watchers: list[Callable[[float], None]] = []
+_prefix = ""
 
 
 def say(message: str, end: str = "\n") -> None:
     """A line on stderr, from the first host only. A watcher's bar takes its place on a terminal."""
     if hosts.is_writer() and not (_watchers and sys.stderr.isatty()):
         # A file's name need not be UTF-8, and a notebook's stderr may insist on it.
-        tqdm.write(message.encode(errors="backslashreplace").decode(), file=sys.stderr, end=end)
+        text = (_prefix + message).encode(errors="backslashreplace").decode()
+        tqdm.write(text + end, file=sys.stderr, end="")  # In one piece, beside other jobs' lines.
+
+
+def begin_lines_with(prefix: str) -> None:
+    """Marks this process's lines, where several write to one log."""
+    global _prefix
+    _prefix = prefix
 
 
 def shows_bars() -> bool:

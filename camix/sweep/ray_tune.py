@@ -13,8 +13,6 @@ import jax
 
 from camix.errors import InputError, TrainingError
 from camix.files import as_path
-from camix.plugins import objects
-from camix.runs import schema
 from camix.runs.config import load_config
 from camix.runtime import process
 from camix.runtime.progress import say
@@ -40,12 +38,6 @@ class RayOptions:
 
 def run_on_ray(runner: Runner, trials: Sequence[Trial], options: RayOptions) -> Outcomes:
     """Completes every trial in a worker of its own."""
-    for name in (trial.config[key] for trial in trials for key in schema.METHOD_KEYS):
-        if objects.is_reference(name):
-            raise InputError(
-                f"Ray's workers cannot reach the Python object {objects.title_in(name)}. Put it in "
-                "a file, and name it as FILE.py:NAME."
-            )
     with connected(options.address) as ray, contextlib.redirect_stdout(sys.stderr):
         from ray import tune
 

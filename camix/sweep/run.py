@@ -20,9 +20,10 @@ from camix.runs.folder import FORMAT, SPLITS, RunFolder
 from camix.runs.run import describe_change
 from camix.runtime import hosts, process
 from camix.sweep.experiment import Experiment
+from camix.sweep.jobs import run_in_jobs
 from camix.sweep.ray_tune import RayOptions, run_on_ray
 from camix.sweep.runner import Outcomes, Runner
-from camix.sweep.trials import Trial, expand
+from camix.sweep.trials import Trial, expand, refuse_objects
 
 _BUILT_IN: dict[str, Mapping[str, Any]] = {
     "figures": FIGURES,
@@ -43,6 +44,7 @@ class Request:
     rerun: bool = False
     ray: RayOptions | None = None
     command: str = ""
+    jobs: int = 1
 
 
 def list_runs(experiment: Experiment, request: Request) -> dict[str, str]:
@@ -70,7 +72,9 @@ def run_experiment(name: str, experiment: Experiment, request: Request) -> tuple
     runner = Runner(as_path(request.workdir), experiment.shift)
     folder = RunFolder(runner.workdir / name)
     process.drop_unshared_cache()
-    runner.check(trials, request.rerun, on_these_devices=not request.ray)
+    if workers := "Ray's workers" if request.ray else "The jobs of --jobs" * (request.jobs > 1):
+        refuse_objects(trials, workers)
+    runner.check(trials, request.rerun, on_these_devices=not workers)
 
     def write_manifest() -> None:
         runs = [_entry(trial, runner.outcomes) for trial in trials]
@@ -81,6 +85,8 @@ def run_experiment(name: str, experiment: Experiment, request: Request) -> tuple
     hosts.on_writer(write_manifest)  # Now, so that `camix report` can show a sweep as it runs.
     if request.ray:
         runner.outcomes = run_on_ray(runner, trials, request.ray)
+    elif request.jobs > 1:
+        run_in_jobs(runner, trials, request.jobs)
     else:
         runner.run_all(trials)
     hosts.on_writer(write_manifest)

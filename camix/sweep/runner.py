@@ -37,7 +37,7 @@ class Runner:
         self.workdir, self.with_shift = workdir, with_shift
         self.outcomes = Outcomes()
         self._read_data = functools.lru_cache(maxsize=1)(load_dataset)
-        self._pieces: dict[str, Piece] = {}
+        self.pieces: dict[str, Piece] = {}  # The runs that `check` found still to do.
 
     def folder(self, trial: Trial) -> RunFolder:
         """Where the trial's run is kept."""
@@ -55,7 +55,7 @@ class Runner:
             first = runs[(to_do or [*runs])[0]]
             first.check_settings(on_these_devices)
             work = first.learner.work(first.dataset)
-            self._pieces |= dict.fromkeys(to_do, Piece(row, work))
+            self.pieces |= dict.fromkeys(to_do, Piece(row, work))
             if self.with_shift:
                 shift.check(first.config, first.dataset)
             for run in runs.values():
@@ -74,30 +74,35 @@ class Runner:
 
     def run_all(self, trials: Sequence[Trial]) -> None:
         """Completes every trial. Those that another process is training are waited for last."""
-        if work := sum(map(self._shift_work, filter(self._needs_shift, trials))):
-            self._pieces["shift"] = Piece("shift", work)
-        with contextlib.closing(ExperimentProgress(self._pieces)) as display:
+        shift_piece = self.shift_piece([*filter(self.needs_shift, trials)])
+        pieces = self.pieces | ({"shift": shift_piece} if shift_piece.work else {})
+        with contextlib.closing(ExperimentProgress(pieces)) as display:
             queue = [(number, trial, 0) for number, trial in enumerate(trials, 1)]
             for number, trial, wait in queue:
-                try:
-                    with display.doing(trial.name, trial.label or _title(trial)):
-                        say(f"[{number}/{len(trials)}]", end=" ")
-                        self.outcomes.changes[trial.name] = self.run(trial).complete(wait)
-                except Exception as error:
-                    if hosts.has_peers():  # The other hosts may be out of step now.
-                        raise
-                    if isinstance(error, FolderInUse):
-                        say(f"Another process has {trial.name}.")
+                with display.doing(trial.name, title_of(trial)):
+                    say(f"[{number}/{len(trials)}]", end=" ")
+                    if not self.attempt(trial, wait):
                         queue.append((number, trial, -1))
-                    else:
-                        self.outcomes.failures[trial.name] = describe_failure(error)
-                        say(f"{trial.name} failed: {self.outcomes.failures[trial.name]}")
             with display.doing("shift", "corruptions"):
                 self.evaluate_shift([t for t in trials if t.name not in self.outcomes.failures])
 
+    def attempt(self, trial: Trial, wait: float) -> bool:
+        """Completes a trial or notes its failure. False if another process has it after `wait`."""
+        try:
+            self.outcomes.changes[trial.name] = self.run(trial).complete(wait)
+        except Exception as error:
+            if hosts.has_peers():  # The other hosts may be out of step now.
+                raise
+            if isinstance(error, FolderInUse):
+                say(f"Another process has {trial.name}.")
+                return False
+            self.outcomes.failures[trial.name] = describe_failure(error)
+            say(f"{trial.name} failed: {self.outcomes.failures[trial.name]}")
+        return True
+
     def evaluate_shift(self, trials: Sequence[Trial]) -> None:
         """Trials on the same data go together, so that it is corrupted once."""
-        wanted = [trial for trial in trials if self._needs_shift(trial)]
+        wanted = [trial for trial in trials if self.needs_shift(trial)]
         for group in _grouped(wanted, lambda trial: repr(trial.config.data)).values():
             try:
                 folders, dataset = [*map(self.folder, group)], self.run(group[0]).dataset
@@ -111,11 +116,16 @@ class Runner:
                 for trial in group:  # One at a time, to find which of them fail.
                     self.evaluate_shift([trial])
 
-    def _needs_shift(self, trial: Trial) -> bool:
+    def needs_shift(self, trial: Trial) -> bool:
+        """Whether the trial is yet to be evaluated under corruption."""
         folder = self.folder(trial)
         return self.with_shift and (
             folder.awaits_rerun or not shift.is_current(folder, trial.config)
         )
+
+    def shift_piece(self, trials: Sequence[Trial]) -> Piece:
+        """The work of evaluating these trials under corruption."""
+        return Piece("shift", sum(map(self._shift_work, trials)))
 
     def _shift_work(self, trial: Trial) -> float:
         """In rows of training, of which a prediction costs about a third."""
@@ -132,8 +142,9 @@ def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _title(trial: Trial) -> str:
-    return f"{labels.describe(trial.row, {})}, seed {trial.config.seed}"
+def title_of(trial: Trial) -> str:
+    """What the progress display calls a trial."""
+    return trial.label or f"{labels.describe(trial.row, {})}, seed {trial.config.seed}"
 
 
 def _grouped(trials: Sequence[Trial], key: Callable[[Trial], str]) -> dict[str, list[Trial]]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from camix.errors import InputError
+from camix.plugins import objects
 from camix.runs import identity, schema
 from camix.runs.config import ConfigSource, load_config, unused_options
 from camix.runs.seams import KIND, LOSS, MODEL, POLICY
@@ -27,6 +28,16 @@ class Trial(NamedTuple):
     row: Row
     config: ConfigDict
     label: str = ""
+
+
+def refuse_objects(trials: Sequence[Trial], workers: str) -> None:
+    """A method or data given as a Python object exists in this process alone."""
+    for name in (trial.config[key] for trial in trials for key in schema.METHOD_KEYS):
+        if objects.is_reference(name):
+            raise InputError(
+                f"{workers} cannot reach the Python object {objects.title_in(name)}. Put it in "
+                "a file, and name it as FILE.py:NAME."
+            )
 
 
 def expand(

@@ -69,6 +69,8 @@ class Checkpoints:
         lists = {name: jax.tree.leaves(getattr(state, name)) for name in ("optimizer", "policy")}
         tree = jax.tree.map(np.asarray, state._asdict() | lists)
         tree["batch_stats"] = tree["collections"].pop("batch_stats", {})
+        if state.average is None:
+            del tree["average"]
         tree["digest"] = _digest(tree)
         try:
             self.directory.mkdir(parents=True, exist_ok=True)

@@ -46,7 +46,8 @@ class Forest(Learner):
         """The networks' keys and, unless it makes folds, mixing's."""
         has_folds = settings["mixing.method"] != "none" and settings["forest.folds"]
         mixing = [] if has_folds else ["mixing.", "forest.folds", "forest.lambda_per"]
-        return ["ensemble.", "augment.", "train.", "model.depth", "model.width", *mixing]
+        model = ("depth", "width", "whiten", "identity_init", "norm_group")
+        return ["ensemble.", "augment.", "train.", *(f"model.{key}" for key in model), *mixing]
 
     def fit(self, dataset: Dataset, seed: int, journal: Journal) -> Predict:
         """Fits the training set and its folds. The result maps `[N, ...]` to logits `[N, K]`."""

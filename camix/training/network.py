@@ -14,9 +14,10 @@ from camix.data.images import Framing
 from camix.errors import InputError
 from camix.losses import Loss
 from camix.models import Backbone, Ensemble, Kind
+from camix.models.backbones.starts import Whitened
 from camix.models.outline import outline
 from camix.runtime import memory
-from camix.runtime.backend import BackendChoices, choices_for
+from camix.runtime.backend import PLAIN, BackendChoices, choices_for
 from camix.runtime.devices import AXIS, Devices
 from camix.training.journal import Journal
 from camix.training.learner import Learner, Predict
@@ -36,11 +37,21 @@ class Architecture:
     kind: Kind
     dtype: str
     batch_size: int
+    norm_group: int = 0
+    test_time: str = "none"
 
-    def model(self, info: DataInfo) -> Ensemble:
-        """The Flax module, with the plain convolution."""
-        classes, dtype = len(info.class_names), jnp.dtype(self.dtype)
-        return Ensemble(self.backbone, classes, self.kind, dtype=dtype, axis_name=AXIS)
+    def model(self, info: DataInfo, choices: BackendChoices = PLAIN) -> Ensemble:
+        """The Flax module, with a backend's way to convolve."""
+        return Ensemble(
+            self.backbone,
+            len(info.class_names),
+            self.kind,
+            dtype=jnp.dtype(self.dtype),
+            axis_name=AXIS,
+            convolve=choices.convolve,
+            folds_rank1=choices.folds_rank1,
+            norm_group=self.norm_group,
+        )
 
     def shapes(self, info: DataInfo) -> Variables:
         """The shapes and types of the model's variables."""
@@ -55,10 +66,22 @@ class Architecture:
     ) -> Predictor:
         """Predicts on `devices`, or on those that training would choose here."""
         choices = self.choices(info)
-        devices = devices or Devices.for_prediction(self.batch_size, choices.most_cpu_devices)
-        model = self.model(info).clone(convolve=choices.convolve)
-        preprocess = Preprocess(self.backbone, info.mean, info.std)
-        return Predictor(model, preprocess, framing, devices, self.batch_size, seed)
+        groups = self.batch_size // (self.norm_group or 1)
+        devices = devices or Devices.for_prediction(groups, choices.most_cpu_devices)
+        model, preprocess = (
+            self.model(info, choices),
+            Preprocess(self.backbone, info.mean, info.std),
+        )
+        return Predictor(
+            model,
+            preprocess,
+            framing,
+            devices,
+            self.batch_size,
+            seed,
+            self.test_time,
+            choices.compiler_options,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +112,7 @@ class NeuralNetwork(Learner):
         """Chooses the devices and specifies the step. Compiles nothing."""
         architecture, info, policy = self.architecture, dataset.info, self.policy
         kind, batch_size = architecture.kind, architecture.batch_size
-        choices = choices or architecture.choices(info)
+        choices, steps = choices or architecture.choices(info), len(dataset.train) // batch_size
         augmentation = dataclasses.replace(
             self.augmentation,
             classes=len(info.class_names),
@@ -98,21 +121,22 @@ class NeuralNetwork(Learner):
         )
         optimizer = dataclasses.replace(
             self.optimizer,
-            steps=self.epochs * (len(dataset.train) // batch_size),
+            steps=self.epochs * steps,
             rate_factors=tuple(kind.rate_factors().items()),
         )
         spec = StepSpec(
-            architecture.model(info).clone(convolve=choices.convolve),
+            architecture.model(info, choices),
             Preprocess(architecture.backbone, info.mean, info.std),
             augmentation,
             self.loss,
             optimizer,
             len(dataset.train),
+            steps,
             policy.draw,
             policy.label_lambda,
             policy.observe,
         )
-        devices = Devices.for_batch(batch_size, choices.most_cpu_devices)
+        devices = Devices.for_batch(batch_size, choices.most_cpu_devices, architecture.norm_group)
         run = seed, self.epochs, batch_size, self.earlier_weights
         return Plan(dataset, spec, policy, devices, choices, *run)
 
@@ -124,7 +148,12 @@ class NeuralNetwork(Learner):
                 f"train.batch_size={batch_size} is larger than the {examples} training "
                 f"examples. Lower it to {examples} or less."
             )
+        is_whitened = isinstance(self.architecture.backbone, Whitened)
+        if is_whitened and min(info.shape[:2]) < 2:
+            raise InputError("model.whiten needs images of at least 2×2 pixels.")
         need_images = {
+            "model.whiten=false": is_whitened,
+            "augment.test_time=none": self.architecture.test_time != "none",
             "model.name=mlp": self.architecture.backbone.needs_images,
             "augment.crop=0": augmentation.crop,
             "augment.flip=false": augmentation.flip,
@@ -142,7 +171,7 @@ class NeuralNetwork(Learner):
         devices, architecture = self.plan(dataset, seed=0).devices, self.architecture
         sizes = outline(architecture.model(dataset.info), dataset.info.shape)
         # Weights, gradients and the optimiser's moments; and at least each product's output.
-        copies = 3 if self.optimizer.optimizer == "sgd" else 4
+        copies = (3 if self.optimizer.optimizer == "sgd" else 4) + bool(self.optimizer.lookahead)
         each = copies * sizes.weights + sizes.activations * self._rows() // len(devices)
         remedy = (
             "Use a smaller model.width, model.depth or ensemble.size, or lower train.batch_size "

@@ -15,6 +15,7 @@ from camix.data.dataset import Dataset
 from camix.errors import InputError
 from camix.runtime.backend import BackendChoices
 from camix.runtime.devices import Devices
+from camix.training.lookahead import averaged_part
 from camix.training.state import TrainState, random_state
 from camix.training.step import StepSpec
 
@@ -38,7 +39,11 @@ class Plan:
     @property
     def steps_per_epoch(self) -> int:
         """The number of whole batches in the training set."""
-        return len(self.dataset.train) // self.batch_size
+        return self.spec.steps_per_epoch
+
+    def spec_for(self, epoch: int) -> StepSpec:
+        """The step of an epoch, with what the backbone freezes in it."""
+        return dataclasses.replace(self.spec, frozen=self.spec.preprocess.backbone.frozen(epoch))
 
     def order(self, epoch: int) -> np.ndarray:
         """The ids `[steps, 1 or M, B′]` of an epoch's examples, as the kind arranges them."""
@@ -53,21 +58,26 @@ class Plan:
         state = random_state(spec.model, spec.optimizer, info.shape, np.int32(self.seed))
         sizes = spec.model.members(train=True), len(info.class_names), len(self.dataset.train)
         policy = jax.tree.map(jnp.asarray, self.policy.init(*sizes))
-        return jax.device_get(state._replace(policy=policy))
+        return self._with_average(jax.device_get(state._replace(policy=policy)))
 
     def initial_state(self) -> TrainState:
         """The state at step 0, on the host, with another run's or the backbone's weights."""
         state = self.random_state()
         if self.earlier_weights:
             wanted, found = state.variables, self.earlier_weights()
-            return state.with_variables(fitted_to(wanted, found, "train.init_from's weights"))
+            found = fitted_to(wanted, found, "train.init_from's weights")
+            return self._with_average(state.with_variables(found))
         variables = {name: dict(networks) for name, networks in state.variables.items()}
         for network in variables["params"]:
             own = {name: tree[network] for name, tree in variables.items() if network in tree}
             started = self.spec.preprocess.backbone.initialize(_copy(own), self._examples)
             for name, tree in fitted_to(own, started, "The backbone's initial weights").items():
                 variables[name][network] = tree
-        return state.with_variables(variables)
+        return self._with_average(state.with_variables(variables))
+
+    def _with_average(self, state: TrainState) -> TrainState:
+        averages = self.spec.optimizer.lookahead
+        return state._replace(average=_copy(averaged_part(state))) if averages else state
 
     def _examples(self, count: int) -> jax.Array:
         train = self.dataset.train

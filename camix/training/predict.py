@@ -13,14 +13,18 @@ from camix.data import batches
 from camix.data.images import Framing
 from camix.data.source import EncodedImages
 from camix.models import Ensemble
-from camix.runtime.devices import Devices, own_key, unreplicate, whole_batch
+from camix.runtime.devices import Devices, Options, own_key, unreplicate, whole_batch
 from camix.training.step import Preprocess
+
+# For each value of `augment.test_time`: the weight of each shift, in pixels down and to the right.
+_SHIFTS = {"flip": {0: 1.0}, "flip_and_shift": {0: 0.5, -1: 0.25, 1: 0.25}}
 
 
 class Predictor:
     """Predicts in batches of one size, so it compiles once, and counts every example once.
 
-    `batch_size` and `seed` are training's. The seed gives MC-Dropout's masks.
+    `batch_size` and `seed` are training's. The seed gives MC-Dropout's masks. With a
+    `test_time` augmentation, each member's logits are a mean over views of the image.
     """
 
     def __init__(
@@ -31,9 +35,11 @@ class Predictor:
         devices: Devices,
         batch_size: int,
         seed: int,
+        test_time: str = "none",
+        options: Options = (),
     ) -> None:
         self.devices, self.framing, self.seed = devices, framing, seed
-        self.forward = _forward(model, preprocess, devices)
+        self.forward = _forward(model, preprocess, devices, test_time, options)
         # Twice a train step's rows, which fit because no activations are kept for a gradient.
         rows = 2 * batch_size * model.members(train=True)
         self.batch_size = math.ceil(rows / model.members(train=False) / len(devices)) * len(devices)
@@ -54,12 +60,29 @@ class Predictor:
 
 
 @functools.lru_cache(maxsize=32)
-def _forward(model: Ensemble, preprocess: Preprocess, devices: Devices) -> Callable[..., jax.Array]:
+def _forward(
+    model: Ensemble, preprocess: Preprocess, devices: Devices, test_time: str, options: Options
+) -> Callable[..., jax.Array]:
     def forward(variables: Any, inputs: jax.Array, place: jax.Array) -> jax.Array:
         seed, step = place
         key = jax.random.fold_in(jax.random.key(~seed), step)  # ~seed: apart from training's keys.
-        x = preprocess(inputs)
-        x = jnp.broadcast_to(x, (model.members(train=False), *x.shape))
-        return whole_batch(jnp.asarray(model.apply(variables, x, rngs={"dropout": own_key(key)})))
 
-    return devices.map(forward)
+        def logits(x: jax.Array) -> jax.Array:
+            x = jnp.broadcast_to(x, (model.members(train=False), *x.shape))
+            return jnp.asarray(model.apply(variables, x, rngs={"dropout": own_key(key)}))
+
+        x = preprocess(inputs)
+        if test_time == "none":
+            return whole_batch(logits(x))
+        views, weights = _views(x, _SHIFTS[test_time])
+        return whole_batch((weights[:, None, None, None] * jax.lax.map(logits, views)).sum(0))
+
+    return devices.map(forward, options=options)
+
+
+def _views(images: jax.Array, shifts: dict[int, float]) -> tuple[jax.Array, jax.Array]:
+    """Each shift of `images [B, H, W, C]` and its mirror, `[V, B, H, W, C]`, and weights `[V]`."""
+    padded = jnp.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect")
+    height, width = images.shape[1:3]
+    moved = jnp.stack([padded[:, 1 - by :, 1 - by :][:, :height, :width] for by in shifts])
+    return jnp.concatenate([moved, moved[..., ::-1, :]]), jnp.array([*shifts.values()] * 2) / 2

@@ -21,6 +21,7 @@ class TrainState(NamedTuple):
     optimizer: Any
     policy: Any
     loss_sum: Any  # Over this epoch's steps.
+    average: Any = None  # Of the weights, in a run that averages them.
 
     @property
     def variables(self) -> dict[str, Any]:

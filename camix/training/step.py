@@ -7,15 +7,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from flax.traverse_util import path_aware_map
 
 from camix.augment import Pairs
 from camix.errors import InputError
 from camix.losses import Loss
 from camix.models import Backbone, Ensemble
 from camix.runtime.devices import mean_over_devices, own_key, own_share, whole_batch
+from camix.training.lookahead import look_ahead
 from camix.training.optimizer import Optimizer
 from camix.training.state import TrainState
 from camix.training.views import Augmentation, Views
+
+_NO_STEP = 2**31  # Folded into the run's key, it gives one that no step has.
 
 
 class Examples(NamedTuple):
@@ -49,16 +53,19 @@ class StepSpec:
     loss: Loss
     optimizer: Optimizer
     examples: int
+    steps_per_epoch: int
     # The policy's functions that run in the step.
     draw: Callable[..., jax.Array]
     label_lambda: Callable[..., jax.Array]
     observe: Callable[..., Any]
+    frozen: tuple[str, ...] = ()  # The parameters that do not train, as `Backbone.frozen` gives.
 
 
 def train_step(spec: StepSpec, state: TrainState, batch: Examples) -> TrainState:
     """One update, on one of the devices."""
     model, kind = spec.model, spec.model.kind
-    step_key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
+    run_key = jax.random.wrap_key_data(state.key)
+    step_key = jax.random.fold_in(run_key, state.step)
     view_key, lambda_key, blend_key, dropout_key = jax.random.split(step_key, 4)
 
     shape = (kind.members(train=True), batch.ids.shape[1])
@@ -69,16 +76,17 @@ def train_step(spec: StepSpec, state: TrainState, batch: Examples) -> TrainState
         batch.inputs,
         own_pairs,
         shape,
-        keys=(view_key, blend_key),
+        keys=(view_key, blend_key, jax.random.fold_in(run_key, _NO_STEP)),
         policy_lambda=spec.draw(state.policy, lambda_key, pairs),
         label_lambda=lambda lam: spec.label_lambda(state.policy, own_pairs, lam),
+        epoch=state.step // spec.steps_per_epoch,
     )
     views = spec.loss.views(jax.random.fold_in(step_key, 4), choices)
     inputs = spec.preprocess(jnp.concatenate([view.inputs for view in views], axis=1))
 
     def objective(params: Any) -> tuple[jax.Array, Any]:
         logits, collections = model.apply(
-            {"params": params, **state.collections},
+            {"params": _on_frozen(spec, jax.lax.stop_gradient, params), **state.collections},
             inputs,
             train=True,
             mutable=list(state.collections),
@@ -93,13 +101,22 @@ def train_step(spec: StepSpec, state: TrainState, batch: Examples) -> TrainState
     grads, loss = mean_over_devices((grads, loss))
     optimizer = spec.optimizer.build(state.collections)
     updates, moments = optimizer.update(grads, state.optimizer, state.params)
-    return state._replace(
+    state = state._replace(
         step=state.step + 1,
-        params=optax.apply_updates(state.params, updates),
-        collections=_agreed(collections),
+        params=optax.apply_updates(state.params, _on_frozen(spec, jnp.zeros_like, updates)),
+        collections=_agreed(collections, model),
         optimizer=moments,
         policy=spec.observe(state.policy, pairs, whole_batch(logits)),
         loss_sum=state.loss_sum + loss,
+    )
+    every = spec.optimizer.lookahead
+    return look_ahead(state, every, spec.optimizer.steps) if every else state
+
+
+def _on_frozen(spec: StepSpec, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `function` at the frozen parameters, whose paths begin with their network."""
+    return path_aware_map(
+        lambda path, x: function(x) if "/".join(map(str, path[1:])) in spec.frozen else x, tree
     )
 
 
@@ -109,13 +126,13 @@ def _member_means(losses: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return losses.mean(1)
 
 
-def _agreed(collections: dict[str, Any]) -> dict[str, Any]:
-    """The same on every device, as a checkpoint assumes. BatchNorm's statistics already are."""
+def _agreed(collections: dict[str, Any], model: Ensemble) -> dict[str, Any]:
+    """The same on every device, as a checkpoint assumes. Statistics of the whole batch are."""
 
     def agree(x: jax.Array) -> jax.Array:
         return mean_over_devices(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
     return {
-        name: tree if name == "batch_stats" else jax.tree.map(agree, tree)
+        name: tree if name == "batch_stats" and not model.norm_group else jax.tree.map(agree, tree)
         for name, tree in collections.items()
     }

@@ -14,13 +14,14 @@ from jax.typing import ArrayLike
 
 from camix import augment
 from camix.augment.augmix import blend_chains, draw_choices, run_chains
+from camix.augment.crop import alternating_flip
 from camix.losses import View
 from camix.runtime.devices import own_share, whole_batch
 
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
-    """How inputs and labels are varied. The first seven fields are config keys of those names."""
+    """How inputs and labels are varied. All but the last three fields are config keys."""
 
     crop: int
     flip: bool
@@ -29,6 +30,8 @@ class Augmentation:
     augmix_alpha: float
     blend: str
     label_smoothing: float
+    crop_fill: str
+    alternate_flips: bool
     classes: int = 0
     clean_members: int = 0  # How many of the first members skip AugMix.
     one_at_a_time: bool = False  # Whether AugMix loops over images, the faster way on a CPU.
@@ -42,9 +45,12 @@ class Views:
     stored: jax.Array  # [streams, b, ...], as the data set holds them.
     pairs: augment.Pairs  # Each [M, b].
     shape: tuple[int, int]  # (M, B)
-    keys: tuple[jax.Array, jax.Array]  # For the images, and for CutMix's boxes.
+    keys: tuple[
+        jax.Array, ...
+    ]  # The step's for images and for CutMix's boxes; the run's for flips.
     policy_lambda: jax.Array  # [M, B]
     label_lambda: Callable[[jax.Array], jax.Array]
+    epoch: ArrayLike = 0
 
     def mixed(self) -> View:
         """The view `[M, b, ...]` that the policy's λ gives, for the inputs and for the labels."""
@@ -76,11 +82,20 @@ class Views:
 
     @functools.cached_property
     def _cropped(self) -> jax.Array:
-        inputs = self.stored
-        if self.settings.crop:
-            crop = functools.partial(augment.random_crop, padding=self.settings.crop)
+        inputs, settings = self.stored, self.settings
+        if settings.crop:
+            crop = functools.partial(
+                augment.random_crop, padding=settings.crop, fill=settings.crop_fill
+            )
             inputs = _each_example(crop)(self._image_keys(0, len(inputs)), inputs)
-        if self.settings.flip:
+        if settings.flip and settings.alternate_flips:
+            streams = jax.random.split(self.keys[2], len(inputs))
+            keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(
+                streams, self.pairs.ids[: len(inputs)]
+            )
+            flip = functools.partial(alternating_flip, epoch=jnp.asarray(self.epoch))
+            inputs = _each_example(flip)(keys, inputs)
+        elif settings.flip:
             inputs = _each_example(augment.random_flip)(self._image_keys(1, len(inputs)), inputs)
         return jnp.broadcast_to(inputs, (self.shape[0], *inputs.shape[1:]))
 

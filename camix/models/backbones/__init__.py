@@ -1,5 +1,6 @@
 """Backbones map inputs `[R, ...]` to features `[R, F]`. The R rows are all members' examples."""
 
+from camix.models.backbones.airbench import Airbench
 from camix.models.backbones.backbone import Backbone
 from camix.models.backbones.convnet import ConvNet, convnet
 from camix.models.backbones.mlp import MLP, mlp
@@ -8,4 +9,10 @@ from camix.models.backbones.wide_resnet import WideResNet, wide_resnet
 
 __all__ = ["BACKBONES", "Backbone", "convnet", "mlp", "resnet50", "wide_resnet"]
 
-BACKBONES = {"mlp": MLP, "convnet": ConvNet, "wide_resnet": WideResNet, "resnet50": ResNet50}
+BACKBONES = {
+    "mlp": MLP,
+    "convnet": ConvNet,
+    "wide_resnet": WideResNet,
+    "resnet50": ResNet50,
+    "airbench": Airbench,
+}

@@ -19,6 +19,7 @@ class Backbone(abc.ABC):
     """
 
     needs_images: ClassVar[bool] = False  # Whether rows of features are to be refused.
+    head_has_bias: ClassVar[bool] = True
 
     @abc.abstractmethod
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
@@ -39,6 +40,14 @@ class Backbone(abc.ABC):
         """
         return variables
 
+    def frozen(self, epoch: int) -> tuple[str, ...]:
+        """The parameters that do not train in `epoch`, which counts from 1, as "layer/name".
+
+        No gradient is computed for them. Each change from one epoch to the next compiles the step
+        again.
+        """
+        return ()
+
 
 @dataclasses.dataclass(frozen=True)
 class FromFunction(Backbone):
@@ -50,6 +59,11 @@ class FromFunction(Backbone):
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
         """The function's features `[R, F]`."""
         return self.function(x, layers, **self.settings)
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """x · Φ(x), in the shape of `x`. JAX's exact GELU takes Φ from the slower `erfc`."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 
 
 def average_pool(x: jax.Array) -> jax.Array:

@@ -1,0 +1,149 @@
+"""Measures camix on one accelerator, in about half an hour: python benchmarks/accelerator.py
+
+It checks the device against the CPU, times the step beside PyTorch's, profiles it, and trains the
+paper's main table. Each stage has ten minutes and is saved when it ends, so the command can be
+repeated to go on. The results are accelerator.json and, for the docs, accelerator.md.
+"""
+
+import argparse
+import contextlib
+import csv
+import functools
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import accelerator_report
+import numpy as np
+import run
+from cases import ACCELERATOR_CASES, Case, against_pytorch
+
+STAGE_SECONDS = 570
+Stage = Callable[[], Any]
+
+
+def stages(out: Path, machine: dict[str, Any], is_small: bool) -> dict[str, Stage]:
+    """Every stage by its name, in the order in which they run."""
+    small = _small_size(out) if is_small else {}
+    cases = {name: _sized(case, small, machine) for name, case in ACCELERATOR_CASES.items()}
+    work = {name: case.contenders[0].arguments for name, case in cases.items()}
+    rates, rounds = machine["matmul_rate"], 2 if is_small else 5
+    found: dict[str, Stage] = {}
+    for name in (name for name in cases if "augmix" not in name):
+        found[f"agreement/{name}"] = functools.partial(
+            run.call, "inspection.against_the_cpu", work[name]
+        )
+    for name, case in cases.items():
+        found[f"speed/{name}"] = functools.partial(run.measure, case, rates, rounds)
+    for name in cases:
+        found[f"profile/{name}"] = functools.partial(run.call, "inspection.profile", work[name])
+    settings = small.get("cifar10_fast", {"train.dtype": "bfloat16"})
+    return found | {"table": functools.partial(main_table, out, settings)}
+
+
+def _small_size(out: Path) -> dict[str, dict[str, Any]]:
+    """Each config's overrides for a trial of this script: tiny models, on noise."""
+    generator, file = np.random.default_rng(0), out / "noise.npz"
+    images = generator.integers(0, 256, (200, 16, 16, 3), np.uint8)
+    np.savez(file, x=images, y=np.arange(len(images)) % 2)
+    common = {"data.name": str(file), "data.train_limit": 32, "ensemble.size": 2}
+    common |= {"train.batch_size": 16, "train.epochs": 2, "train.dtype": "float32"}
+    return {
+        "cifar10_fast": common | {"model.depth": 1, "model.width": 16},
+        "cifar10": common | {"model.depth": 10, "model.width": 1},
+    }
+
+
+def _sized(case: Case, small: dict[str, dict[str, Any]], machine: dict[str, Any]) -> Case:
+    config, overrides = case.contenders[0].arguments
+    case = against_pytorch(case.title, case.target, config, overrides | small.get(config, {}))
+    if not machine["has_peer"]:
+        return case._replace(contenders=case.contenders[:1], shared_work=None)
+    return case._replace(contenders=case.contenders[:2]) if small else case  # Nothing to compile.
+
+
+def main_table(out: Path, settings: dict[str, Any]) -> list[dict[str, str]]:
+    """The rows of `camix reproduce main_table`, for one seed. Its runs resume too."""
+    from camix.cli import main
+
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    if status := main(["reproduce", "main_table", "--seeds=1", f"--workdir={out}", *flags]):
+        raise RuntimeError(f"camix reproduce ended with status {status}.")
+    with (out / "main_table/results.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def within_its_time(stage: Stage, seconds: float) -> dict[str, Any]:
+    """`{"result": ...}` or `{"failure": ...}`, from a process that ends with all its children."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process: Any = context.Process(target=_do, args=(stage, theirs))
+    process.start()
+    theirs.close()
+    try:
+        return ours.recv() if ours.poll(seconds) else {"failure": f"Over {seconds:.0f} s."}
+    except EOFError:
+        return {"failure": "Its process died, perhaps for want of memory."}
+    finally:
+        process.kill()  # It may not have made its group yet.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.join()
+
+
+def _do(stage: Stage, pipe: Any) -> None:
+    os.setpgid(0, 0)
+    try:
+        pipe.send({"result": stage()})
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send({"failure": f"{type(error).__name__}: {error}"})
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "stages", nargs="*", metavar="STAGE", help="such as speed, speed/fast or table; default all"
+    )
+    add("--out", type=Path, default=Path("results/accelerator"), metavar="DIR")
+    add("--small", action="store_true", help="tiny models on noise, to try the script on a CPU")
+    args = parser.parse_args(argv)
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the card.
+    machine, file = run.in_child("machine.describe"), args.out / "accelerator.json"
+    if machine["backend"] == "cpu" and not args.small:
+        parser.error("JAX finds no accelerator. Install camix's [cuda] extra, or add --small")
+    new = {"machine": machine, "small": args.small, "stages": {}}
+    saved = json.loads(file.read_bytes()) if file.exists() else new
+    if (saved["machine"]["description"], saved["small"]) != (machine["description"], args.small):
+        parser.error(f"{file} is of another machine or size. Give another --out")
+    args.out.mkdir(parents=True, exist_ok=True)
+    every = stages(args.out.resolve(), saved["machine"], args.small)
+    chosen = [x for x in every if not args.stages or {x, x.partition("/")[0]} & {*args.stages}]
+    if {*args.stages} - {*every, *(name.partition("/")[0] for name in every)}:
+        parser.error(f"choose stages from {', '.join(every)}")
+
+    for name in chosen:
+        if "result" not in (earlier := saved["stages"].get(name, {})):
+            print(f"{name} ...", file=sys.stderr, flush=True)
+            started = time.monotonic()
+            outcome = within_its_time(every[name], STAGE_SECONDS)
+            seconds = earlier.get("seconds", 0) + time.monotonic() - started
+            saved["stages"][name] = outcome | {"seconds": seconds}
+            file.with_suffix(".partial").write_text(json.dumps(saved, indent=1))
+            file.with_suffix(".partial").replace(file)
+        file.with_suffix(".md").write_text(accelerator_report.markdown(saved), encoding="utf-8")
+    print(accelerator_report.markdown(saved))
+    return int(any("result" not in saved["stages"][name] for name in chosen))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

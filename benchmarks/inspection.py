@@ -1,0 +1,67 @@
+"""Two looks at camix's step on this machine's device: is it right, and where does its time go?"""
+
+import collections
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import ours
+from jax.flatten_util import ravel_pytree
+
+from camix.models.layers import convolve
+
+BATCH = 4
+LOGIT_TOLERANCE = 1e-4
+GRADIENT_TOLERANCE = 1e-2  # Rounding flips the odd ReLU, which moves a gradient but not a logit.
+
+
+def against_the_cpu(config: str, overrides: dict[str, Any]) -> dict[str, float]:
+    """The relative errors of the device's logits and gradients, from the CPU's plain float32."""
+    plan = ours.plan_for(config, overrides)
+    tuned = plan.spec.model.clone(axis_name=None, norm_group=0, dtype=jnp.float32)
+    state, train = plan.initial_state(), plan.dataset.train.take(np.arange(BATCH))
+    x = np.stack([plan.spec.preprocess(jnp.asarray(train.inputs))] * tuned.members(train=True))
+    labels = np.broadcast_to(train.labels, x.shape[:2])
+
+    def outputs(model: Any, device: Any, **options: str) -> list[np.ndarray]:
+        def loss(params: Any) -> tuple[jax.Array, jax.Array]:
+            logits = model.apply({"params": params, **state.collections}, x, True, mutable=True)[0]
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), logits
+
+        with jax.default_matmul_precision("highest"):
+            gradient = jax.jit(jax.grad(loss, has_aux=True), compiler_options=options)
+            grads, logits = gradient(jax.device_put(state.params, device))
+        return [np.asarray(logits), np.asarray(ravel_pytree(grads)[0])]
+
+    expected = outputs(tuned.clone(convolve=convolve, folds_rank1=False), jax.devices("cpu")[0])
+    errors = {}
+    for dtype in dict.fromkeys(["float32", jnp.dtype(plan.spec.model.dtype).name]):
+        options = dict(plan.choices.compiler_options)
+        found = outputs(tuned.clone(dtype=jnp.dtype(dtype)), jax.devices()[0], **options)
+        for name, a, b in zip(("logits", "gradients"), found, expected, strict=True):
+            errors[f"{dtype} {name}"] = float(np.linalg.norm(a - b) / np.linalg.norm(b))
+    logits, gradients = errors["float32 logits"], errors["float32 gradients"]
+    if not (logits < LOGIT_TOLERANCE and gradients < GRADIENT_TOLERANCE):
+        raise AssertionError(f"The device and the CPU differ: {errors}.")
+    return errors
+
+
+def profile(config: str, overrides: dict[str, Any], most: int = 15) -> dict[str, float]:
+    """The share of the operations' time that each of the `most` costly kinds takes in an epoch."""
+    work = ours.epoch(config, overrides)
+    work()
+    seconds: collections.Counter[str] = collections.Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            work()
+        trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+        for event in (e for plane in trace.planes for line in plane.lines for e in line.events):
+            # A loop's time is that of the operations in it, which are listed too.
+            if "hlo_op" in dict(event.stats) and not event.name.startswith(("while", "end:")):
+                seconds[re.sub(r"[._]\d+$", "", event.name)] += event.duration_ns
+    return {name: time / seconds.total() for name, time in seconds.most_common(most)}

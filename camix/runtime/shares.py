@@ -1,0 +1,65 @@
+"""Divides a host's cores and GPUs among jobs, each of which trains one run at a time."""
+
+import multiprocessing
+import os
+from typing import NamedTuple
+
+import jax
+import joblib
+import numpy as np
+import psutil
+
+from camix.errors import InputError
+from camix.runtime import process
+
+
+class Share(NamedTuple):
+    """One job's cores, and the variables that give it its GPUs."""
+
+    cores: list[int]
+    environment: dict[str, str]
+
+    def take(self) -> None:
+        """Confines this process to the share. Call it before JAX first uses a device."""
+        os.environ.update(self.environment)
+        if hasattr(psutil.Process, "cpu_affinity"):  # macOS has none.
+            psutil.Process().cpu_affinity(self.cores)
+        process.configure(cores=len(self.cores))
+
+
+def divide(jobs: int, cores: list[int], gpus: list[str]) -> list[Share]:
+    """Equal shares. Where there are more jobs than cores or GPUs, several jobs have the same."""
+
+    def part(job: int, of: list) -> list:
+        return np.array_split(of, min(jobs, len(of)))[job % len(of)].tolist()
+
+    def cards(job: int) -> dict[str, str]:
+        if not gpus:
+            return {}
+        own = {"CUDA_VISIBLE_DEVICES": ",".join(part(job, gpus)[: max(len(gpus) // jobs, 1)])}
+        # Or the first job on a card would claim most of its memory.
+        return own | ({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if jobs > len(gpus) else {})
+
+    return [Share(part(job, cores), cards(job)) for job in range(jobs)]
+
+
+def of_this_host(jobs: int) -> list[Share]:
+    """The shares of `jobs` jobs in what this process may use."""
+    has_affinity = hasattr(psutil.Process, "cpu_affinity")
+    cores = psutil.Process().cpu_affinity() if has_affinity else [*range(joblib.cpu_count())]
+    if (
+        os.environ.get("JAX_PLATFORMS", "").startswith("cpu")
+        or not process.has_accelerator_plugin()
+    ):
+        return divide(jobs, cores, [])
+    with multiprocessing.get_context("spawn").Pool(1) as pool:  # This process must hold no card.
+        backend, count = pool.apply(_accelerators)
+    if backend == "tpu":
+        raise InputError("A TPU host trains one run at a time. Leave out --jobs.")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+    return divide(jobs, cores, visible.split(",")[:count] if backend == "gpu" else [])
+
+
+def _accelerators() -> tuple[str, int]:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return jax.default_backend(), jax.local_device_count()
