@@ -101,7 +101,8 @@ def within_its_time(stage: Stage, seconds: float) -> dict[str, Any]:
 def _do(stage: Stage, pipe: Any) -> None:
     os.setpgid(0, 0)
     try:
-        pipe.send({"result": stage()})
+        with contextlib.redirect_stdout(sys.stderr):
+            pipe.send({"result": stage()})
     except Exception as error:
         traceback.print_exc()
         pipe.send({"failure": f"{type(error).__name__}: {error}"})

@@ -9,7 +9,7 @@ import optax
 import peer
 import torch
 from cases import Agreement
-from inspection import GRADIENT_TOLERANCE, LOGIT_TOLERANCE
+from inspection import GRADIENT_TOLERANCE, LOGIT_TOLERANCE, WITHOUT_TIES
 from peer_models import Rank1, Whitening
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -22,7 +22,7 @@ BATCH = 8
 
 def compare(name: str, overrides: dict[str, Any]) -> Agreement:
     """Gives the peer camix's weights, and both of them the same inputs."""
-    config = camix.load_config(name, overrides)
+    config = camix.load_config(name, overrides | WITHOUT_TIES)
     dataset = load_dataset(**config.data)
     learner: Any = assemble.learner(schema.flatten(config))
     plan = learner.plan(dataset, config.seed)

@@ -18,11 +18,13 @@ from camix.models.layers import convolve
 BATCH = 4
 LOGIT_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-2  # Rounding flips the odd ReLU, which moves a gradient but not a logit.
+# Filters that copy their input make pixels tie in max-pooling, where the gradient is not unique.
+WITHOUT_TIES = {"model.identity_init": False}
 
 
 def against_the_cpu(config: str, overrides: dict[str, Any]) -> dict[str, float]:
     """The relative errors of the device's logits and gradients, from the CPU's plain float32."""
-    plan = ours.plan_for(config, overrides)
+    plan = ours.plan_for(config, overrides | WITHOUT_TIES)
     tuned = plan.spec.model.clone(axis_name=None, norm_group=0, dtype=jnp.float32)
     state, train = plan.initial_state(), plan.dataset.train.take(np.arange(BATCH))
     x = np.stack([plan.spec.preprocess(jnp.asarray(train.inputs))] * tuned.members(train=True))
