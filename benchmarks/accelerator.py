@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -63,7 +64,8 @@ def _small_size(out: Path) -> dict[str, dict[str, Any]]:
 
 def _sized(case: Case, small: dict[str, dict[str, Any]], machine: dict[str, Any]) -> Case:
     config, overrides = case.contenders[0].arguments
-    case = against_pytorch(case.title, case.target, config, overrides | small.get(config, {}))
+    if small:
+        case = against_pytorch(case.title, case.target, config, overrides | small[config])
     if not machine["has_peer"]:
         return case._replace(contenders=case.contenders[:1], shared_work=None)
     return case._replace(contenders=case.contenders[:2]) if small else case  # Nothing to compile.
@@ -100,12 +102,25 @@ def within_its_time(stage: Stage, seconds: float) -> dict[str, Any]:
 
 def _do(stage: Stage, pipe: Any) -> None:
     os.setpgid(0, 0)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         with contextlib.redirect_stdout(sys.stderr):
             pipe.send({"result": stage()})
     except Exception as error:
         traceback.print_exc()
         pipe.send({"failure": f"{type(error).__name__}: {error}"})
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.killpg(0, signal.SIGKILL)
+
+
+def _save(saved: dict[str, Any], file: Path) -> None:
+    file.with_suffix(".partial").write_text(json.dumps(saved, indent=1))
+    file.with_suffix(".partial").replace(file)
+    file.with_suffix(".md").write_text(accelerator_report.markdown(saved), encoding="utf-8")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -116,32 +131,38 @@ def main(argv: list[str] | None = None) -> int:
     )
     add("--out", type=Path, default=Path("results/accelerator"), metavar="DIR")
     add("--small", action="store_true", help="tiny models on noise, to try the script on a CPU")
+    add("--no-peer", action="store_true", help="time camix alone, where PyTorch cannot run")
     args = parser.parse_args(argv)
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the card.
     machine, file = run.in_child("machine.describe"), args.out / "accelerator.json"
     if machine["backend"] == "cpu" and not args.small:
         parser.error("JAX finds no accelerator. Install camix's [cuda] extra, or add --small")
+    machine["has_peer"] &= not args.no_peer
+    if not (machine["has_peer"] or args.no_peer or args.small):
+        parser.error("PyTorch is missing or finds no GPU. Install its CUDA build, or add --no-peer")
     new = {"machine": machine, "small": args.small, "stages": {}}
     saved = json.loads(file.read_bytes()) if file.exists() else new
-    if (saved["machine"]["description"], saved["small"]) != (machine["description"], args.small):
-        parser.error(f"{file} is of another machine or size. Give another --out")
+    is_same = all(saved["machine"][key] == machine[key] for key in ("description", "has_peer"))
+    if not is_same or saved["small"] != args.small:
+        parser.error(f"{file} is of another machine, peer or size. Give another --out")
     args.out.mkdir(parents=True, exist_ok=True)
     every = stages(args.out.resolve(), saved["machine"], args.small)
     chosen = [x for x in every if not args.stages or {x, x.partition("/")[0]} & {*args.stages}]
     if {*args.stages} - {*every, *(name.partition("/")[0] for name in every)}:
         parser.error(f"choose stages from {', '.join(every)}")
 
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     for name in chosen:
         if "result" not in (earlier := saved["stages"].get(name, {})):
             print(f"{name} ...", file=sys.stderr, flush=True)
-            started = time.monotonic()
-            outcome = within_its_time(every[name], STAGE_SECONDS)
-            seconds = earlier.get("seconds", 0) + time.monotonic() - started
-            saved["stages"][name] = outcome | {"seconds": seconds}
-            file.with_suffix(".partial").write_text(json.dumps(saved, indent=1))
-            file.with_suffix(".partial").replace(file)
-        file.with_suffix(".md").write_text(accelerator_report.markdown(saved), encoding="utf-8")
+            started, outcome = time.monotonic(), {"failure": "It was interrupted."}
+            try:
+                outcome = within_its_time(every[name], STAGE_SECONDS)
+            finally:  # An interrupted attempt's time counts too.
+                seconds = earlier.get("seconds", 0) + time.monotonic() - started
+                saved["stages"][name] = {**outcome, "seconds": seconds}
+                _save(saved, file)
     print(accelerator_report.markdown(saved))
     return int(any("result" not in saved["stages"][name] for name in chosen))
 

@@ -32,9 +32,13 @@ def against_pytorch(title: str, target: str, config: str, overrides: dict[str, A
     work = (config, {"mixing.method": "mixup"} | overrides)
     contenders = [
         Contender("camix", "ours.epoch", work),
-        Contender("PyTorch eager", "peer.epoch", (*work, False)),
-        Contender("PyTorch compiled", "peer.epoch", (*work, True)),
+        Contender("PyTorch eager", "peer.epoch", (*work, "eager")),
+        Contender("PyTorch compiled", "peer.epoch", (*work, "default")),
     ]
+    if overrides == _FULL_FAST:  # Its step is short enough for the launch of kernels to count.
+        contenders.append(
+            Contender("PyTorch CUDA graphs", "peer.epoch", (*work, "reduce-overhead"))
+        )
     return Case(title, target, contenders, shared_work=work)
 
 

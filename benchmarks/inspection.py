@@ -66,4 +66,6 @@ def profile(config: str, overrides: dict[str, Any], most: int = 15) -> dict[str,
             # A loop's time is that of the operations in it, which are listed too.
             if "hlo_op" in dict(event.stats) and not event.name.startswith(("while", "end:")):
                 seconds[re.sub(r"[._]\d+$", "", event.name)] += event.duration_ns
+    if not seconds:
+        raise RuntimeError("The trace holds no operation. On a GPU, the profiler needs CUPTI.")
     return {name: time / seconds.total() for name, time in seconds.most_common(most)}

@@ -1,9 +1,9 @@
 """PyTorch's side of the benchmark: channels-last, data on the device, a fused optimiser."""
 
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import joblib
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -36,7 +36,8 @@ def logits_of(model: torch.nn.Module, x: Tensor, norm_group: int) -> Tensor:
     return torch.cat([each.unflatten(0, (len(x), -1)) for each in logits], dim=1).flatten(0, 1)
 
 
-def epoch(name: str, overrides: dict[str, Any], compiled: bool) -> Callable[[], None]:
+def epoch(name: str, overrides: dict[str, Any], mode: str) -> Callable[[], None]:
+    """`mode` is "eager", or one of `torch.compile`'s."""
     torch.backends.cudnn.benchmark = True
     config = camix.load_config(name, overrides)
     dataset, train = load_dataset(**config.data), config.train
@@ -62,7 +63,7 @@ def epoch(name: str, overrides: dict[str, Any], compiled: bool) -> Callable[[], 
             logits = logits_of(model, x, group)
         return F.cross_entropy(logits.float(), y.flatten(0, 1))
 
-    step = torch.compile(loss) if compiled else loss
+    step = loss if mode == "eager" else torch.compile(loss, mode=mode)
     weights = [x for x in model.state_dict().values() if x.is_floating_point()]
     average = [x.clone() for x in weights if train.lookahead]
 
@@ -120,7 +121,7 @@ def _from_loader(config: ConfigDict, dataset: Dataset) -> Batches:
         config.train.batch_size,
         shuffle=True,
         drop_last=True,
-        num_workers=os.cpu_count() or 1,
+        num_workers=joblib.cpu_count(),
         multiprocessing_context="fork",
         persistent_workers=True,
         pin_memory=DEVICE.type == "cuda",

@@ -5,6 +5,7 @@ machine slows all of them alike. It uses a GPU if JAX and PyTorch find one.
 """
 
 import argparse
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -13,10 +14,15 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
+from unittest import mock
 
 from cases import ACCELERATOR_CASES, CPU_CASES, Case, Contender
+
+PEER_SECONDS = 240  # For a peer's start and first epoch, which compiles.
 
 
 class Timing(NamedTuple):
@@ -40,9 +46,11 @@ def serve(contender: Contender, pipe: Connection) -> None:
     pipe.send(side.peak_device_bytes() or on_host)
 
 
-def race(contenders: list[Contender], rounds: int) -> list[Timing]:
+def race(contenders: list[Contender], rounds: int) -> dict[str, Timing]:
+    """The timings by name. A peer that cannot get through its first epoch is left out."""
     context = multiprocessing.get_context("spawn")
-    pipes, processes, firsts = [], [], []
+    pipes: dict[str, Any] = {}
+    processes, firsts = [], {}
 
     def ask(pipe: Any, more: bool = True) -> Any:
         pipe.send(more)
@@ -53,20 +61,38 @@ def race(contenders: list[Contender], rounds: int) -> list[Timing]:
         processes.append(context.Process(target=serve, args=(contender, theirs)))
         processes[-1].start()
         theirs.close()  # So that a child's death is an error here, and not a wait.
-        pipes.append(ours)
-        firsts.append(ask(ours))
+        try:
+            ours.send(True)
+            if not ours.poll(PEER_SECONDS if pipes else None):
+                raise TimeoutError
+            firsts[contender.name] = ours.recv()
+        except (EOFError, OSError):
+            if not pipes:
+                raise
+            processes[-1].kill()
+            continue
+        pipes[contender.name] = ours
         ask(ours)  # Allocators and caches settle in the second pass.
-    times = [[ask(pipe) for pipe in pipes] for _ in range(rounds)]
-    peaks = [ask(pipe, more=False) for pipe in pipes]
+    times = [{name: ask(pipe) for name, pipe in pipes.items()} for _ in range(rounds)]
+    peaks = {name: ask(pipe, more=False) for name, pipe in pipes.items()}
     for process in processes:
         process.join()
-    return [Timing(firsts[i], [each[i] for each in times], peaks[i]) for i in range(len(pipes))]
+    return {name: Timing(firsts[name], [x[name] for x in times], peaks[name]) for name in pipes}
 
 
 def in_child(maker: str, *arguments: Any) -> Any:
     """Calls a function in a process of its own, so that this one never holds a device."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(call, (maker, arguments))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(call, maker, arguments).result()
+
+
+@contextlib.contextmanager
+def cold_caches() -> Iterator[None]:
+    """Meanwhile, new processes compile everything anew."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"JAX_ENABLE_COMPILATION_CACHE": "false", "TORCHINDUCTOR_CACHE_DIR": folder}
+        with mock.patch.dict(os.environ, settings):
+            yield
 
 
 def call(maker: str, arguments: tuple[Any, ...]) -> Any:
@@ -78,11 +104,14 @@ def call(maker: str, arguments: tuple[Any, ...]) -> Any:
 def measure(case: Case, matmul_rate: dict[str, float], rounds: int | None) -> dict[str, Any]:
     """How closely the contenders agree, and each one's figures."""
     agreement = in_child("agreement.compare", *case.shared_work) if case.shared_work else None
-    timings, rows = race(case.contenders, rounds or case.rounds), {}
-    for contender, timing in zip(case.contenders, timings, strict=True):
+    with cold_caches():
+        timings = race(case.contenders, rounds or case.rounds)
+    rows: dict[str, Any] = dict.fromkeys(each.name for each in case.contenders)
+    firsts = timings[case.contenders[0].name].rounds
+    for name, timing in timings.items():
         median = statistics.median(timing.rounds)
-        ratios = [own / first for own, first in zip(timing.rounds, timings[0].rounds, strict=True)]
-        rows[contender.name] = {
+        ratios = [own / first for own, first in zip(timing.rounds, firsts, strict=True)]
+        rows[name] = {
             "seconds": median,
             "ratio_quartiles": statistics.quantiles(ratios, method="inclusive"),
             "compile_seconds": max(timing.first - median, 0),
@@ -94,16 +123,20 @@ def measure(case: Case, matmul_rate: dict[str, float], rounds: int | None) -> di
 
 def speed_table(measured: dict[str, dict[str, Any]]) -> str:
     """The results of `measure` for these cases."""
-    rows = [
-        [
-            "" if index else f"`{name}`",
-            contender,
+
+    def cells(own: dict[str, Any] | None, is_first: bool) -> list[str]:
+        if not own:
+            return [f"Failed, or took over {PEER_SECONDS} s to start", *[""] * 4]
+        return [
             f"{own['seconds']:.3g}",
-            "{1:.2f} ({0:.2f} to {2:.2f})".format(*own["ratio_quartiles"]) if index else "",
+            "" if is_first else "{1:.2f} ({0:.2f} to {2:.2f})".format(*own["ratio_quartiles"]),
             f"{own['compile_seconds']:.0f}",
             f"{own['peak_bytes'] / 1e6:,.0f}",
             f"{own['of_matmul']:.0%}" if own["of_matmul"] else "",
         ]
+
+    rows = [
+        ["" if index else f"`{name}`", contender, *cells(own, is_first=not index)]
         for name, case in measured.items()
         for index, (contender, own) in enumerate(case["contenders"].items())
     ]
@@ -129,20 +162,16 @@ def main() -> None:
     if set(args.cases) - set(cases) or (args.rounds or 2) < 2:
         parser.error(f"choose cases from {', '.join(cases)}, and two rounds or more")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the card.
-    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Compile times are to be cold ones.
-    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
-        machine = in_child("machine.describe")
-        if not machine["has_peer"]:
-            parser.error(f"PyTorch is missing, or cannot use JAX's {machine['backend']}")
-        print(describe(machine))
-        for name in args.cases or (CPU_CASES if machine["backend"] == "cpu" else cases):
-            print(f"\n{name}: {cases[name].title}. Target: {cases[name].target}.", flush=True)
-            measured = measure(cases[name], machine["matmul_rate"], args.rounds)
-            if errors := measured["agreement"]:
-                print(
-                    "Logits agree within {logits:.0e}, gradients {gradients:.0e}.".format(**errors)
-                )
-            print(speed_table({name: measured}), flush=True)
+    machine = in_child("machine.describe")
+    if not machine["has_peer"]:
+        parser.error(f"PyTorch is missing, or cannot use JAX's {machine['backend']}")
+    print(describe(machine))
+    for name in args.cases or (CPU_CASES if machine["backend"] == "cpu" else cases):
+        print(f"\n{name}: {cases[name].title}. Target: {cases[name].target}.", flush=True)
+        measured = measure(cases[name], machine["matmul_rate"], args.rounds)
+        if errors := measured["agreement"]:
+            print("Logits agree within {logits:.0e}, gradients {gradients:.0e}.".format(**errors))
+        print(speed_table({name: measured}), flush=True)
 
 
 if __name__ == "__main__":

@@ -151,3 +151,18 @@ def test_a_stage_that_fails_or_overruns_is_noted(monkeypatch):
 
     assert within_its_time(partial(time.sleep, 600), 1) == {"failure": "Over 1 s."}
     assert "ValueError" in within_its_time(partial(int, "x"), 200)["failure"]
+
+
+def test_a_peer_that_fails_costs_only_its_own_row(monkeypatch, tmp_path):
+    (tmp_path / "idle.py").write_text(
+        "def work(): return lambda: sum(range(1000))\ndef peak_device_bytes(): return 0\n"
+    )
+    for folder in (BENCHMARKS, tmp_path):
+        monkeypatch.syspath_prepend(folder)
+    import run
+    from cases import Case, Contender
+
+    contenders = [Contender(name, f"idle.{name}") for name in ("work", "missing")]
+    measured = run.measure(Case("", "", contenders), {}, rounds=2)
+    assert measured["contenders"]["work"]["seconds"] > 0
+    assert "| missing | Failed" in run.speed_table({"case": measured})

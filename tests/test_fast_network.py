@@ -14,6 +14,7 @@ from camix.augment import Pairs, random_crop
 from camix.models.backbones.starts import whitening_filters
 from camix.models.pooling import max_pool
 from camix.runs import assemble, identity, schema
+from camix.runs.folder import RunFolder
 from camix.runtime.devices import Devices
 from camix.training.views import Views
 
@@ -119,6 +120,20 @@ def test_lookahead_matches_numpy():
         after = one_step(plan, before, IDS)
         assert_close(after.variables, expected, 1e-6)
         assert_close(after.average, expected, 1e-6)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pruned(camix.models.Single):
+    def end_epoch(self, variables, is_last):
+        variables["params"]["network_0"]["Linear_0"]["kernel"][0] = 0
+        return variables
+
+
+def test_the_average_follows_what_a_kind_sets(tmp_path):
+    camix.train(tiny_config(train__lookahead=5, train__epochs=1), tmp_path, kind=Pruned())
+    average = RunFolder(tmp_path).checkpoints._read(1).average
+    kernel = average["params"]["network_0"]["Linear_0"]["kernel"]
+    assert not kernel[0].any() and kernel[1:].all()
 
 
 def test_the_recipes_updates_equal_pytorchs():

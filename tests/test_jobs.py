@@ -31,6 +31,7 @@ def test_jobs_give_the_runs_of_one_process_and_outlive_a_death(tmp_path, cli, mo
     monkeypatch.setenv("TEST_PROCESS", str(psutil.Process().pid))
     result = run_command("reproduce", file, *TINY_FLAGS, "--jobs=2", f"--workdir={tmp_path}/two")
     assert result.returncode == 1 and "ended with status -9" in result.stderr, result.stderr
+    assert "leaked" not in result.stderr
     assert "[job 1] Training" in result.stderr and "[job 2] Training" in result.stderr
     dead, *sound = json.loads((tmp_path / "two/jobs/runs.json").read_bytes())["runs"]
     assert dead["failure"] and [run["failure"] for run in sound] == [None, None]
@@ -72,6 +73,11 @@ def test_each_job_has_its_share(jobs, gpus, cores, cards):
     assert [share.environment.get("CUDA_VISIBLE_DEVICES") for share in shares] == cards
     shared = {"XLA_PYTHON_CLIENT_PREALLOCATE" in share.environment for share in shares}
     assert shared == {0 < len(gpus) < jobs}
+
+
+def test_jobs_share_a_containers_quota(monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 4)
+    assert [share.usable for share in divide(2, [*range(64)], [])] == [2, 2]
 
 
 def test_the_estimate_counts_on_every_job():

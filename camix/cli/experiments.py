@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 
+import jax
+
 from camix import plugins
 from camix.cli.startup import start
 from camix.files import as_path
@@ -18,7 +20,7 @@ from camix.sweep.search import search_experiment
 
 def reproduce_command(args: argparse.Namespace) -> int:
     """`camix reproduce`."""
-    process.configure()  # Before the user's files run: they may import what starts threads.
+    _configure(args)
     name, experiment = find_experiment(args.experiment)
     more = {key: [*getattr(experiment, key), *names] for key, names in _additions(args).items()}
     return _run(name, dataclasses.replace(experiment, **more), args)  # type: ignore[arg-type]
@@ -26,7 +28,7 @@ def reproduce_command(args: argparse.Namespace) -> int:
 
 def sweep_command(args: argparse.Namespace) -> int:
     """`camix sweep`."""
-    process.configure()
+    _configure(args)
     experiment = search_experiment(args.grid, args.metric, args.config or "digits", args.overrides)
     return _run("sweep", experiment, args)
 
@@ -36,6 +38,13 @@ def report_command(args: argparse.Namespace) -> int:
     studies = find_studies(as_path(args.workdir), _additions(args))
     print("\n\n".join(map(write_report, studies)))
     return int(any(not run.result for study in studies for run in study.runs))
+
+
+def _configure(args: argparse.Namespace) -> None:
+    """Comes before the user's files run: they may start threads, or make an array on a device."""
+    process.configure()
+    if args.ray or args.jobs > 1:
+        jax.config.update("jax_platforms", "cpu")  # The accelerators are for the workers.
 
 
 def _additions(args: argparse.Namespace) -> dict[str, list[str]]:

@@ -3,29 +3,24 @@
 import argparse
 import signal
 
-import jax
-
 from camix.cli import stop_at_once
 from camix.errors import InputError
 from camix.runtime import hosts
 
 
 def start(args: argparse.Namespace) -> None:
-    """Prepares for jobs or Ray, or joins the other hosts, if the flags ask."""
+    """Prepares for Ray, or joins the other hosts, if the flags ask."""
     placement = args.coordinator, args.num_processes, args.process_id
     is_distributed = args.distributed or placement != (None,) * 3
-    if getattr(args, "jobs", 1) > 1:
-        if is_distributed or args.ray:
-            raise InputError(
-                "--jobs divides this one host. Leave out --ray and the flags for several hosts."
-            )
-        jax.config.update("jax_platforms", "cpu")  # The accelerators are for the jobs.
+    if getattr(args, "jobs", 1) > 1 and (is_distributed or args.ray):
+        raise InputError(
+            "--jobs divides this one host. Leave out --ray and the flags for several hosts."
+        )
     if getattr(args, "ray", None):
         if is_distributed:
             raise InputError(
                 "--ray gives each run one process. Leave out the flags for several hosts."
             )
-        jax.config.update("jax_platforms", "cpu")  # The accelerators are for the trials.
         if signal.getsignal(signal.SIGINT) is stop_at_once:  # Ray must be shut down in order.
             signal.signal(signal.SIGINT, signal.default_int_handler)
     if None not in placement[1:] and args.process_id >= args.num_processes:

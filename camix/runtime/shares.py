@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -18,13 +19,14 @@ class Share(NamedTuple):
 
     cores: list[int]
     environment: dict[str, str]
+    usable: int  # How many cores' time it has, which a container's quota can make fewer.
 
     def take(self) -> None:
         """Confines this process to the share. Call it before JAX first uses a device."""
         os.environ.update(self.environment)
         if hasattr(psutil.Process, "cpu_affinity"):  # macOS has none.
             psutil.Process().cpu_affinity(self.cores)
-        process.configure(cores=len(self.cores))
+        process.configure(cores=self.usable)
 
 
 def divide(jobs: int, cores: list[int], gpus: list[str]) -> list[Share]:
@@ -40,7 +42,9 @@ def divide(jobs: int, cores: list[int], gpus: list[str]) -> list[Share]:
         # Or the first job on a card would claim most of its memory.
         return own | ({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if jobs > len(gpus) else {})
 
-    return [Share(part(job, cores), cards(job)) for job in range(jobs)]
+    most = max(joblib.cpu_count() // jobs, 1)
+    parts = [part(job, cores) for job in range(jobs)]
+    return [Share(own, cards(job), min(len(own), most)) for job, own in enumerate(parts)]
 
 
 def of_this_host(jobs: int) -> list[Share]:
@@ -52,8 +56,8 @@ def of_this_host(jobs: int) -> list[Share]:
         or not process.has_accelerator_plugin()
     ):
         return divide(jobs, cores, [])
-    with multiprocessing.get_context("spawn").Pool(1) as pool:  # This process must hold no card.
-        backend, count = pool.apply(_accelerators)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        backend, count = pool.submit(_accelerators).result()  # This process must hold no card.
     if backend == "tpu":
         raise InputError("A TPU host trains one run at a time. Leave out --jobs.")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))

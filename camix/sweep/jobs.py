@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 from etils import epath
+from tqdm import tqdm
 
 from camix.runtime import progress, shares
 from camix.sweep.progress import ExperimentProgress
@@ -30,7 +31,7 @@ class _Task(NamedTuple):
 
 
 def run_in_jobs(runner: Runner, trials: Sequence[Trial], count: int) -> None:
-    """As `runner.run_all`, with `count` runs at a time. A job that dies fails its own run alone."""
+    """As `runner.run_all`, with `count` runs at a time. A job's death fails only its own task."""
     jobs = [_Job(i, share, runner) for i, share in enumerate(shares.of_this_host(count), 1)]
     pieces = runner.pieces | {
         name: runner.shift_piece(part) for name, part in _shift_parts(runner, trials, count).items()
@@ -120,6 +121,7 @@ def _serve(
 ) -> None:
     """A job's process. It lives no longer than the command, which alone answers Ctrl-C."""
     share.take()
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leak.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     warnings.showwarning = lambda message, *_, **__: pipe.send(UserWarning(str(message)))

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from camix.training.state import TrainState
 
@@ -11,6 +12,16 @@ from camix.training.state import TrainState
 def averaged_part(state: TrainState) -> dict[str, Any]:
     """What is averaged: the parameters, and BatchNorm's statistics."""
     return {name: x for name, x in state.variables.items() if name in ("params", "batch_stats")}
+
+
+def follow_changes(average: Any, before: dict[str, Any], after: dict[str, Any]) -> Any:
+    """The average, with each value that a kind has set, lest the next averaging undo that."""
+    return {
+        name: jax.tree.map(
+            lambda mean, was, now: np.where(was == now, mean, now), tree, before[name], after[name]
+        )
+        for name, tree in average.items()
+    }
 
 
 def look_ahead(state: TrainState, every: int, steps: int) -> TrainState:

@@ -20,6 +20,7 @@ from camix.runtime.devices import unreplicate
 from camix.runtime.progress import Progress, say
 from camix.training.epoch import EpochRunner
 from camix.training.journal import Journal
+from camix.training.lookahead import follow_changes
 from camix.training.optimizer import Optimizer
 from camix.training.plan import Plan, fitted_to
 from camix.training.predict import Predictor
@@ -87,6 +88,9 @@ def _end_epoch(
         after = kind.end_epoch(jax.tree.map(np.array, before), epoch == plan.epochs)
         variables = fitted_to(before, after, "The variables from end_epoch")
         state = state.with_variables(plan.devices.replicate(variables))
+        if state.average is not None:
+            average = follow_changes(unreplicate(state.average), before, variables)
+            state = state._replace(average=plan.devices.replicate(average))
     return state._replace(policy=policy, loss_sum=loss_sum), line
 
 
