@@ -6,6 +6,7 @@ from setuptools import find_packages, setup
 
 TFDS = ["tensorflow-datasets>=4.9.10", "importlib_resources"]
 RAY = ["ray[tune]>=2.52"]  # The first with token authentication.
+EXPORT = ["jax2onnx>=0.17"]
 
 setup(
     name="camix",
@@ -25,6 +26,7 @@ setup(
         "filelock>=3.16",
         "flax>=0.12",
         "grain>=0.2.16",
+        "huggingface-hub>=1",
         "jax>=0.10.2",
         "jinja2>=3.1",
         "joblib>=1.4",
@@ -32,11 +34,12 @@ setup(
         "ml-collections>=1.1",
         "numpy>=2",
         "optax>=0.2.6",
-        "orbax-checkpoint>=0.12",
+        "orbax-checkpoint>=0.11.36",
         "pandas>=2.2.2",
         "pillow>=11",
         "pooch>=1.8",
         "psutil>=6",
+        "safetensors>=0.5",
         "scikit-learn>=1.6",
         "scipy>=1.14",
         "tensorboardX>=2.6",
@@ -50,8 +53,9 @@ setup(
         "tfds": TFDS,
         "tf": [*TFDS, "tensorflow"],
         "ray": RAY,
-        "benchmark": ["torch", "torchmetrics"],
-        "test": ["pytest", "pytest-xdist", *TFDS, *RAY],
+        "export": EXPORT,
+        "benchmark": ["torch", "torchmetrics", "transformers", "mapie"],
+        "test": ["pytest", "pytest-xdist", *TFDS, *RAY, *EXPORT],
         "lint": ["mypy", "ruff"],
     },
 )

@@ -11,20 +11,25 @@ from camix.errors import InputError, TrainingError
 if TYPE_CHECKING:
     from camix import augment, data, losses, metrics, models, posthoc, report
     from camix.metrics import ece
+    from camix.posthoc.calibration import Calibration
+    from camix.posthoc.fitting import calibrate
     from camix.runs.config import default_config, load_config
     from camix.runs.load import load
     from camix.runs.run import train
     from camix.runtime.process import configure
+    from camix.scoring.scorecard import score
     from camix.sweep.experiment import Experiment
     from camix.training.learner import Learner
 
 __version__ = "0.1.0"
 __all__ = [
+    "Calibration",
     "Experiment",
     "InputError",
     "Learner",
     "TrainingError",
     "augment",
+    "calibrate",
     "configure",
     "data",
     "default_config",
@@ -36,17 +41,21 @@ __all__ = [
     "models",
     "posthoc",
     "report",
+    "score",
     "train",
 ]
 
 _HOMES = {
+    "Calibration": "posthoc.calibration",
     "Experiment": "sweep.experiment",
     "Learner": "training.learner",
+    "calibrate": "posthoc.fitting",
     "configure": "runtime.process",
     "default_config": "runs.config",
     "ece": "metrics",
     "load": "runs.load",
     "load_config": "runs.config",
+    "score": "scoring.scorecard",
     "train": "runs.run",
 }
 

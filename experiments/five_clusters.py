@@ -22,6 +22,8 @@ EXPERIMENT = Experiment(
         "model.name": "mlp",
         "model.depth": 2,
         "model.width": 64,
+        "model.pretrained": "",
+        "model.finetune": "frozen",
         "model.whiten": False,
         "model.identity_init": False,
         "model.norm_group": 0,

@@ -76,6 +76,14 @@ def real_data():
 
 
 @pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    """Keeps features out of the user's cache."""
+    home = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("pooch.os_cache", lambda name: home / name)
+    return home
+
+
+@pytest.fixture
 def save_every_epoch(monkeypatch):
     monkeypatch.setattr(Checkpoints, "is_due", lambda self: True)
 

@@ -74,14 +74,19 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
 
     evaluate = command(
         "evaluate",
-        "runs",
-        "Show a finished run's metrics.",
+        "evaluate",
+        "Show a finished run's metrics, on its own data or on new.",
         "For --shift, you may set --config.data.dir=DIR and --config.data.corruptions=generated.",
     )
     evaluate.add_argument("workdir", metavar="DIR")
     evaluate.add_argument(
         "--shift", action="store_true", help="on 15 corruptions at five severities"
     )
+    evaluate.add_argument("--data", metavar="PATH", help="on these labelled images or arrays")
+    evaluate.add_argument(
+        "--ood", metavar="PATH", help="how well it tells these inputs from familiar ones"
+    )
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
     predict = command("predict", "runs", "Classify new inputs with a finished run.")
     predict.add_argument("workdir", metavar="DIR")
@@ -93,6 +98,12 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     predict.add_argument(
         "--probs", action="store_true", help="add each class's probability, for `camix score`"
     )
+    _add_calibration_flag(predict, "calibrate, and add sets, abstentions and unfamiliar inputs")
+
+    export = command("export", "runs", "Write a finished run as one ONNX file.")
+    export.add_argument("workdir", metavar="DIR")
+    export.add_argument("--out", required=True, metavar="MODEL.onnx")
+    _add_calibration_flag(export, "include its calibrator")
 
     reproduce = command(
         "reproduce", "experiments", "Run an experiment and write its report.", _OVERRIDES_HELP
@@ -138,19 +149,62 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "other", metavar="OTHER", nargs="?", help="a second model, on the same examples"
     )
     score.add_argument("--bins", type=_number(int, 1, 1000), default=15, help="(default: 15)")
-    score.add_argument("--logits", action="store_true", help="the scores are logits")
-    score.add_argument("--labels", metavar="FILE", help="the true labels, if they are kept apart")
-    score.add_argument(
-        "--label-column", default="", metavar="NAME", help="the column or array of true labels"
-    )
+    _add_reading_flags(score)
+    _add_calibration_flag(score, "judge the calibrated predictions and their decisions")
     _add_report_flags(score, "metric")
     score.add_argument("--json", action="store_true", help="print one JSON object")
     score.add_argument(
         "--plot", metavar="PNG", help="draw the reliability diagram (.png, .pdf, .svg)"
     )
 
+    calibrate = command(
+        "calibrate", "calibration", "Fit a calibrator, prediction sets and a rule for abstaining."
+    )
+    _add_calibrate_flags(calibrate)
+
+    apply = command("apply", "calibration", "Write a file's predictions, calibrated.")
+    apply.add_argument("calibration", metavar="CAL", help="from `camix calibrate`")
+    apply.add_argument("file", metavar="FILE", help="predictions, with or without labels")
+    apply.add_argument("--out", required=True, metavar="FILE", help="a .csv or .npz file")
+    _add_reading_flags(apply, needs_labels=False)
+
     command("list", "listing", "List the configs and experiments.")
     return parser, commands.choices
+
+
+def _add_reading_flags(parser: argparse.ArgumentParser, needs_labels: bool = True) -> None:
+    add = parser.add_argument
+    add("--logits", action="store_true", help="the scores are logits")
+    if needs_labels:
+        add("--labels", metavar="FILE", help="the true labels, if they are kept apart")
+    add("--label-column", default="", metavar="NAME", help="the column or array of true labels")
+
+
+def _add_calibration_flag(parser: argparse.ArgumentParser, use: str) -> None:
+    parser.add_argument("--calibration", metavar="CAL", help=f"from `camix calibrate`: {use}")
+
+
+def _add_calibrate_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE_OR_RUN", help="labelled predictions, or a run folder")
+    add("--out", required=True, metavar="CAL", help="the JSON file to write")
+    add(
+        "--method",
+        default="auto",
+        help="auto (default), none, temperature, vector, matrix, isotonic, platt or FILE.py:NAME",
+    )
+    add("--coverage", type=float, metavar="0.9", help="give sets that hold the label so often")
+    add("--sets", default="lac", help="their kind: lac (the default), aps or raps")
+    add("--by-class", action="store_true", help="hold that coverage within each class")
+    add("--risk", type=float, metavar="0.05", help="abstain, to keep the error rate below this")
+    add(
+        "--false-alarms",
+        type=float,
+        default=0.05,
+        metavar="0.05",
+        help="the share of familiar inputs that `predict` may call unfamiliar",
+    )
+    _add_reading_flags(parser)
 
 
 def _add_training_flags(parser: argparse.ArgumentParser, default_config: str | None) -> None:

@@ -46,7 +46,7 @@ def evaluation_batches(
     inputs: EncodedImages | np.ndarray, ids: np.ndarray, framing: Framing
 ) -> Iterator[np.ndarray]:
     """Inputs `[B, *shape]` for each step of `ids [steps, B]`."""
-    if isinstance(inputs, np.ndarray):
+    if isinstance(inputs, np.ndarray) and not framing.resize:
         return (inputs[batch] for batch in ids)
 
     def load(position: int) -> np.ndarray:

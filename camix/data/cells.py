@@ -3,6 +3,7 @@
 import decimal
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 from camix.data import limits
@@ -29,3 +30,9 @@ def canonical(label: str) -> str:
         return str(int(number)) if number == int(number) else label
     # An apostrophe keeps a spreadsheet from running the name as a formula.
     return unicodedata.normalize("NFC", re.sub(r"^'(?=[=+@-])", "", label))
+
+
+def respelt(names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+    """`names`, with each that is one of `known` in another spelling written as it is there."""
+    exact, spellings = set(known), {canonical(name): name for name in known}
+    return tuple(x if x in exact else spellings.get(canonical(x), x) for x in names)

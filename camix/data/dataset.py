@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from camix import plugins
-from camix.data import arrays, depth, image_files, images, limits
-from camix.data.images import Framing
+from camix.data import arrays, depth, image_files, images, limits, splits
+from camix.data.images import Framing, Resize
 from camix.data.source import EncodedImages, Source, Split
 from camix.data.sources import cifar, fashion_mnist, folders, imagenet, npz, tfds, toy
-from camix.data.splits import carve, carve_at_random
 from camix.errors import InputError, unknown
 from camix.runtime import memory
 
@@ -27,6 +26,7 @@ READERS: dict[str, Callable[[str], Source]] = {
     "cifar100": functools.partial(cifar.read, classes=100),
     "imagenet": imagenet.read,
 }
+_ORDER = ("train", "validation", "test", "holdout")  # The fingerprint depends on it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,17 +60,30 @@ class DataInfo:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """What a learner gets. `held_out` has `validation`, `test` and, if asked for, `holdout`."""
+    """What a learner gets. `held_out` has `validation`, `test` and, if asked for, `holdout`.
+
+    Attributes:
+        reading: a line that tells the user how their files were understood.
+        originals: the test images as the source has them, before any resizing.
+        resize: a pretrained model's, by which the images were framed or are to be.
+        folds: each training example's fold `[N]`, where validation is by cross-validation.
+    """
 
     train: Split
     held_out: dict[str, Split]
     info: DataInfo
     reading: str = ""
+    originals: np.ndarray | EncodedImages | None = None
+    resize: Resize | None = None
+    folds: np.ndarray | None = None
 
     @property
     def framing(self) -> Framing:
         """How an image file becomes one of its inputs."""
-        return framing_of(self.info, isinstance(self.train.inputs, EncodedImages))
+        is_streamed = isinstance(self.train.inputs, EncodedImages)
+        return framing_of(self.info, is_streamed)._replace(
+            resize=(is_streamed and self.resize) or None
+        )
 
 
 def framing_of(info: DataInfo, is_streamed: bool) -> Framing:
@@ -86,60 +99,70 @@ def is_path(name: str) -> bool:
 def load_dataset(
     name: str,
     dir: str = "",
-    validation: float = 0.05,
-    holdout: float = 0.0,
-    test: float = 0.2,
-    train_limit: int = 0,
-    stratify: bool = True,
     image_size: int = 0,
     stream: bool = False,
-    layout: str = "auto",
-    label_column: str = "",
     pixel_range: tuple[int, int] | None = None,
-    **_: object,
+    **keys: Any,
 ) -> Dataset:
     """Reads and splits a data set. The arguments are the config's `data` keys.
 
     `pixel_range` is black and white in 16-bit files; by default it is found from the training set.
     """
-    source = _checked(_read(name, dir, layout, label_column), plugins.short_name(name))
-    given = (getattr(source, part) for part in ("train", "validation", "test"))
-    size = sum(getattr(split.inputs, "nbytes", 0) for split in given if split)
-    memory.check_fits(f"Splitting {plugins.short_name(name)}", size, "Use a part of it.")
-    cut = carve if stratify else carve_at_random
-    tested, rest = (source.test, source.train) if source.test else cut(source.train, test)
-    made, held, train = cut(
-        rest, 0 if source.validation else validation, holdout, limit=train_limit
-    )
-    splits = {"train": train, "validation": source.validation or made, "test": tested}
-    splits |= {"holdout": held} if holdout else {}
-    for part, split in splits.items():
-        if not len(split):
-            raise InputError(f"{name} has too few examples to spare any for the {part} split.")
+    source = read_source(name, dir, **keys)
+    given = {part: own for part in ("validation", "test") if (own := getattr(source, part))}
+    made = splits.choose(source.train.labels, given, **keys)
+    parts = {part: source.train.take(ids) for part, ids in made.items()} | given
+    parts = {part: parts[part] for part in _ORDER if part in parts}
+    check_not_empty(name, parts)
 
-    inputs = [split.inputs for split in splits.values()]
-    with images.naming_all_unreadable(*inputs):
+    train, originals = parts["train"], parts["test"].inputs
+    with images.naming_all_unreadable(*(split.inputs for split in parts.values())):
         if not pixel_range and isinstance(train.inputs, image_files.ImageFiles):
             pixel_range = images.find_pixel_range(train.inputs)
         shape = _input_shape(train, image_size, stream)
         framing = Framing(shape, pixel_range=pixel_range or depth.FULL_RANGE)
-        if not stream:
-            splits = {
-                k: Split(images.to_array(s.inputs, framing), s.labels) for k, s in splits.items()
-            }
-        sample = _sample(splits["train"], framing)
+        parts = parts if stream else in_memory(parts, framing)
+        info = describe(source, parts, framing)
+    return Dataset(parts.pop("train"), parts, info, _reading(source, framing), originals)
+
+
+def read_source(
+    name: str, dir: str = "", layout: str = "auto", label_column: str = "", **_: object
+) -> Source:
+    """The data that `data.name` names, checked and not yet split."""
+    source = _checked(_read(name, dir, layout, label_column), plugins.short_name(name))
+    given = (getattr(source, part) for part in ("train", "validation", "test"))
+    size = sum(getattr(split.inputs, "nbytes", 0) for split in given if split)
+    memory.check_fits(f"Splitting {plugins.short_name(name)}", size, "Use a part of it.")
+    return source
+
+
+def check_not_empty(name: str, parts: dict[str, Split]) -> None:
+    """Refuses splits of the data called `name` that have no example."""
+    for part, split in parts.items():
+        if not len(split):
+            raise InputError(f"{name} has too few examples to spare any for the {part} split.")
+
+
+def in_memory(parts: dict[str, Split], framing: Framing) -> dict[str, Split]:
+    """The splits with their images decoded and framed."""
+    return {k: Split(images.to_array(x.inputs, framing), x.labels) for k, x in parts.items()}
+
+
+def describe(source: Source, parts: dict[str, Split], framing: Framing) -> DataInfo:
+    """What a run records of these splits of `source`."""
+    sample = _sample(parts["train"], framing)
     mean, std = _statistics(sample)
-    info = DataInfo(
+    return DataInfo(
         class_names=tuple(source.class_names),
-        shape=shape,
+        shape=framing.shape,
         dtype=sample.dtype.name,
         mean=tuple(map(float, mean if source.mean is None else source.mean)),
         std=tuple(map(float, std if source.std is None else source.std)),
-        fingerprint=_fingerprint(splits, sample),
+        fingerprint=_fingerprint(parts, sample),
         pixel_range=framing.pixel_range,
-        contents=image_files.survey(inputs) if stream else "",
+        contents=image_files.survey([split.inputs for split in parts.values()]),
     )
-    return Dataset(splits.pop("train"), splits, info, _reading(source, framing))
 
 
 def _reading(source: Source, framing: Framing) -> str:
@@ -176,7 +199,7 @@ def _checked(source: Source, name: str) -> Source:
     classes = len(source.class_names)
     if not 2 <= classes <= limits.CLASSES:
         raise InputError(f"{name} must have 2 to {limits.CLASSES:,} classes; it has {classes:,}.")
-    splits, forms = {}, {}
+    parts, forms = {}, {}
     for part in ("train", "validation", "test"):
         if (split := getattr(source, part)) is None:
             continue
@@ -189,10 +212,10 @@ def _checked(source: Source, name: str) -> Source:
             raise InputError(f"There are {len(inputs)} inputs but {len(labels)} labels in {where}.")
         if labels.dtype.kind != "i" or labels.min() < 0 or labels.max() >= classes:
             raise InputError(f"The labels in {where} must be numbers from 0 to {classes - 1}.")
-        splits[part] = Split(inputs, labels.astype(np.int32))
+        parts[part] = Split(inputs, labels.astype(np.int32))
     if len(set(forms.values())) > 1:
         raise InputError(f"The inputs of {name} must have one type and shape; they are {forms}.")
-    return dataclasses.replace(source, **splits)  # type: ignore[arg-type]
+    return dataclasses.replace(source, **parts)  # type: ignore[arg-type]
 
 
 def _input_shape(train: Split, image_size: int, stream: bool) -> tuple[int, ...]:
@@ -226,10 +249,10 @@ def _statistics(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return columns.mean(0, dtype=np.float64), np.where(std > 0, std, 1)
 
 
-def _fingerprint(splits: dict[str, Split], sample: np.ndarray) -> str:
+def _fingerprint(parts: dict[str, Split], sample: np.ndarray) -> str:
     """Covers all labels and all inputs in memory; of streamed images, the sample."""
     digest = hashlib.sha256(np.ascontiguousarray(sample).data)
-    for split in splits.values():
+    for split in parts.values():
         for array in (split.inputs, split.labels):
             if isinstance(array, np.ndarray):
                 digest.update(np.ascontiguousarray(array).data)

@@ -18,6 +18,15 @@ from camix.errors import InputError
 LARGEST_DEFAULT_SIDE = 64
 CENTRAL_SHARE = 224 / 256  # Of the shorter side: ImageNet's crop for evaluation.
 MOST_NAMED = 50
+_LONGEST_SHAPE = 16  # Of a longer strip, only so many times its width is resized.
+
+
+class Resize(NamedTuple):
+    """A pretrained model's way to resize an image, before the centre is cut out of it."""
+
+    side: int  # That the shorter side gets; 0 stretches the image to the input's shape.
+    resample: int  # Pillow's filter.
+    rounds_margin: bool = False  # An odd margin's half goes to the even number, and not down.
 
 
 class Framing(NamedTuple):
@@ -26,6 +35,7 @@ class Framing(NamedTuple):
     shape: tuple[int, ...]
     share: float = 1.0  # Of an image of another size, the central part to keep.
     pixel_range: tuple[int, int] = depth.FULL_RANGE  # Black and white, in a 16-bit file.
+    resize: Resize | None = None  # In place of `share`. It applies to images of every size.
 
 
 class UnreadableImage(InputError):
@@ -137,6 +147,22 @@ def fit(image: Image.Image, shape: tuple[int, ...], share: float = 1.0) -> np.nd
     return np.asarray(image).reshape(shape)
 
 
+def resize_and_crop(image: Image.Image, shape: tuple[int, ...], resize: Resize) -> np.ndarray:
+    """The image as uint8 `[H, W, 3]`, to the pixel as a pretrained model's library gives it."""
+    image, wanted = image.convert("RGB"), np.array(shape[1::-1])
+    if not resize.side:
+        return np.asarray(image.resize(wanted.tolist(), resize.resample))
+
+    def centre(image: Image.Image, size: np.ndarray) -> Image.Image:
+        corner = (np.round if resize.rounds_margin else np.floor)((image.size - size) / 2)
+        return image.crop((*corner, *(corner + size)))
+
+    if max(image.size) > _LONGEST_SHAPE * min(image.size):
+        image = centre(image, np.minimum(image.size, _LONGEST_SHAPE * min(image.size)))
+    size = [resize.side * length // min(image.size) for length in image.size]
+    return np.asarray(centre(image.resize(size, resize.resample), wanted))
+
+
 def random_resized_crop(
     image: Image.Image, shape: tuple[int, ...], generator: np.random.Generator
 ) -> np.ndarray:
@@ -159,13 +185,15 @@ def framed(images: EncodedImages | np.ndarray, index: int, framing: Framing) -> 
         image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
     else:
         image = decode(*images.file(index), framing.pixel_range)
+    if framing.resize:
+        return resize_and_crop(image, framing.shape, framing.resize)
     return fit(image, framing.shape, framing.share)
 
 
 def to_array(images: EncodedImages | np.ndarray, framing: Framing) -> np.ndarray:
     """All the images as uint8 `[N, *shape]`, decoded and resized on every core."""
     shape = framing.shape
-    if isinstance(images, np.ndarray) and images.shape[1:] == shape:
+    if isinstance(images, np.ndarray) and images.shape[1:] == shape and not framing.resize:
         return images
     limits.check_bytes(
         f"{len(images):,} images of {shape[0]}×{shape[1]}",

@@ -1,8 +1,33 @@
 """Splits that depend on the data alone, so that every method and seed gets the same ones."""
 
+from collections.abc import Container
+
 import numpy as np
 
 from camix.data.source import Split
+from camix.errors import InputError
+
+
+def choose(
+    labels: np.ndarray,
+    given: Container[str],
+    validation: float = 0.05,
+    holdout: float = 0.0,
+    test: float = 0.2,
+    train_limit: int = 0,
+    stratify: bool = True,
+    **_: object,
+) -> dict[str, np.ndarray]:
+    """The places among `labels [N]` of "train", and of each wanted split that is not `given`."""
+    shares = {"validation": validation, "test": test, "holdout": holdout}
+    shares = {part: share for part, share in shares.items() if share and part not in given}
+    cut, rest = carve if stratify else carve_at_random, Split(np.arange(len(labels)), labels)
+    parts = {}
+    if "test" in shares:
+        parts["test"], rest = cut(rest, test)
+    sizes = (shares.get(part, 0) for part in ("validation", "holdout"))
+    parts["validation"], parts["holdout"], parts["train"] = cut(rest, *sizes, limit=train_limit)
+    return {part: np.asarray(parts[part].inputs) for part in ("train", *shares)}
 
 
 def stratified_order(labels: np.ndarray) -> np.ndarray:
@@ -34,3 +59,35 @@ def carve_at_random(split: Split, *fractions: float, limit: int = 0) -> list[Spl
     sizes = np.ceil(np.multiply(fractions, len(split))).astype(int)
     *parts, rest = np.split(order, np.cumsum(sizes))
     return [split.take(indices) for indices in (*parts, rest[: limit or None])]
+
+
+def keep_together(
+    parts: dict[str, np.ndarray], groups: np.ndarray, labels: np.ndarray
+) -> dict[str, np.ndarray]:
+    """`parts` of all N examples, drawn again if they divide one of the `groups [N]`.
+
+    They keep about their sizes, and each class keeps a group in "train".
+    """
+    if sum(len(np.unique(groups[ids])) for ids in parts.values()) == len(np.unique(groups)):
+        return parts
+    _, firsts, group_of, sizes = np.unique(groups, True, True, True)
+    order, names = stratified_order(labels[firsts]), [part for part in parts if part != "train"]
+    spare, ends = len(order) - len(np.unique(labels[firsts])), [0]
+    for wanted in np.cumsum([len(parts[name]) for name in names]):
+        nearest = np.abs(np.cumsum(sizes[order]) - wanted).argmin() + 1
+        ends.append(min(max(nearest, ends[-1] + 1), spare))
+    drawn = dict(zip([*names, "train"], np.split(order, ends[1:]), strict=True))
+    return {part: np.flatnonzero(np.isin(group_of, drawn[part])) for part in parts}
+
+
+def deal_folds(groups: np.ndarray, labels: np.ndarray, folds: int) -> np.ndarray:
+    """Each example's fold `[N]`. The `groups [N]` of each class are dealt out in turn, whole."""
+    _, firsts, group_of = np.unique(groups, True, True)
+    if len(firsts) < folds:
+        raise InputError(
+            f"data.folds={folds} needs as many different training images, and there are "
+            f"{len(firsts)}. Add images."
+        )
+    order = stratified_order(labels[firsts])
+    order = order[np.argsort(labels[firsts][order], kind="stable")]
+    return (order.argsort() % folds)[group_of]

@@ -1,20 +1,31 @@
 """A trained ensemble as a classifier."""
 
+import dataclasses
+import functools
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from camix import metrics
+from camix.data.cells import respelt
 from camix.data.dataset import DataInfo
-from camix.data.images import naming_all_unreadable
+from camix.data.encoder import Encoder, content_digests
+from camix.data.image_files import ImageFiles
+from camix.data.images import Framing, naming_all_unreadable
 from camix.data.source import EncodedImages
-from camix.errors import TrainingError
+from camix.errors import InputError, TrainingError
+from camix.evaluation.familiar import Familiar
 from camix.evaluation.inputs import read_inputs
+from camix.metrics import Predictions
 from camix.posthoc import Temperature
+from camix.posthoc.calibration import Calibration
 from camix.training.predict import Predictor
+
+Examples = np.ndarray | EncodedImages
 
 
 class Classified(NamedTuple):
@@ -27,6 +38,57 @@ class Classified(NamedTuple):
     probs: np.ndarray  # [N, K], in the order of `Classifier.class_names`.
 
 
+class Decided(NamedTuple):
+    """`Classified`'s fields after a calibration, and its decisions; None for those it lacks."""
+
+    inputs: list[str]
+    class_name: list[str]
+    confidence: np.ndarray
+    disagreement: np.ndarray
+    probs: np.ndarray
+    sets: np.ndarray | None  # [N, K]: whether each class is in the input's set.
+    abstain: np.ndarray | None  # [N]
+    unfamiliar: np.ndarray | None  # [N]: whether the input is unlike the training data.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """A run's trained network, behind the frozen pretrained model that feeds it, if any."""
+
+    predictor: Predictor
+    variables: dict[str, Any]
+    info: DataInfo
+    encoder: Encoder | None = None
+
+    @property
+    def framing(self) -> Framing:
+        """How an image becomes its input."""
+        return (self.encoder or self.predictor).framing
+
+    def read(self, inputs: Any) -> tuple[list[str], Examples]:
+        """A name for each of N inputs, and the inputs, from anything that `predict` takes."""
+        dtype = "uint8" if self.encoder else self.info.dtype
+        return read_inputs(inputs, dtype, self.framing)
+
+    def logits(self, examples: Examples) -> np.ndarray:
+        """Each member's logits `[M, N, K]`, for examples as `read` gives them."""
+        return self.outputs(examples, with_features=False)[0]
+
+    def outputs(self, examples: Examples, with_features: bool = True) -> list[np.ndarray]:
+        """Logits `[M, N, K]`, and features `[N, F]`: a frozen model's, or else the network's."""
+        # The weights go to the devices for each call, so that many classifiers can be open.
+        variables = self.predictor.devices.replicate(self.variables)
+        with naming_all_unreadable(examples):
+            if self.encoder:
+                digests = content_digests(examples) if isinstance(examples, ImageFiles) else None
+                features = self.encoder.features(examples, digests)
+                found = [self.predictor.logits(variables, features), features]
+            else:
+                found = self.predictor.outputs(variables, examples, with_features)
+        checked_logits(found[0], "input")
+        return found
+
+
 class Classifier:
     """A trained ensemble. `camix.load` makes one.
 
@@ -36,21 +98,16 @@ class Classifier:
     """
 
     def __init__(
-        self,
-        predictor: Predictor,
-        variables: dict[str, Any],
-        info: DataInfo,
-        temperature: float,
-        validation_size: int,
+        self, model: Model, result: dict[str, Any], find_familiar: Callable[[], Familiar]
     ) -> None:
-        self.class_names: Sequence[str] = info.class_names
-        self.temperature = temperature
-        self._predictor, self._variables, self._info = predictor, variables, info
-        self._validation_size = validation_size
+        self.class_names: Sequence[str] = model.info.class_names
+        self.temperature: float = result["temperature"]
+        self._model, self._result = model, result
+        self._familiar = functools.cache(find_familiar)
 
     def logits(self, inputs: Any) -> np.ndarray:
         """Each member's float32 logits `[M, N, K]`, for anything that `predict` takes."""
-        return self._logits(read_inputs(inputs, self._info, self._predictor.framing)[1])
+        return self._model.logits(self._model.read(inputs)[1])
 
     def predict(self, inputs: Any, scaled: bool = False) -> Classified:
         """Classifies N inputs, giving their classes and confidences `[N]` and `probs [N, K]`.
@@ -59,20 +116,66 @@ class Classifier:
         of an image, a folder of images, an `.npy` or an `.npz`; or a list of images' paths.
         `scaled` applies the temperature, and warns if that rests on too few examples.
         """
-        names, examples = read_inputs(inputs, self._info, self._predictor.framing)
-        logits = self._logits(examples)
+        names, examples = self._model.read(inputs)
+        logits = self._model.logits(examples)
         calibrator = Temperature(self.temperature if scaled else 1.0)
-        if scaled and (caveat := calibrator.caveat(self._validation_size)):
+        if scaled and (caveat := calibrator.caveat(self._result["validation"]["n"])):
             warnings.warn(caveat, stacklevel=2)
         probs = np.asarray(jax.nn.softmax(calibrator.scale(metrics.ensemble_log_probs(logits))))
         classes = [self.class_names[index] for index in probs.argmax(-1)]
         return Classified(names, classes, probs.max(-1), metrics.disagreement(logits), probs)
 
-    def _logits(self, examples: np.ndarray | EncodedImages) -> np.ndarray:
-        # The weights go to the devices for each call, so that many classifiers can be open.
-        variables = self._predictor.devices.replicate(self._variables)
-        with naming_all_unreadable(examples):
-            return checked_logits(self._predictor.logits(variables, examples), "input")
+    def decide(self, inputs: Any, calibration: Calibration | str | os.PathLike[str]) -> Decided:
+        """As `predict`, with a `calibration` or its file: calibrated `probs [N, K]` and decisions.
+
+        An input is `unfamiliar` if it is further from the training data's features than all but
+        the share `calibration.false_alarms` of the run's validation examples are.
+        """
+        if not isinstance(calibration, Calibration):
+            calibration = Calibration.load(calibration)
+        order = class_order(calibration, self.class_names, self._result)
+        names, examples = self._model.read(inputs)
+        try:
+            familiar = self._familiar()
+            limit = familiar.threshold(calibration.false_alarms)
+        except InputError as error:
+            warnings.warn(f"{error} So no input is tested for being unfamiliar.", stacklevel=2)
+            familiar = None
+        logits, *features = self._model.outputs(examples, with_features=bool(familiar))
+        unknown = np.zeros(len(names), np.int32)
+        raw = Predictions.from_logits(logits[..., order], unknown, calibration.class_names)
+        found, back = calibration.decide(calibration.calibrated(raw)), order.argsort()
+        probs = np.asarray(found.probs)[:, back]
+        return Decided(
+            names,
+            [self.class_names[index] for index in order[probs[:, order].argmax(-1)]],
+            found.confidence,
+            metrics.disagreement(logits),
+            probs,
+            None if found.sets is None else found.sets[:, back],
+            found.abstain,
+            familiar.distances(features[0]) > limit if familiar else None,
+        )
+
+
+def class_order(calibration: Calibration, names: Sequence[str], result: dict) -> np.ndarray:
+    """For each of the calibration's classes, its place `[K]` among a run's. Others are refused."""
+    if calibration.is_top_label:
+        raise InputError(
+            "This calibration is for top labels only. Run `camix calibrate` on the run."
+        )
+    if calibration.run and calibration.run != run_digest(result):
+        warnings.warn(
+            "The calibration was fitted for another model, or for this run before it was trained "
+            "again, so its guarantees do not hold. Run `camix calibrate` on this run.",
+            stacklevel=3,
+        )
+    return calibration.order_of(respelt(names, calibration.class_names))
+
+
+def run_digest(result: dict[str, Any]) -> str:
+    """What tells one trained model from another, from its `result.json`."""
+    return f"{result['validation']['nll']:.8g}/{result['test']['nll']:.8g}"
 
 
 def checked_logits(logits: np.ndarray, what: str) -> np.ndarray:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from camix.data import arrays, images
-from camix.data.dataset import DataInfo
 from camix.data.image_files import ImageFiles, find_images
 from camix.data.images import Framing
 from camix.data.source import EncodedImages
@@ -21,62 +20,71 @@ _ARRAY_NAMES = ["x", "images", "features", "x_test", "test_images", "test_x", "a
 Inputs = tuple[list[str], np.ndarray | EncodedImages]
 
 
-def read_inputs(source: Any, info: DataInfo, framing: Framing) -> Inputs:
+def read_inputs(source: Any, dtype: str, framing: Framing) -> Inputs:
     """A name for each of N inputs, and the inputs, from an array, a path or a list of paths."""
     if isinstance(source, EncodedImages):
+        _check_takes_files(dtype, framing)
         return [str(row) for row in range(len(source))], source
     if isinstance(source, str | os.PathLike):
-        return _from_path(Path(source), info, framing)
+        return _from_path(Path(source), dtype, framing)
     array = np.asarray([*source] if isinstance(source, Iterator) else source)
     if array.ndim == 1 and len(array) and isinstance(array[0], str | os.PathLike):
-        return _from_files(Path(), [*map(os.fspath, array.tolist())], info)
-    return _from_array(array, "The input", info, framing)
+        return _from_files(Path(), [*map(os.fspath, array.tolist())], dtype, framing)
+    return _from_array(array, "The input", dtype, framing)
 
 
-def _from_path(path: Path, info: DataInfo, framing: Framing) -> Inputs:
+def _from_path(path: Path, dtype: str, framing: Framing) -> Inputs:
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
     if path.suffix.lower() == ".npy":
-        return _from_array(arrays.read_array(path.open("rb"), str(path)), str(path), info, framing)
+        return _from_array(arrays.read_array(path.open("rb"), str(path)), str(path), dtype, framing)
     if path.suffix.lower() == ".npz":
         name, array = next(iter(arrays.read_arrays(path, _ARRAY_NAMES).items()))
-        return _from_array(array, f"{name} in {path}", info, framing)
+        return _from_array(array, f"{name} in {path}", dtype, framing)
     if not path.is_dir():
-        return _from_files(path.parent, [path.name], info)
+        return _from_files(path.parent, [path.name], dtype, framing)
     names, others = find_images(path)
     if not names:
         raise InputError(f"{path} holds no images that Pillow can open.")
     if others:
         say(f"Skipped {others:,} of the files in {path}, which are not images.")
-    return _from_files(path, names, info)
+    return _from_files(path, names, dtype, framing)
 
 
-def _from_files(root: Path, names: list[str], info: DataInfo) -> Inputs:
-    if info.dtype != "uint8" or info.shape[-1] not in (1, 3):
-        raise InputError(
-            f"This model was trained on {info.dtype} arrays of {list(info.shape)}, not on image "
-            "files. Give it an .npy or .npz file of such arrays."
-        )
+def _from_files(root: Path, names: list[str], dtype: str, framing: Framing) -> Inputs:
+    _check_takes_files(dtype, framing)
     return names, ImageFiles(root, names)
 
 
-def _from_array(array: np.ndarray, name: str, info: DataInfo, framing: Framing) -> Inputs:
-    is_flat = array.ndim == 2 and array.shape[1] == math.prod(info.shape)
-    if is_flat and len(info.shape) > 1:  # It would pass for one wide picture.
-        raise InputError(f"{name} holds flattened images. Reshape it to {['N', *info.shape]}.")
+def _check_takes_files(dtype: str, framing: Framing) -> None:
+    if dtype != "uint8" or framing.shape[-1] not in (1, 3):
+        raise InputError(
+            f"This model was trained on {dtype} arrays of {list(framing.shape)}, not on image "
+            "files. Give it an .npy or .npz file of such arrays."
+        )
+
+
+def _from_array(array: np.ndarray, name: str, dtype: str, framing: Framing) -> Inputs:
+    is_flat = array.ndim == 2 and array.shape[1] == math.prod(framing.shape)
+    if is_flat and len(framing.shape) > 1:  # It would pass for one wide picture.
+        raise InputError(f"{name} holds flattened images. Reshape it to {['N', *framing.shape]}.")
     inputs = arrays.as_inputs(
-        array[None] if _is_one_example(array.shape, info.shape) else array, name
+        array[None] if _is_one_example(array.shape, framing.shape) else array, name
     )
-    if inputs.dtype != info.dtype:
+    if inputs.dtype != dtype:
         raise InputError(
             f"{name} must be on the training data's scale, which was "
-            f"{'images of whole numbers from 0 to 255' if info.dtype == 'uint8' else 'floats'}; "
+            f"{'images of whole numbers from 0 to 255' if dtype == 'uint8' else 'floats'}; "
             f"it is {array.dtype} {list(array.shape)}."
         )
-    if inputs.dtype == np.uint8 and {inputs.shape[-1], info.shape[-1]} <= {1, 3}:
+    if inputs.dtype == np.uint8 and {inputs.shape[-1], framing.shape[-1]} <= {1, 3}:
+        if framing.resize:  # They are enlarged a batch at a time.
+            return [str(row) for row in range(len(inputs))], inputs
         inputs = images.to_array(inputs, framing)
-    if inputs.shape[1:] != info.shape:
-        raise InputError(f"{name} must be shaped {['N', *info.shape]}; it is {list(array.shape)}.")
+    if inputs.shape[1:] != framing.shape:
+        raise InputError(
+            f"{name} must be shaped {['N', *framing.shape]}; it is {list(array.shape)}."
+        )
     return [str(row) for row in range(len(inputs))], inputs
 
 

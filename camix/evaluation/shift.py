@@ -15,8 +15,13 @@ from camix.posthoc import Temperature
 def score(classifier: Classifier, split: Split) -> dict[str, Any]:
     """The headline metrics on one set, with those after temperature scaling under "scaled"."""
     predictions = Predictions.from_logits(classifier.logits(split.inputs), split.labels)
-    scaled = Temperature(classifier.temperature).apply(predictions)
-    return {"n": len(split), **measure(predictions), "scaled": measure(scaled)}
+    return measured(predictions, classifier.temperature)
+
+
+def measured(predictions: Predictions, temperature: float) -> dict[str, Any]:
+    """As `score`, from the predictions and their run's temperature."""
+    scaled = Temperature(temperature).apply(predictions)
+    return {"n": len(predictions), **measure(predictions), "scaled": measure(scaled)}
 
 
 def summarize(sets: list[dict[str, Any]]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from camix.metrics.bins import binned_error
 from camix.metrics.ensemble import disagreement, mean_divergence
 from camix.metrics.predictions import Predictions
 from camix.metrics.scores import brier_score, negative_log_likelihood
+from camix.metrics.selective import augrc, aurc
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,8 @@ _BUILT_IN = [
     Metric("brier", lambda p: brier_score(p.probs, p.labels), False, "Brier"),
     Metric("ece", binned_error, False, "ECE", percent=True),
     Metric("confidence_gap", lambda p: p.gaps, False, "Gap", percent=True, signed=True),
+    Metric("aurc", aurc, False, "AURC", percent=True),
+    Metric("augrc", augrc, False, "AUGRC", percent=True),
     Metric("disagreement", lambda p: p.reduce_members(disagreement), True, "Disagreement", True),
     Metric("pairwise_kl", lambda p: p.reduce_members(mean_divergence), True, "Pairwise KL"),
 ]

@@ -83,6 +83,22 @@ class Predictions:
         names = tuple(class_names) or tuple(map(str, range(int(classes))))
         return cls(checked_labels(labels, len(names)), names, top=(predicted, confidence))
 
+    @classmethod
+    def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
+        """The examples of all `parts`, which have the same classes, with their members averaged."""
+        labels, names = np.concatenate([part.labels for part in parts]), parts[0].class_names
+        if parts[0].top:
+            pairs = ((part.predicted, part.confidence) for part in parts)
+            predicted, confidence = map(np.concatenate, zip(*pairs, strict=True))
+            return cls(labels, names, top=(predicted, confidence))
+        return cls.from_logits(np.concatenate([part.log_probs for part in parts]), labels, names)
+
+    def take(self, rows: np.ndarray) -> "Predictions":
+        """The examples at `rows [n]`."""
+        scores = None if self.scores is None else self.scores[:, rows]
+        top = self.top and (self.top[0][rows], self.top[1][rows])
+        return dataclasses.replace(self, labels=self.labels[rows], scores=scores, top=top)
+
     def __len__(self) -> int:
         return len(self.labels)
 

@@ -28,7 +28,8 @@ class _Network(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         features = self.backbone(x, self.layers)
-        chex.assert_shape(features, (len(x), None))
+        chex.assert_shape(features, (x.shape[0], None))
+        self.sow("intermediates", "features", features)
         has_bias = getattr(self.backbone, "head_has_bias", True)
         layers = self.layers if has_bias else dataclasses.replace(self.layers, dense_bias=False)
         return self.kind.head(features.astype(jnp.float32), layers, self.num_classes)

@@ -12,6 +12,7 @@ from camix.models import grouped_norm
 
 Convolve = Callable[[jax.Array, jax.Array, int], jax.Array]
 RANK1 = ("r", "s")  # The names of the rank-1 factors, which weight decay spares.
+FROZEN = "frozen"  # The Flax collection of pretrained weights that are neither trained nor saved.
 
 
 def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -31,6 +32,23 @@ def _per_row(vectors: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.expand_dims(rows, range(1, x.ndim - 1))
 
 
+def _weight(module: nn.Module, name: str, start: Any, shape: tuple, is_frozen: bool) -> jax.Array:
+    if is_frozen:
+        return module.variable(FROZEN, name, jnp.zeros, shape).value
+    return module.param(name, start, shape)
+
+
+class Embedding(nn.Module):
+    """An array of weights that the backbone uses as it likes."""
+
+    shape: tuple[int, ...]
+    is_frozen: bool
+
+    @nn.compact
+    def __call__(self) -> jax.Array:
+        return _weight(self, "embedding", nn.initializers.normal(0.02), self.shape, self.is_frozen)
+
+
 class Linear(nn.Module):
     """A dense layer or, given a `window`, a convolution, over rows `[M·B, ...]`.
 
@@ -47,12 +65,14 @@ class Linear(nn.Module):
     use_bias: bool = True
     convolve: Convolve = convolve
     folds_rank1: bool = False
+    is_frozen: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         window = (self.window,) * 2 if self.window else ()
         shape = (*window, x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.he_normal(), shape).astype(x.dtype)
+        kernel = _weight(self, "kernel", nn.initializers.he_normal(), shape, self.is_frozen)
+        kernel = kernel.astype(x.dtype)
 
         def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
             return self.convolve(x, kernel, self.stride) if window else x @ kernel
@@ -93,6 +113,7 @@ class Layers:
         dense_bias: whether `dense` has a bias.
         norm_group: how many examples share BatchNorm's statistics, or 0 for the whole batch.
         examples: how many examples of each member the rows hold.
+        is_frozen: whether kernels, embeddings and BatchNorm's statistics are pretrained and fixed.
     """
 
     train: bool
@@ -105,10 +126,11 @@ class Layers:
     dense_bias: bool = True
     norm_group: int = 0
     examples: int = 0
+    is_frozen: bool = False
 
     def dense(self, x: jax.Array, features: int) -> jax.Array:
         """A dense layer: `[R, ..., C]` to `[R, ..., features]`."""
-        return Linear(features, self.members, use_bias=self.dense_bias)(x)
+        return Linear(features, self.members, use_bias=self.dense_bias, is_frozen=self.is_frozen)(x)
 
     def conv(self, x: jax.Array, features: int, window: int = 3, stride: int = 1) -> jax.Array:
         """A square convolution without a bias, padded by `window // 2` pixels.
@@ -116,7 +138,11 @@ class Layers:
         It maps `[R, H, W, C]` to `[R, H / stride, W / stride, features]`, rounding up.
         """
         backend = self.convolve, self.folds_rank1
-        return Linear(features, self.members, window, stride, False, *backend)(x)
+        return Linear(features, self.members, window, stride, False, *backend, self.is_frozen)(x)
+
+    def embedding(self, *shape: int) -> jax.Array:
+        """Float32 weights of this shape, shared by the members, such as tokens' positions."""
+        return Embedding(shape, self.is_frozen)()
 
     def norm(self, x: jax.Array, **options: Any) -> jax.Array:
         """BatchNorm (Ioffe and Szegedy, 2015) of `x [R, ..., C]`, shared by the members.
@@ -125,12 +151,20 @@ class Layers:
         go to Flax's layer.
         """
         options = {"momentum": 0.9, "epsilon": 1e-5, "dtype": x.dtype, **options}
-        if self.train and self.norm_group:
-            return grouped_norm.BatchNorm(group=self.norm_group, examples=self.examples, **options)(
-                x
-            )
-        return nn.BatchNorm(not self.train, axis_name=self.axis_name, **options)(x)
+        measures = self.train and not self.is_frozen
+        if measures and self.norm_group:
+            sizes: dict[str, Any] = {"group": self.norm_group, "examples": self.examples}
+            return grouped_norm.BatchNorm(**sizes, **options)(x)
+        return nn.BatchNorm(not measures, axis_name=self.axis_name, **options)(x)
 
     def dropout(self, x: jax.Array) -> jax.Array:
         """Dropout of `x [R, ...]` in an MC-Dropout model, at test time too; else nothing."""
         return nn.Dropout(self.dropout_rate, deterministic=False)(x)
+
+    def for_adapters(self) -> "Layers":
+        """The layers of `model.finetune=adapters`: rank-1 factors over frozen kernels."""
+        return dataclasses.replace(self, is_frozen=True, members=self.members or 1)
+
+    def outside_attention(self) -> "Layers":
+        """The layers for a transformer's other parts, which a kind may treat differently."""
+        return self

@@ -1,12 +1,21 @@
 """Calibrators: maps from predictions to better calibrated ones, fitted after training."""
 
 from camix import plugins
-from camix.posthoc.calibrator import Calibrator
+from camix.posthoc.calibrator import Calibrator, Unchanged
+from camix.posthoc.isotonic import Isotonic
+from camix.posthoc.linear import Matrix, Platt, Vector
 from camix.posthoc.temperature import Temperature
 
 __all__ = ["Calibrator", "Temperature"]
 
-CALIBRATORS = {"temperature": Temperature}
+CALIBRATORS: dict[str, type[Calibrator]] = {
+    "none": Unchanged,
+    "temperature": Temperature,
+    "vector": Vector,
+    "matrix": Matrix,
+    "isotonic": Isotonic,
+    "platt": Platt,
+}
 
 
 def find_calibrator(name: str) -> Calibrator:

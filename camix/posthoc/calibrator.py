@@ -35,3 +35,43 @@ class Calibrator(abc.ABC):
         """The calibrator that `to_json` saved. Lists become arrays."""
         fields = json.loads(text).items()
         return cls(**{key: np.array(x) if isinstance(x, list) else x for key, x in fields})
+
+
+class Scaling(Calibrator):
+    """A calibrator that is a function of the ensemble's log-probabilities. It can be exported."""
+
+    @abc.abstractmethod
+    def scale(self, log_probs: Any) -> Any:
+        """The calibrated logits `[N, K]` for `log_probs [N, K]`, as NumPy or JAX arrays."""
+
+    def apply(self, predictions: Predictions) -> Predictions:
+        """`predictions` with logits `[1, N, K]` that are scaled after averaging the members."""
+        logits = self.scale(predictions.log_probs)
+        return Predictions.from_logits(logits, predictions.labels, predictions.class_names)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unchanged(Scaling):
+    """Leaves the ensemble's probabilities as they are."""
+
+    def fit(self, predictions: Predictions) -> Self:
+        """Itself."""
+        return self
+
+    def apply(self, predictions: Predictions) -> Predictions:
+        """The members' mean `[1, N, K]`."""
+        if predictions.are_logits:
+            return super().apply(predictions)
+        return Predictions.from_probs(
+            predictions.probs, predictions.labels, predictions.class_names
+        )
+
+    def scale(self, log_probs: Any) -> Any:
+        """`log_probs [N, K]`."""
+        return log_probs
+
+
+def right_or_wrong(predictions: Predictions) -> Predictions:
+    """Top labels as two classes, of which the second is that the prediction is right."""
+    probs = np.stack([1 - predictions.confidence, predictions.confidence], -1)
+    return Predictions.from_probs(probs, predictions.right.astype(np.int32), ("wrong", "right"))

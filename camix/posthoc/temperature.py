@@ -1,18 +1,21 @@
 """Temperature scaling (Guo et al., 2017)."""
 
+import contextlib
 import dataclasses
+import warnings
+from collections.abc import Iterator
 from typing import Any, Self
 
 from camix.metrics.predictions import Predictions
 from camix.metrics.temperature import fit_temperature, is_on_a_bound
-from camix.posthoc.calibrator import Calibrator
+from camix.posthoc.calibrator import Scaling
 
 # Accuracy on this many examples is uncertain by up to 7 points, which is more than most gaps.
 FEWEST_EXAMPLES = 200
 
 
 @dataclasses.dataclass(frozen=True)
-class Temperature(Calibrator):
+class Temperature(Scaling):
     """Divides the log of the ensemble's mean probabilities by one number, fitted to NLL.
 
     It changes confidence and never the predicted class (Guo et al., 2017).
@@ -28,11 +31,6 @@ class Temperature(Calibrator):
         """The temperature from 0.05 to 20 with the least NLL on `predictions`."""
         return type(self)(float(fit_temperature(predictions.log_probs, predictions.labels)))
 
-    def apply(self, predictions: Predictions) -> Predictions:
-        """`predictions` with logits `[1, N, K]` that are scaled after averaging the members."""
-        logits = self.scale(predictions.log_probs)
-        return Predictions.from_logits(logits, predictions.labels, predictions.class_names)
-
     def scale(self, log_probs: Any) -> Any:
         """The calibrated logits `[N, K]` for an ensemble's `log_probs [N, K]`."""
         return log_probs / self.temperature
@@ -42,8 +40,17 @@ class Temperature(Calibrator):
         if examples < FEWEST_EXAMPLES:
             return (
                 f"The temperature was fitted on only {examples} examples, too few to trust: it can "
-                f"raise ECE. Give validation {FEWEST_EXAMPLES} or more, through data.validation."
+                f"raise ECE. Give validation {FEWEST_EXAMPLES} or more, through data.validation "
+                "or more data."
             )
         if is_on_a_bound(self.temperature):
             return f"The temperature ended on its bound, {self.temperature:.3g}. Do not trust it."
         return ""
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Meanwhile a temperature may end on its bound without a warning, as in a trial it may."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The temperature ended on its bound")
+        yield

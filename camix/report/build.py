@@ -14,7 +14,7 @@ from camix import plugins
 from camix.errors import InputError
 from camix.files import write_atomically
 from camix.posthoc import Temperature
-from camix.report import compounding, figures, maps, style
+from camix.report import compounding, errors, figures, maps, style
 from camix.report.formats import Table
 from camix.report.study import Study
 from camix.report.tables import all_tables, results_csv
@@ -28,7 +28,11 @@ FIGURES: dict[str, Callable[[Study], Figure | None]] = {
     "confidence_maps": maps.confidence_maps,
     "mixed_classes": maps.mixed_classes,
     "confidence_gap": compounding.confidence_gap,
+    "risk_coverage": errors.risk_coverage,
+    "confusion": errors.confusion,
+    "mistakes": errors.mistakes,
 }
+_IN_EVERY_REPORT = ("risk_coverage", "confusion", "mistakes")
 TABLES: dict[str, Callable[[Study], Table | None]] = {
     "mixup_effects": compounding.mixup_effects,
     "claims": compounding.claims,
@@ -51,15 +55,16 @@ def write_report(study: Study) -> str:
     makers = find_all("table", study.tables, TABLES).values()
     own = [table for make in makers if study.by_kind() and (table := make(study))]
     main, *others = all_tables(study)
+    others += [errors.classes(study)] if study.by_kind() else []
     tables, best, notes = [main, *own, *others], _describe_best(study), _notes(study)
     files = {"results.csv": results_csv(study)}
     for table in tables:
         files[f"{table.name}.md"] = table.markdown().encode()
         files[f"{table.name}.tex"] = table.latex().encode()
 
-    pictures = []
+    pictures, names = [], dict.fromkeys([*study.figures, *_IN_EVERY_REPORT])
     with style.styled():
-        for name, draw in find_all("figure", study.figures, FIGURES).items():
+        for name, draw in find_all("figure", names, FIGURES).items():
             if study.by_kind() and (figure := draw(study)):
                 files |= {f"{name}.{form}": style.render(figure, form) for form in ("png", "pdf")}
                 caption = " ".join((draw.__doc__ or "").split())

@@ -41,6 +41,23 @@ def describe_shift(shift: dict[str, Any], test_size: int) -> str:
     return "\n\n".join([*texts, LEGEND])
 
 
+def describe_new_data(name: str, found: dict[str, Any], temperature: float) -> str:
+    """The metrics on the data of this `name`, as they are and with the run's `temperature`."""
+    rows = {name: found, f"temperature {temperature:.2f}": found["scaled"] | {"n": found["n"]}}
+    *main, _, _, interval = metric_columns("", "n")
+    table = _text("Results", rows, [*main, column("brier", ""), interval])
+    return f"{table}\nGap is confidence minus accuracy. The temperature is fitted on validation."
+
+
+def describe_separation(found: dict[str, Any]) -> str:
+    """How well each score of `evaluate --ood` tells the strangers from the familiar inputs."""
+    title = f"Telling {found['n_ood']:,} strangers from {found['n']:,} familiar inputs"
+    table = _text(
+        title, found["ood"], [Column("AUROC", "auroc", ".4f", 1), Column("FPR95 %", "fpr95")]
+    )
+    return f"{table}\nFPR95 is the share of strangers accepted when 95% of familiar inputs are."
+
+
 def _text(title: str, rows: dict[str, Any], columns: list[Column]) -> str:
     def value(metrics: dict[str, Any], column: Column) -> str:
         return cell(

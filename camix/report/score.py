@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from camix.metrics import Metric
 from camix.report import style
 from camix.report.formats import Table, printable
+from camix.scoring.scorecard import verdict
 
 Card = dict[str, Any]
 
@@ -26,6 +27,14 @@ _LINES = {
     "mce": ("Maximum calibration error", "{:.2%}"),
     "confidence_gap": ("Confidence minus accuracy", "{:+.2%}"),
     "confidence_gap_interval": ("  95% interval", "{0[0]:+.2%} to {0[1]:+.2%}"),
+    "aurc": ("Area under risk-coverage (AURC)", "{:.2%}"),
+    "augrc": ("  generalised (AUGRC)", "{:.2%}"),
+}
+_DECISIONS = {
+    "coverage": ("Sets that hold the label", "{:.2%}"),
+    "set_size": ("  classes in a set", "{:.2f}"),
+    "accepted": ("Predictions accepted", "{:.2%}"),
+    "risk": ("  wrong among them", "{:.2%}"),
 }
 
 
@@ -34,6 +43,7 @@ def describe(
 ) -> str:
     """The scorecards of the files of these `names`, side by side, and what they come to."""
     further = {m.name: (m.heading or m.name, "{:.2%}" if m.percent else "{:.4f}") for m in metrics}
+    further |= {key: x for key, x in _DECISIONS.items() if cards[-1].get(key) is not None}
     rows = [
         [title, *(form.format(card[key]) if key in card else "n/a" for card in cards)]
         for key, (title, form) in (
@@ -55,18 +65,6 @@ def describe(
         parts.append("NLL, Brier and class-wise ECE need every class's probability.")
     parts.append("Intervals cover what the same model would show on unlimited data of this kind.")
     return "\n".join(parts)
-
-
-def verdict(card: Card) -> str:
-    """Completes the sentence "The model ..."."""
-    (low, high), gap = card["confidence_gap_interval"], card["confidence_gap"]
-    if low > 0 or high < 0:
-        side, direction = ("over", "above") if gap > 0 else ("under", "below")
-        size = f"{100 * abs(gap):.2f} points"
-        return f"is {side}-confident: its confidence is {size} {direction} its accuracy."
-    if card["ece"] > card["ece_noise_floor_range"][1]:
-        return "is miscalibrated in some bins, though its mean confidence matches its accuracy."
-    return "cannot be told from a calibrated model on this many examples."
 
 
 def reliability_diagram(names: list[str], cards: list[Card], file_format: str) -> bytes:

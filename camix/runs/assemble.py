@@ -7,11 +7,16 @@ from typing import Any
 
 from camix import plugins
 from camix.augment import Policy
+from camix.data.dataset import Dataset, load_dataset
+from camix.data.encoder import Encoder
+from camix.data.pretrained import load_for_model
 from camix.errors import InputError
 from camix.models.backbones.backbone import Backbone, FromFunction
 from camix.models.backbones.starts import IdentityStart, Whitened
+from camix.models.pretrained.finetuned import FineTuned
+from camix.models.pretrained.weights import Pretrained
 from camix.runs import schema
-from camix.runs.seams import KIND, LOSS, MODEL, POLICY, Seam, Settings
+from camix.runs.seams import KIND, LOSS, MODEL, POLICY, Seam, Settings, fine_tunes
 from camix.training.learner import Learner
 from camix.training.network import Architecture, NeuralNetwork
 from camix.training.optimizer import Optimizer
@@ -19,12 +24,29 @@ from camix.training.plan import Variables
 from camix.training.views import Augmentation
 
 
-def learner(settings: Settings, earlier_weights: Callable[[], Variables] | None = None) -> Learner:
+def data_keys(config: Any, pretrained: Pretrained | None) -> dict[str, Any]:
+    """The arguments of `dataset` for a config, and the model that it names."""
+    model = {"pretrained": pretrained, "is_frozen": not fine_tunes(config)} if pretrained else {}
+    return dict(config.data) | model
+
+
+def dataset(pretrained: Pretrained | None = None, is_frozen: bool = False, **keys: Any) -> Dataset:
+    """The data that the `data` keys describe, as a `pretrained` model takes it if there is one."""
+    return load_for_model(pretrained, is_frozen, **keys) if pretrained else load_dataset(**keys)
+
+
+def learner(
+    settings: Settings,
+    earlier_weights: Callable[[], Variables] | None = None,
+    pretrained: Pretrained | None = None,
+) -> Learner:
     """The learner that `settings` describe. Unknown names and unfit options are refused."""
-    if isinstance(model := make(MODEL, settings), Learner):
+    if not fine_tunes(settings) and isinstance(model := make(MODEL, settings), Learner):
         return model
+    if settings["model.finetune"] == "adapters":  # The few pretrained parts that train keep pace.
+        settings = {**settings, "train.pretrained_rate_factor": 1.0}
     return NeuralNetwork(
-        architecture(settings),
+        architecture(settings, pretrained),
         make(POLICY, settings),
         make(LOSS, settings),
         _from_keys(Augmentation, settings, "augment.", "mixing.", "train."),
@@ -34,9 +56,14 @@ def learner(settings: Settings, earlier_weights: Callable[[], Variables] | None 
     )
 
 
-def architecture(settings: Settings) -> Architecture:
+def architecture(settings: Settings, pretrained: Pretrained | None = None) -> Architecture:
     """The backbone and kind, which are all of a run's methods that its predictions need."""
-    backbone, kind = make(MODEL, settings), make(KIND, settings)
+    if pretrained and fine_tunes(settings):
+        side = Encoder(pretrained, settings["data.image_size"]).framing.shape[0]
+        backbone: Any = FineTuned(pretrained, side, settings["model.finetune"] == "adapters")
+    else:
+        backbone = make(MODEL, settings)
+    kind = make(KIND, settings)
     if not isinstance(backbone, Backbone):
         name = plugins.plain_name(settings[MODEL.key])
         raise InputError(f"A run of {name} keeps only its predictions, and no model to apply.")

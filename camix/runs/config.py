@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from camix import plugins
 from camix.data.dataset import is_path
 from camix.errors import InputError, unknown
+from camix.models.pretrained import hub
 from camix.runs import assemble, schema, seams
 from camix.runs.seams import LOSS, MODEL, SEAMS
 
@@ -94,6 +95,7 @@ def _locked(flat: Mapping[str, Any]) -> ConfigDict:
 def _absolute_paths(flat: Mapping[str, Any]) -> dict[str, str]:
     """Paths made absolute, so that a saved config works from any folder."""
     keys = ["data.dir", "train.init_from", *["data.name"] * is_path(flat["data.name"])]
+    keys += ["model.pretrained"] * hub.is_folder(flat["model.pretrained"])
     local = (key for key in keys if flat[key] and "://" not in flat[key])
     return {key: str(Path(flat[key]).expanduser().resolve()) for key in local}
 
@@ -123,9 +125,29 @@ def _check_combinations(flat: Mapping[str, Any]) -> None:
             f"train.batch_size={flat['train.batch_size']}.",
         ),
     ]
+    if flat["model.pretrained"]:
+        rules += _rules_for_pretrained(flat)
+    elif flat["model.finetune"] != schema.SETTINGS["model.finetune"].default:
+        raise InputError("model.finetune needs model.pretrained, such as facebook/dinov2-small.")
     for holds, message in rules:
         if not holds:
             raise InputError(message)
+
+
+def _rules_for_pretrained(flat: Mapping[str, Any]) -> list[tuple[bool, str]]:
+    """Found here, before any weights are fetched or features computed."""
+    keys, why = ["model.whiten", "model.identity_init"], "A pretrained network has its own start."
+    if not seams.fine_tunes(flat):
+        keys += ["augment.crop", "augment.flip", "augment.augmix", "augment.test_time"]
+        keys += ["mixing.blend"]
+        keys += [MODEL.key] * getattr(MODEL.table.get(flat[MODEL.key]), "needs_images", False)
+        why = (
+            "A frozen model's heads see its features, not images. To train on images, set "
+            "model.finetune to adapters or all."
+        )
+    defaults = {key: schema.SETTINGS[key].default for key in keys}
+    flags = " ".join(f"--config.{key}={x}" for key, x in defaults.items() if flat[key] != x)
+    return [(not flags, f"{why} Otherwise start from --config=photos, or add {flags}.")]
 
 
 def unused_options(config: ConfigDict) -> dict[str, str]:

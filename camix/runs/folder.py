@@ -25,7 +25,9 @@ FORMAT = 1
 SPLITS = ("train", "validation", "holdout", "test")
 RERUN = ".rerun"
 SHIFT_FILES = ("shift.json", "shift-progress.json")
-_OUTPUTS = ("metrics.jsonl", *(f"predictions/{name}.npz" for name in (*SPLITS, "map")))
+FAMILIAR = "predictions/familiar.npz"
+DERIVED = (*SHIFT_FILES, FAMILIAR)  # Made from a finished run's model, and gone with it.
+_OUTPUTS = ("metrics.jsonl", *(f"predictions/{x}.npz" for x in (*SPLITS, "map", "mistakes")))
 _RECORDS = ("run.json", "config.json")
 
 
@@ -123,11 +125,11 @@ class RunFolder:
         """The line that each epoch logged."""
         return self.journal().history()
 
-    def predictions(self, name: str) -> dict[str, np.ndarray]:
-        """The arrays of a split: `logits [M, N, K]` and `labels [N]`."""
+    def predictions(self, name: str, *needed: str) -> dict[str, np.ndarray]:
+        """The arrays of a split, `logits [M, N, K]` and `labels [N]`, or else those `needed`."""
         with self._reading(f"predictions/{name}.npz") as content:
             arrays = dict(np.load(io.BytesIO(content)))
-            return arrays | {key: arrays[key] for key in ("logits", "labels")}
+            return arrays | {key: arrays[key] for key in needed or ("logits", "labels")}
 
     def write_predictions(self, name: str, **arrays: Any) -> None:
         """Writes a split's arrays, whole or not at all."""
@@ -139,6 +141,8 @@ class RunFolder:
         """How to mend this run, and no other, when its file `name` is damaged."""
         if name in SHIFT_FILES:
             return "Remove that file, and evaluate again."
+        if name in (FAMILIAR, "predictions/mistakes.npz"):
+            return "Remove that file."
         if name == "config.json":
             return "Repeat the command that trained this run, which writes it again."
         words = ["camix", "train", f"--config={self.path}/config.json", f"--workdir={self.path}"]
@@ -146,7 +150,7 @@ class RunFolder:
 
     def discard(self) -> None:
         """Removes the run's results and checkpoints: first the result, which marks it finished."""
-        self.remove("result.json", *SHIFT_FILES, *_OUTPUTS, *self._events())
+        self.remove("result.json", *DERIVED, *_OUTPUTS, *self._events())
         self.checkpoints.keep_only([])
 
     # Training again.
@@ -180,7 +184,7 @@ class RunFolder:
             for name in filter(rerun.has, [*events, *_OUTPUTS, *_RECORDS]):
                 _move(rerun.path / name, self.path / name)
             self.checkpoints.take_over(rerun.checkpoints)
-            self.remove(*SHIFT_FILES)
+            self.remove(*DERIVED)
             _move(rerun.path / "result.json", self.path / "result.json")
             for leftover in (rerun.checkpoints.directory, rerun.path):
                 if leftover.exists():

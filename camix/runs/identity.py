@@ -15,7 +15,7 @@ from camix.training.network import NeuralNetwork
 
 _TRAINING_CODE = ("augment", "data", "losses", "metrics", "models", "runtime", "training")
 _NEVER_COUNTED = ["data.dir", "data.corruptions", "data.layout"]
-PATH_KEYS = (*schema.METHOD_KEYS, "train.init_from")
+PATH_KEYS = (*schema.METHOD_KEYS, "train.init_from", "model.pretrained")
 
 
 def effective_settings(config: ConfigDict) -> dict[str, Any]:
@@ -34,7 +34,10 @@ def effective_settings(config: ConfigDict) -> dict[str, Any]:
 def unused_keys(settings: Settings, model: Any = None) -> set[str]:
     """The keys that cannot affect the run. A user's `model` counts as a backbone unless given."""
     learner = seams.learner_class(model or MODEL.table.get(settings[MODEL.key])) or NeuralNetwork
-    groups = _NEVER_COUNTED + learner.ignores(settings)
+    groups = _NEVER_COUNTED + (NeuralNetwork if seams.fine_tunes(settings) else learner).ignores(
+        settings
+    )
+    groups += _unused_by_pretraining(settings)
     groups += [] if settings["augment.augmix"] else ["augment.augmix_"]
     groups += [] if settings["train.schedule"] == "steps" else ["train.decay_at", "train.decay_f"]
     groups += [] if settings["train.schedule"] == "linear" else ["train.first_r", "train.last_r"]
@@ -49,6 +52,19 @@ def unused_keys(settings: Settings, model: Any = None) -> set[str]:
     return unused | {key for key in settings if key.startswith(tuple(groups))}
 
 
+def _unused_by_pretraining(settings: Settings) -> list[str]:
+    if not settings["model.pretrained"]:
+        return ["model.finetune", "data.folds", "train.pretrained_"]
+    if not seams.fine_tunes(settings):
+        return [
+            "data.stream",
+            "train.pretrained_",
+            *["data.validation"] * bool(settings["data.folds"]),
+        ]
+    heads = [MODEL.key, MODEL.options, *MODEL.shared, "data.folds"]
+    return heads + ["train.pretrained_"] * (settings["model.finetune"] != "all")
+
+
 def run_key(config: ConfigDict) -> str:
     """A digest of `effective_settings`. Keys added by later releases do not change it."""
     text = json.dumps(effective_settings(config), sort_keys=True)
@@ -60,7 +76,10 @@ def run_name(config: ConfigDict) -> str:
     flat, settings = schema.flatten(config), effective_settings(config)
     unused = unused_keys(flat)
     words = {key: plugins.plain_name(flat[key]) for key in schema.METHOD_KEYS}
-    shown = [words["data.name"], words[MODEL.key]]
+    shown = [words["data.name"]]
+    if flat["model.pretrained"]:
+        shown += [flat["model.pretrained"].rpartition("/")[2], flat["model.finetune"]]
+    shown += [words[MODEL.key]] * (MODEL.key not in unused)
     if "forest.trees" not in unused:
         shown.append(f"{flat['forest.trees']}trees")
     if KIND.key not in unused:

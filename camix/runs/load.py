@@ -4,13 +4,16 @@ import os
 from typing import Any
 
 from camix.data.dataset import framing_of
+from camix.data.encoder import Encoder
 from camix.errors import InputError
-from camix.evaluation.classifier import Classifier
+from camix.evaluation.classifier import Classifier, Model
 from camix.runs import assemble, record, schema
+from camix.runs.familiar import familiar_of
 from camix.runs.folder import RunFolder
+from camix.runs.seams import fine_tunes
 from camix.runtime import process
 from camix.training.checkpoints import DamagedCheckpoint
-from camix.training.plan import Variables, check_fit
+from camix.training.plan import Variables, check_fit, with_frozen
 
 
 def load(workdir: str | os.PathLike[str], *, backbone: Any = None, kind: Any = None) -> Classifier:
@@ -19,16 +22,28 @@ def load(workdir: str | os.PathLike[str], *, backbone: Any = None, kind: Any = N
     If its `backbone` or `kind` was a Python object of another process, pass that again.
     """
     folder = RunFolder.of_finished_run(workdir)
+    model = load_model(folder, backbone, kind)
+    return Classifier(model, folder.read("result.json"), lambda: familiar_of(folder, model))
+
+
+def load_model(folder: RunFolder, backbone: Any = None, kind: Any = None) -> Model:
+    """A finished run's model. Pretrained weights that it needs are refused if they have changed."""
     settings, info = schema.flatten(folder.config()), record.data_of(folder)
     for key, method in {"model.name": backbone, "ensemble.method": kind}.items():
         settings[key] = settings[key] if method is None else schema.checked(key, method)
     process.drop_unshared_cache()
-    architecture, result = assemble.architecture(settings), folder.read("result.json")
-    variables = weights_of(folder)
+    pretrained = record.pretrained_of(folder, settings["model.pretrained"])
+    architecture = assemble.architecture(settings, pretrained)
+    variables = with_frozen(weights_of(folder), architecture.backbone)
     check_fit(architecture.shapes(info), variables, f"The weights in {folder.path}")
+    size = settings["data.image_size"]
+    encoder = Encoder(pretrained, size, info.pixel_range) if pretrained else None
     framing = framing_of(info, settings["data.stream"])
-    predictor = architecture.predictor(info, framing, settings["seed"])
-    return Classifier(predictor, variables, info, result["temperature"], result["validation"]["n"])
+    if encoder and fine_tunes(settings):
+        framing, encoder = encoder.framing, None
+    elif encoder:
+        encoder.model.file()
+    return Model(architecture.predictor(info, framing, settings["seed"]), variables, info, encoder)
 
 
 def weights_of(folder: RunFolder) -> Variables:

@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from camix.data.dataset import DataInfo
 from camix.errors import InputError
+from camix.models.pretrained.weights import Pretrained
 from camix.runs import identity, schema, seams
 from camix.runs.folder import FORMAT, RunFolder
 
@@ -17,7 +18,9 @@ class OtherRun(InputError):
     """A folder holds a run of the same key, which was made from other files."""
 
 
-def start(folder: RunFolder, config: ConfigDict, info: DataInfo) -> None:
+def start(
+    folder: RunFolder, config: ConfigDict, info: DataInfo, pretrained: Pretrained | None
+) -> None:
     """Begins a run of `config`, in place of one that has nothing to lose."""
     folder.discard()
     record = {
@@ -28,6 +31,7 @@ def start(folder: RunFolder, config: ConfigDict, info: DataInfo) -> None:
         "files": _file_digests(config),
         "titles": identity.titles(config),
     }
+    record |= {"pretrained": dataclasses.asdict(pretrained)} if pretrained else {}
     folder.write("run.json", record)
     write_config(folder, config)
 
@@ -41,6 +45,12 @@ def write_config(folder: RunFolder, config: ConfigDict) -> None:
 def data_of(folder: RunFolder) -> DataInfo:
     """The description of the data that the run was trained on."""
     return DataInfo.from_json(folder.read("run.json")["data"])
+
+
+def pretrained_of(folder: RunFolder, name: str) -> Pretrained | None:
+    """The pretrained model that the run began with, if any, which is now to be found at `name`."""
+    saved = folder.read("run.json").get("pretrained")
+    return Pretrained(**saved | {"name": name}) if saved and name else None
 
 
 def check_is_for(folder: RunFolder, config: ConfigDict, rerun: bool) -> ConfigDict | None:

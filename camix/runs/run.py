@@ -13,11 +13,13 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from camix.data.dataset import Dataset, load_dataset
+from camix.data.dataset import Dataset
 from camix.errors import InputError
+from camix.models.pretrained import hub
+from camix.models.pretrained.weights import Pretrained
 from camix.runs import assemble, identity, record, schema, summary
 from camix.runs.config import ConfigSource, load_config, unused_options
-from camix.runs.folder import SHIFT_FILES, SPLITS, RunFolder
+from camix.runs.folder import DERIVED, SPLITS, RunFolder
 from camix.runs.load import weights_of
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
@@ -70,14 +72,14 @@ class _Task(enum.IntEnum):
 
 @dataclasses.dataclass
 class Run:
-    """A resolved config and its folder. `read_data` takes `load_dataset`'s arguments.
+    """A resolved config and its folder. `read_data` is like `assemble.dataset`.
 
     `checks_model` is whether a finished run's checkpoint is read, to find damage.
     """
 
     config: ConfigDict
     folder: RunFolder
-    read_data: Callable[..., Dataset] = load_dataset
+    read_data: Callable[..., Dataset] = assemble.dataset
     rerun: bool = False
     checks_model: bool = True
 
@@ -86,17 +88,36 @@ class Run:
         """What trains the run."""
         source = self.config.train.init_from
         read = (lambda: weights_of(RunFolder.of_finished_run(source))) if source else None
-        return assemble.learner(schema.flatten(self.config), read)
+        return assemble.learner(schema.flatten(self.config), read, self.pretrained)
+
+    @functools.cached_property
+    def pretrained(self) -> Pretrained | None:
+        """The model that `model.pretrained` names. A run that has begun keeps its revision."""
+        if not (name := self.config.model.pretrained):
+            return None
+        if not (saved := self._has_begun and record.pretrained_of(self.folder, name)):
+            return Pretrained.find(name)
+        if hub.is_folder(name):
+            saved.file()  # Cached features would hide a change.
+        return saved
 
     @functools.cached_property
     def dataset(self) -> Dataset:
         """The run's data. A run that has begun keeps its scaling of 16-bit pixels."""
-        dataset, folder = self.read_data(**self.config.data), self.folder
-        if folder.is_ours() and folder.has_progress() and not (self.rerun or folder.awaits_rerun):
-            saved = record.data_of(folder).pixel_range
+        keys = assemble.data_keys(self.config, self.pretrained)
+        dataset = self.read_data(**keys)
+        if self._has_begun:
+            saved = record.data_of(self.folder).pixel_range
             if saved != dataset.info.pixel_range:
-                return self.read_data(**self.config.data, pixel_range=saved)
+                return self.read_data(**keys, pixel_range=saved)
         return dataset
+
+    @property
+    def _has_begun(self) -> bool:
+        folder = self.folder
+        return (
+            folder.is_ours() and folder.has_progress() and not (self.rerun or folder.awaits_rerun)
+        )
 
     @property
     def is_to_do(self) -> bool:
@@ -150,7 +171,7 @@ class Run:
             folder.ask_for_rerun()
         task, target = (_Task.RERUN, folder.rerun) if folder.awaits_rerun else (_Task.TRAIN, folder)
         if not target.has_progress():
-            record.start(target, config, info)
+            record.start(target, config, info, self.pretrained)
             return task
         if saved is None:
             record.write_config(folder, config)
@@ -183,14 +204,18 @@ class Run:
         for line in filter(None, [dataset.reading, self._describe(device_count)]):
             say(line)
         with _explain_exhaustion(self.config.train.batch_size):
-            predict = learner.fit(dataset, self.config.seed, folder.journal())
-            saved = summary.predict_splits(predict, dataset, learner.predicts_training_set)
+            task, known = (dataset, self.config.seed, folder.journal()), {}
+            if dataset.folds is None:
+                predict = learner.fit(*task)
+            else:
+                predict, known["validation"] = learner.cross_validate(*task)
+            saved = summary.predict_splits(predict, dataset, learner.predicts_training_set, known)
 
         def finish() -> None:
             result = summary.provenance(device_count, time.monotonic() - started)
-            result |= summary.summarize(saved)
-            folder.remove(*SHIFT_FILES)
-            for name, arrays in saved.items():
+            result |= summary.summarize(saved, has_folds=bool(known))
+            folder.remove(*DERIVED)
+            for name, arrays in (saved | summary.mistakes(saved["test"], dataset)).items():
                 folder.write_predictions(name, **arrays)
             folder.write("result.json", result)
 

@@ -93,6 +93,11 @@ def mixes(settings: Settings) -> bool:
     return "mixing.alpha" not in POLICY.unused_keys(settings)
 
 
+def fine_tunes(settings: Settings) -> bool:
+    """Whether a pretrained network trains, and so is the backbone in place of `model.name`."""
+    return bool(settings["model.pretrained"]) and settings["model.finetune"] != "frozen"
+
+
 def learner_class(model: Any) -> type[Learner] | None:
     """The class of what `model.name` names, if that is a learner and not a backbone."""
     kind = model if inspect.isclass(model) else type(model)

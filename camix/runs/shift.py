@@ -15,6 +15,7 @@ from camix.evaluation.shift import score, summarize
 from camix.runs import assemble, schema
 from camix.runs.folder import FORMAT, SHIFT_FILES, RunFolder
 from camix.runs.load import load
+from camix.runs.seams import fine_tunes
 from camix.runtime import hosts
 from camix.runtime.progress import say, tell_watcher
 
@@ -23,7 +24,8 @@ _RESULT, _PROGRESS = SHIFT_FILES
 
 def check(config: ConfigDict, dataset: Dataset) -> Reader:
     """Refuses a run that keeps no model, or corruptions that cannot be had. Gives their reader."""
-    assemble.architecture(schema.flatten(config))
+    if not fine_tunes(config):
+        assemble.architecture(schema.flatten(config))
     return corrupted_sets(config.data.name, config.data.dir, config.data.corruptions, dataset)
 
 

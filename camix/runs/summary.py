@@ -9,7 +9,10 @@ import jax
 import numpy as np
 
 import camix
+from camix.data import images
 from camix.data.dataset import Dataset
+from camix.data.image_files import ImageFiles
+from camix.data.images import Framing
 from camix.errors import InputError
 from camix.evaluation.classifier import checked_logits
 from camix.metrics import Predictions
@@ -20,15 +23,21 @@ from camix.runs.folder import FORMAT
 from camix.training.learner import Predict
 
 MAP_SIDE = 150
+MOST_MISTAKES, THUMBNAIL_SIDE = 16, 96
 Arrays = dict[str, np.ndarray]
 
 
-def predict_splits(predict: Predict, dataset: Dataset, with_train: bool) -> dict[str, Arrays]:
-    """`logits [M, N, K]` and `labels [N]` of each split; for points in a plane, a "map" too."""
+def predict_splits(
+    predict: Predict, dataset: Dataset, with_train: bool, known: Arrays
+) -> dict[str, Arrays]:
+    """`logits [M, N, K]` and `labels [N]` of each split; for points in a plane, a "map" too.
+
+    `known` has the logits of the splits that are not for `predict`.
+    """
     classes = len(dataset.info.class_names)
 
     def logits(inputs: Any, name: str) -> np.ndarray:
-        found = np.asarray(predict(inputs), np.float32)
+        found = np.asarray(known[name] if name in known else predict(inputs), np.float32)
         if found.ndim not in (2, 3) or found.shape[-2:] != (len(inputs), classes):
             raise InputError(
                 f"A learner must predict logits [M, N, K] or [N, K], with N = {len(inputs)} and "
@@ -51,14 +60,32 @@ def predict_splits(predict: Predict, dataset: Dataset, with_train: bool) -> dict
     return saved
 
 
-def summarize(saved: Mapping[str, Arrays]) -> dict[str, Any]:
-    """The temperature fitted on validation, and each split's metrics, as plain Python."""
+def mistakes(test: Arrays, dataset: Dataset) -> dict[str, Arrays]:
+    """For image files, the most confident mistakes on test, with their names and thumbnails."""
+    if not isinstance(files := dataset.originals, ImageFiles):
+        return {}
+    predictions = Predictions.from_logits(test["logits"], test["labels"])
+    wrong = np.flatnonzero(~predictions.right)
+    rows = wrong[np.argsort(-predictions.confidence[wrong], kind="stable")[:MOST_MISTAKES]]
+    framing = Framing((THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), pixel_range=dataset.info.pixel_range)
+    thumbnails = images.to_array(files.take(rows), framing)
+    shown = {"logits": test["logits"][:, rows], "labels": test["labels"][rows]}
+    return {"mistakes": shown | {"files": files.names[rows], "thumbnails": thumbnails}}
+
+
+def summarize(saved: Mapping[str, Arrays], has_folds: bool = False) -> dict[str, Any]:
+    """The temperature fitted on validation, and each split's metrics, as plain Python.
+
+    Pretrained features often get every fold right. That says nothing of how confident to be, so
+    the temperature is then left at 1.
+    """
     splits = {
         name: Predictions.from_logits(x["logits"], x["labels"])
         for name, x in saved.items()
         if name != "map"
     }
-    calibrator = Temperature().fit(splits["validation"])
+    is_faultless = has_folds and splits["validation"].right.all()
+    calibrator = Temperature() if is_faultless else Temperature().fit(splits["validation"])
     summary: dict[str, Any] = {"temperature": calibrator.temperature}
     for name, predictions in splits.items():
         labels, classes = predictions.labels, len(predictions.class_names)

@@ -1,5 +1,7 @@
 """Predictions and labels in `.npz` and `.npy` files. Arrays have the same roles as columns."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -21,10 +23,18 @@ def read_labels(reading: Reading) -> Labels:
     return _as_labels(reading, *found.popitem()) if len(found) == 1 else _truth(reading, found)[1]
 
 
-def read_predictions(reading: Reading, labels: Labels | None) -> Predictions:
-    """From scores `[N, K]` or `[M, N, K]`; or from arrays `[N]`, as from a table's columns."""
+def read_predictions(
+    reading: Reading, labels: Labels | None, expected: Sequence[str] = ()
+) -> Predictions:
+    """From scores `[N, K]` or `[M, N, K]`; or from arrays `[N]`, as from a table's columns.
+
+    Given the `expected` classes, it needs no labels.
+    """
     found = _read(reading)
     classes = [found.pop(name).astype(str).tolist() for name in [*found] if _is_classes(name)]
+    if expected and found and not reading.truth_candidates(list(found)):
+        largest, reading.is_unlabelled = max(found.values(), key=np.size), True
+        labels = Labels.standing_in(expected, np.atleast_1d(largest).shape[largest.ndim == 3])
     if labels is None:
         truth, labels = _truth(reading, found)
         reading.notes.append(f"{truth} as the true labels")
@@ -44,6 +54,13 @@ def read_predictions(reading: Reading, labels: Labels | None) -> Predictions:
     return _from_scores(reading, name, found[name], classes[0] if classes else [], labels)
 
 
+def other_arrays(reading: Reading) -> Arrays:
+    """Those of an `.npz` that are neither the scores nor their classes' names."""
+    names = arrays.list_arrays(reading.path) if reading.path.suffix.lower() == ".npz" else []
+    wanted = [name for name in names if name not in reading.scores and not _is_classes(name)]
+    return arrays.read_arrays(reading.path, wanted) if wanted else {}
+
+
 def _from_scores(
     reading: Reading, name: str, values: np.ndarray, classes: list[str], labels: Labels
 ) -> Predictions:
@@ -54,10 +71,11 @@ def _from_scores(
         )
     values = values.reshape(-1, *values.shape[-2:])
     reading.check_length(values.shape[1], labels, f"rows of {name}")
-    are_named = not any(map(is_number, labels.names))
+    are_named = not (reading.is_unlabelled or any(map(is_number, labels.names)))
     if (classes or are_named) and len(classes) != values.shape[-1]:
         raise InputError(f"{reading.path} needs an array class_names, for the columns of {name}.")
     reading.notes.append(name)
+    reading.scores.append(name)
     return scores.from_classes(reading, values, classes, labels, role_of(name) == "logit")
 
 

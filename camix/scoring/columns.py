@@ -100,6 +100,7 @@ class _Columns:
     def _from_classes(self, classes: dict[str, str], named_logits: bool) -> Predictions:
         values = self._numbers({name: self.frame.pop(name) for name in classes})
         self.reading.notes.append(shortened(list(classes)))
+        self.reading.scores += classes
         return scores.from_classes(
             self.reading, values, [*classes.values()], self.labels, named_logits
         )
@@ -122,6 +123,7 @@ class _Columns:
         """One number a row is the confidence in a predicted class, or one of two classes' share."""
         reading, role, column = self.reading, self.roles[name], self.frame[name]
         named_logits = role == "logit"
+        reading.scores.append(name)
         if str(column.iloc[0]).startswith("["):  # A list in each cell, as pandas writes one.
             lists = column.astype(str).str.strip("[] ").str.split(r"[,;\s]+", expand=True)
             reading.notes.append(name)
@@ -157,6 +159,7 @@ class _Columns:
 
     def _from_binary(self, name: str, named_logits: bool, of_class: str = "") -> Predictions:
         self.reading.notes.append(name)
+        self.reading.scores.append(name)
         values = table.numbers(self.frame.pop(name), self.reading.path)
         return scores.from_one_column(
             self.reading, values, self.labels, named_logits or self.reading.logits, of_class

@@ -1,24 +1,28 @@
 """Reads another framework's predictions from a file. docs/scoring.md lists the forms."""
 
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from camix.data.cells import read_lines
+from camix.data.cells import read_lines, respelt
 from camix.data.roles import plain, role_of
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.scoring import archives, columns, table
 from camix.scoring.reading import Labels, Reading
-from camix.scoring.truth import find_truth
+from camix.scoring.truth import find_truth, has_fractions
 
 _UNREAD = (".xlsx", ".xls", ".pkl", ".pt", ".pth", ".parquet", ".json", ".gz", ".mat", ".rds")
 
 
 def read_predictions(
     path: Path, logits: bool = False, labels: Path | None = None, label_column: str = ""
-) -> tuple[Predictions, str]:
-    """The predictions in an `.npz`, an `.npy` or a table, and a line on how they were read.
+) -> tuple[Predictions, Reading]:
+    """The predictions in an `.npz`, an `.npy` or a table, and how they were read.
 
     `logits` says what unmarked scores are. The true labels are in the file `labels`, if that is
     given, and `label_column` names their column or array.
@@ -27,10 +31,42 @@ def read_predictions(
     given = _read_labels(Reading(labels, label_column=label_column)) if labels else None
     reading.notes += [f"{labels} as the true labels"] * bool(labels)
     if _is_arrays(path):
-        return archives.read_predictions(reading, given), str(reading)
+        return archives.read_predictions(reading, given), reading
     frame = _read_table(reading, needs_truth=not given)
     reading.check_length(len(frame), given)
-    return columns.interpret(reading, frame, given), str(reading)
+    return columns.interpret(reading, frame, given), reading
+
+
+def read_unlabelled(
+    path: Path, expected: Sequence[str], logits: bool = False, label_column: str = ""
+) -> tuple[Predictions, Reading]:
+    """As `read_predictions`, where labels do not matter and the `expected` classes are known."""
+    reading = Reading(path, logits, label_column)
+    if _is_arrays(path):
+        return archives.read_predictions(reading, None, expected), reading
+    frame = _read_table(reading, needs_truth=True, may_lack_it=True)
+    truths = [x for x in reading.truth_candidates(list(frame)) if not has_fractions(frame[x])]
+    if len(truths) == 1 and frame[truths[0]].notna().all():
+        return columns.interpret(reading, frame), reading
+    reading.is_unlabelled = True
+    stand_ins = Labels.standing_in(expected, len(frame))
+    return columns.interpret(reading, frame.drop(columns=truths), stand_ins), reading
+
+
+def named_as(expected: Sequence[str], predictions: Predictions, reading: Reading) -> Predictions:
+    """With its classes spelt as `expected`. Columns without names are taken in that order."""
+    names = respelt(predictions.class_names, expected)
+    if not reading.names_classes and len(names) == len(expected) and set(names) != set(expected):
+        reading.notes.append("its columns as the calibration's classes, in order")
+        names = tuple(expected)
+    return dataclasses.replace(predictions, class_names=names)
+
+
+def other_columns(reading: Reading) -> list[tuple[str, np.ndarray]]:
+    """What a file that has been read holds beside its scores. A table's cells come as text."""
+    if reading.is_header is None or reading.lines is None:
+        return [*archives.other_arrays(reading).items()]
+    return table.read_text(reading.path, reading.is_header, reading.lines, {*reading.scores})
 
 
 def _is_arrays(path: Path) -> bool:
@@ -41,7 +77,7 @@ def _is_arrays(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".npz")
 
 
-def _read_table(reading: Reading, needs_truth: bool) -> pd.DataFrame:
+def _read_table(reading: Reading, needs_truth: bool, may_lack_it: bool = False) -> pd.DataFrame:
     """Below the row that names the truth; failing that, from the first row that is not a title."""
 
     def has_several(names: list[str]) -> bool:
@@ -52,10 +88,11 @@ def _read_table(reading: Reading, needs_truth: bool) -> pd.DataFrame:
             return has_several(names) and plain(reading.label_column) in map(plain, names)
         return has_several(names) and any(role_of(name) in ("truth", "label") for name in names)
 
-    headers = [names_truth, has_several] if needs_truth else [has_several, any]
+    headers: list[Any] = [names_truth, has_several] if needs_truth else [has_several, any]
+    headers += [any] * may_lack_it
     for is_header in headers[reading.label_column.isdigit() :]:  # A number is a column's place.
         if (frame := table.read_table(reading.path, is_header, reading.is_text)) is not None:
-            reading.lines = frame.index
+            reading.lines, reading.is_header = frame.index, is_header
             return frame
     raise InputError(
         f"{reading.path} has no header with columns separated by commas, semicolons or tabs. "

@@ -2,13 +2,14 @@
 
 import dataclasses
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from camix.data.cells import canonical
 from camix.data.roles import plain, role_of
 from camix.errors import InputError, unknown
 from camix.scoring import table
@@ -19,6 +20,11 @@ class Labels(NamedTuple):
 
     codes: np.ndarray
     names: list[str]
+
+    @classmethod
+    def standing_in(cls, classes: Sequence[str], rows: int) -> "Labels":
+        """For `rows` that have no labels and are expected to be of these `classes`."""
+        return cls(np.zeros(rows, np.int32), [*map(canonical, classes)])
 
     @property
     def text(self) -> np.ndarray:
@@ -35,13 +41,26 @@ class Labels(NamedTuple):
 
 @dataclasses.dataclass
 class Reading:
-    """One file being read. `lines` numbers a table's rows; `notes` become a line to show."""
+    """One file being read.
+
+    Attributes:
+        lines: the line number of each of a table's rows.
+        notes: what was understood; they become a line to show.
+        is_unlabelled: whether the labels are stand-ins, which only say what classes to expect.
+        scores: the columns or the array that held the scores.
+        names_classes: whether the file says which class each score is for.
+        is_header: what a table's header was found by.
+    """
 
     path: Path
     logits: bool = False
     label_column: str = ""
     lines: Sequence[int] | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
+    is_unlabelled: bool = False
+    scores: list[str] = dataclasses.field(default_factory=list)
+    names_classes: bool = True
+    is_header: Callable[[list[str]], bool] | None = None
 
     def __str__(self) -> str:
         return f"Read {self.path}: {'; '.join(self.notes)}."

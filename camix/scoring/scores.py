@@ -37,7 +37,11 @@ def from_classes(
     unit = "logits" if are_logits else "probabilities" + " in percent" * (total == 100)
     members = f" from {len(values)} members" * (len(values) > 1)
     reading.notes[-1] += f" as {unit} of {values.shape[-1]} classes{members}"
-    names, columns = _columns_of(reading, labels, classes, values)
+    reading.names_classes = bool(classes)
+    if reading.is_unlabelled:
+        names, columns = [*map(canonical, classes)], labels.codes
+    else:
+        names, columns = _columns_of(reading, labels, classes, values)
     make = Predictions.from_logits if are_logits else Predictions.from_probs
     return make(values, columns, names)
 

@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +68,36 @@ def read_table(
             f"{path} has two columns called {table.columns[table.columns.duplicated()][0]!r}."
         )
     return table
+
+
+def read_text(
+    path: Path,
+    is_header: Callable[[list[str]], bool],
+    lines: Sequence[int],
+    skipped: Container[str],
+) -> list[tuple[str, np.ndarray]]:
+    """The cells on these `lines` as they are written, in each column that is not `skipped`."""
+    with path.open(encoding="utf-8-sig") as file:
+        head = [file.readline(_LONGEST_LINE) for _ in range(_LINES_SEARCHED)]
+        start, separator, header = _find_header(head, is_header) or (0, "", [])
+        if not (wanted := [i for i, name in enumerate(header) if name not in skipped]):
+            return []
+        file.seek(0)
+        file.read(sum(map(len, head[:start])))
+        table = pd.read_csv(
+            file,
+            sep=separator,
+            names=list(range(len(header))),
+            usecols=wanted,
+            index_col=False,
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    rows = np.asarray(lines) - start - 1
+    columns = ((header[i], table[i].to_numpy(object)[rows]) for i in wanted)
+    return [(name, cells) for name, cells in columns if name or any(cells)]
 
 
 def _find_header(

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from etils import epath
 
 from camix.data.corruptions import SEVERITIES, TYPES
-from camix.data.dataset import load_dataset
 from camix.errors import InputError, TrainingError
 from camix.report import labels
 from camix.runs import assemble, schema, shift
 from camix.runs.folder import FolderInUse, RunFolder
 from camix.runs.record import OtherRun
 from camix.runs.run import Run
+from camix.runs.seams import KIND
 from camix.runtime import hosts
 from camix.runtime.progress import say
 from camix.sweep.progress import ExperimentProgress, Piece
@@ -36,7 +36,7 @@ class Runner:
     def __init__(self, workdir: epath.Path, with_shift: bool) -> None:
         self.workdir, self.with_shift = workdir, with_shift
         self.outcomes = Outcomes()
-        self._read_data = functools.lru_cache(maxsize=1)(load_dataset)
+        self._read_data = functools.lru_cache(maxsize=1)(assemble.dataset)
         self.pieces: dict[str, Piece] = {}  # The runs that `check` found still to do.
 
     def folder(self, trial: Trial) -> RunFolder:
@@ -103,7 +103,7 @@ class Runner:
     def evaluate_shift(self, trials: Sequence[Trial]) -> None:
         """Trials on the same data go together, so that it is corrupted once."""
         wanted = [trial for trial in trials if self.needs_shift(trial)]
-        for group in _grouped(wanted, lambda trial: repr(trial.config.data)).values():
+        for group in _grouped(wanted, _data_of).values():
             try:
                 folders, dataset = [*map(self.folder, group)], self.run(group[0]).dataset
                 shift.evaluate_shift(folders, group[0].config, dataset, again=False)
@@ -130,7 +130,7 @@ class Runner:
     def _shift_work(self, trial: Trial) -> float:
         """In rows of training, of which a prediction costs about a third."""
         run = self.run(trial)
-        members = assemble.architecture(schema.flatten(run.config)).kind.members(train=False)
+        members = assemble.make(KIND, schema.flatten(run.config)).members(train=False)
         return len(TYPES) * len(SEVERITIES) * len(run.dataset.held_out["test"]) * members / 3
 
 
@@ -145,6 +145,10 @@ def describe_failure(error: BaseException) -> str:
 def title_of(trial: Trial) -> str:
     """What the progress display calls a trial."""
     return trial.label or f"{labels.describe(trial.row, {})}, seed {trial.config.seed}"
+
+
+def _data_of(trial: Trial) -> str:
+    return repr((trial.config.data, bool(trial.config.model.pretrained)))
 
 
 def _grouped(trials: Sequence[Trial], key: Callable[[Trial], str]) -> dict[str, list[Trial]]:

@@ -17,6 +17,7 @@ from etils import epath
 
 from camix.errors import InputError, TrainingError
 from camix.files import is_remote
+from camix.models.layers import FROZEN
 from camix.training.state import TrainState
 
 KEPT = 2
@@ -68,6 +69,7 @@ class Checkpoints:
         # Plain lists of arrays, so that the files outlive optax's and the policies' classes.
         lists = {name: jax.tree.leaves(getattr(state, name)) for name in ("optimizer", "policy")}
         tree = jax.tree.map(np.asarray, state._asdict() | lists)
+        tree["collections"].pop(FROZEN, None)
         tree["batch_stats"] = tree["collections"].pop("batch_stats", {})
         if state.average is None:
             del tree["average"]
@@ -94,8 +96,12 @@ class Checkpoints:
         return self._read(epoch).variables
 
     def restore(self, epoch: int, like: TrainState) -> TrainState:
-        """The saved state, in the structure of `like`."""
-        leaves = jax.tree.leaves(self._read(epoch))
+        """The saved state, in the structure of `like` and with its frozen weights."""
+        saved, frozen = (
+            self._read(epoch),
+            {k: x for k, x in like.collections.items() if k == FROZEN},
+        )
+        leaves = jax.tree.leaves(saved.with_variables(saved.variables | frozen))
         if list(map(np.shape, leaves)) != list(map(np.shape, jax.tree.leaves(like))):
             raise InputError(
                 f"The checkpoint in {self.directory} does not fit the model or policy as it is now "

@@ -1,14 +1,18 @@
 """What every learner has."""
 
 import abc
+import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+from etils import epath
 
 from camix.data.dataset import Dataset
 from camix.errors import InputError
 from camix.runtime import hosts
+from camix.training.checkpoints import Checkpoints
+from camix.training.folds import fold_datasets, pooled
 from camix.training.journal import Journal
 
 Predict = Callable[[Any], np.ndarray]
@@ -29,6 +33,17 @@ class Learner(abc.ABC):
         That maps a split's `inputs [N, ...]` to `[M, N, K]`, or to `[N, K]` for one member.
         `journal` keeps the log and checkpoints of a learner that can resume.
         """
+
+    def cross_validate(
+        self, dataset: Dataset, seed: int, journal: Journal
+    ) -> tuple[Predict, np.ndarray]:
+        """As `fit`, for data in folds; with each training example's logits from the other folds."""
+        logits = []
+        for fold in fold_datasets(dataset):
+            with tempfile.TemporaryDirectory() as name:
+                scratch = Journal(epath.Path(name), Checkpoints(epath.Path(name, "checkpoints")))
+                logits.append(self.fit(fold, seed, scratch)(fold.held_out["validation"].inputs))
+        return self.fit(dataset, seed, journal), pooled(dataset, logits)
 
     def check(self, dataset: Dataset) -> None:
         """Raises `InputError` for data that it cannot learn from."""

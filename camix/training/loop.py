@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,11 +24,12 @@ from camix.training.journal import Journal
 from camix.training.lookahead import follow_changes
 from camix.training.optimizer import Optimizer
 from camix.training.plan import Plan, fitted_to
-from camix.training.predict import Predictor
 from camix.training.state import TrainState
 
+Validate = Callable[[TrainState, int], np.ndarray]  # Validation's logits [M, N, K], after an epoch.
 
-def run_epochs(plan: Plan, journal: Journal, predictor: Predictor) -> TrainState:
+
+def run_epochs(plan: Plan, journal: Journal, validate: Validate) -> TrainState:
     """Trains from the last good checkpoint, if any. Returns the final state, on the devices."""
     checkpoints, epochs = journal.checkpoints, plan.epochs
     if done := hosts.on_writer(checkpoints.last_good):
@@ -50,7 +52,9 @@ def run_epochs(plan: Plan, journal: Journal, predictor: Predictor) -> TrainState
         for epoch in range(done + 1, epochs + 1):
             started = time.monotonic()
             state = runner.run(state, runner.feed(epoch), progress.advance)
-            state, line = _end_epoch(plan, predictor, state, epoch)
+            logits = validate(state, epoch)
+            line = _line(plan, state, logits, epoch)
+            state = end_epoch(plan, state, logits, epoch)
             line["seconds"] = time.monotonic() - started
             stops = is_asked_to_stop() and epoch < epochs
             hosts.on_writer(functools.partial(record, line, state, stops or epoch == epochs))
@@ -63,21 +67,24 @@ def run_epochs(plan: Plan, journal: Journal, predictor: Predictor) -> TrainState
     return state
 
 
-def _end_epoch(
-    plan: Plan, predictor: Predictor, state: TrainState, epoch: int
-) -> tuple[TrainState, dict[str, Any]]:
-    """Validates and lets the policy decide. The line logs the policy that this epoch ran under."""
-    validation, kind = plan.dataset.held_out["validation"], plan.spec.model.kind
+def _line(plan: Plan, state: TrainState, logits: np.ndarray, epoch: int) -> dict[str, Any]:
+    """What an epoch logs, with the policy that it ran under."""
+    validation = plan.dataset.held_out["validation"]
     loss_sum, policy = unreplicate((state.loss_sum, state.policy))
-    logits = predictor.logits(state.variables, validation.inputs)
     _check_finite((loss_sum, logits), "The loss", epoch)
-    line = {
+    return {
         "epoch": epoch,
         "loss": float(loss_sum) / plan.steps_per_epoch,
         "learning_rate": float(_rate(plan.spec.optimizer, epoch * plan.steps_per_epoch - 1)),
         "validation": measure(Predictions.from_logits(logits, validation.labels)),
         "policy": {k: np.asarray(v).tolist() for k, v in plan.policy.describe(policy).items()},
     }
+
+
+def end_epoch(plan: Plan, state: TrainState, logits: np.ndarray, epoch: int) -> TrainState:
+    """Lets the policy decide from validation's `logits [M, N, K]`, and the kind do its work."""
+    validation, kind = plan.dataset.held_out["validation"], plan.spec.model.kind
+    policy = unreplicate(state.policy)
     probs = scipy.special.softmax(logits, axis=-1)
     if len(probs) != (trained := kind.members(train=True)):  # Samples are judged by their mean.
         probs = np.stack([average_members(probs)] * trained)
@@ -91,7 +98,7 @@ def _end_epoch(
         if state.average is not None:
             average = follow_changes(unreplicate(state.average), before, variables)
             state = state._replace(average=plan.devices.replicate(average))
-    return state._replace(policy=policy, loss_sum=loss_sum), line
+    return state._replace(policy=policy, loss_sum=loss_sum)
 
 
 _rate = jax.jit(Optimizer.rate, static_argnums=0)

@@ -1,6 +1,7 @@
 """The learner that trains an ensemble of neural networks in JAX."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +20,8 @@ from camix.models.outline import outline
 from camix.runtime import memory
 from camix.runtime.backend import PLAIN, BackendChoices, choices_for
 from camix.runtime.devices import AXIS, Devices
+from camix.training.fold_models import FoldModels
+from camix.training.folds import fold_datasets
 from camix.training.journal import Journal
 from camix.training.learner import Learner, Predict
 from camix.training.loop import run_epochs
@@ -105,8 +108,21 @@ class NeuralNetwork(Learner):
         """Trains from the journal's last good checkpoint. The result gives logits `[M, N, K]`."""
         plan = self.plan(dataset, seed)
         predictor = self.architecture.predictor(dataset.info, dataset.framing, seed, plan.devices)
-        variables = run_epochs(plan, journal, predictor).variables
-        return lambda inputs: predictor.logits(variables, inputs)
+        validation = dataset.held_out["validation"].inputs
+        state = run_epochs(
+            plan, journal, lambda now, _: predictor.logits(now.variables, validation)
+        )
+        return functools.partial(predictor.logits, state.variables)
+
+    def cross_validate(
+        self, dataset: Dataset, seed: int, journal: Journal
+    ) -> tuple[Predict, np.ndarray]:
+        """Trains a model for each fold beside the run's own, which they validate in every epoch."""
+        plan = self.plan(dataset, seed)
+        predictor = self.architecture.predictor(dataset.info, dataset.framing, seed, plan.devices)
+        folds = FoldModels(plan, [self.plan(x, seed) for x in fold_datasets(dataset)], predictor)
+        state = run_epochs(plan, journal, lambda _, epoch: folds.logits(epoch))
+        return functools.partial(predictor.logits, state.variables), folds.logits(self.epochs)
 
     def plan(self, dataset: Dataset, seed: int, choices: BackendChoices | None = None) -> Plan:
         """Chooses the devices and specifies the step. Compiles nothing."""
@@ -123,6 +139,7 @@ class NeuralNetwork(Learner):
             self.optimizer,
             steps=self.epochs * steps,
             rate_factors=tuple(kind.rate_factors().items()),
+            loaded=architecture.backbone.loaded(),
         )
         spec = StepSpec(
             architecture.model(info, choices),
@@ -143,6 +160,8 @@ class NeuralNetwork(Learner):
     def check(self, dataset: Dataset) -> None:
         """Refuses settings that this data rules out."""
         info, examples, augmentation = dataset.info, len(dataset.train), self.augmentation
+        if dataset.folds is not None:
+            examples -= np.bincount(dataset.folds).max()
         if (batch_size := self.architecture.batch_size) > examples:
             raise InputError(
                 f"train.batch_size={batch_size} is larger than the {examples} training "

@@ -28,8 +28,10 @@ class Optimizer:
     last_rate_factor: float
     norm_bias_rate_factor: float
     lookahead: int
+    pretrained_rate_factor: float = 1.0
     steps: int = 0
     rate_factors: tuple[tuple[str, float], ...] = ()  # By the parameter's name.
+    loaded: tuple[str, ...] = ()  # The pretrained parameters, as `Backbone.loaded` gives them.
 
     def rate(self, step: Any) -> Any:
         """The learning rate: a linear warm-up, then a cosine to 0, a line, or drops by a factor."""
@@ -57,7 +59,8 @@ class Optimizer:
         norms = {path[:-1] for path in statistics if path[-1] == "var"}
 
         def is_decayed(path: tuple[Any, ...], _: Any) -> bool:
-            return path[-1] not in RANK1 and (self.decay_batch_norm or path[:-1] not in norms)
+            is_spared = path[-1] in RANK1 or self._is_loaded(path, None)
+            return not is_spared and (self.decay_batch_norm or path[:-1] not in norms)
 
         def is_norm_bias(path: tuple[Any, ...], _: Any) -> bool:
             return path[-1] == "bias" and path[:-1] in norms
@@ -73,7 +76,13 @@ class Optimizer:
         else:
             direction = [optax.scale_by_adam(self.momentum), hasten, decay]
         factors = [optax.masked(optax.scale(x), _named(name)) for name, x in self.rate_factors]
+        if self.loaded:
+            slow = optax.scale(self.pretrained_rate_factor)
+            factors.append(optax.masked(slow, functools.partial(path_aware_map, self._is_loaded)))
         return optax.chain(*direction, *factors, optax.scale_by_learning_rate(self.rate))
+
+    def _is_loaded(self, path: tuple[Any, ...], _: Any) -> bool:
+        return "/".join(map(str, path[1:])) in self.loaded
 
 
 def _named(name: str) -> Any:

@@ -13,6 +13,8 @@ from camix.augment import Policy
 from camix.data import batches, images
 from camix.data.dataset import Dataset
 from camix.errors import InputError
+from camix.models import Backbone
+from camix.models.layers import FROZEN
 from camix.runtime.backend import BackendChoices
 from camix.runtime.devices import Devices
 from camix.training.lookahead import averaged_part
@@ -53,18 +55,21 @@ class Plan:
         return np.stack([kind.arrange(generator, ids) for ids in order]).astype(np.int32)
 
     def random_state(self) -> TrainState:
-        """The state with random weights, on the host. A checkpoint has its structure."""
+        """The state with random weights, and any frozen ones, on the host."""
         spec, info = self.spec, self.dataset.info
         state = random_state(spec.model, spec.optimizer, info.shape, np.int32(self.seed))
         sizes = spec.model.members(train=True), len(info.class_names), len(self.dataset.train)
         policy = jax.tree.map(jnp.asarray, self.policy.init(*sizes))
-        return self._with_average(jax.device_get(state._replace(policy=policy)))
+        state = jax.device_get(state._replace(policy=policy))
+        variables = with_frozen(state.variables, spec.preprocess.backbone)
+        return self._with_average(state.with_variables(variables))
 
     def initial_state(self) -> TrainState:
         """The state at step 0, on the host, with another run's or the backbone's weights."""
         state = self.random_state()
         if self.earlier_weights:
             wanted, found = state.variables, self.earlier_weights()
+            found = with_frozen(found, self.spec.preprocess.backbone)
             found = fitted_to(wanted, found, "train.init_from's weights")
             return self._with_average(state.with_variables(found))
         variables = {name: dict(networks) for name, networks in state.variables.items()}
@@ -84,6 +89,12 @@ class Plan:
         ids = np.random.RandomState(self.seed).permutation(len(train))[:count]
         inputs = images.to_array(train.take(ids).inputs, self.dataset.framing)
         return self.spec.preprocess(jnp.asarray(inputs, jnp.float32))
+
+
+def with_frozen(variables: Variables, backbone: Backbone) -> Variables:
+    """`variables` with the backbone's frozen weights, if it has any, in each network."""
+    frozen = backbone.frozen_weights()
+    return variables | ({FROZEN: dict.fromkeys(variables["params"], frozen)} if frozen else {})
 
 
 def fitted_to(wanted: Variables, found: Variables, what: str) -> Variables:

@@ -39,50 +39,78 @@ class Predictor:
         options: Options = (),
     ) -> None:
         self.devices, self.framing, self.seed = devices, framing, seed
-        self.forward = _forward(model, preprocess, devices, test_time, options)
+        self.model, self.preprocess, self.test_time = model, preprocess, test_time
+        self.options = options
         # Twice a train step's rows, which fit because no activations are kept for a gradient.
         rows = 2 * batch_size * model.members(train=True)
         self.batch_size = math.ceil(rows / model.members(train=False) / len(devices)) * len(devices)
 
     def logits(self, variables: Any, inputs: np.ndarray | EncodedImages) -> np.ndarray:
         """Logits `[M, N, K]` on every host, for `inputs [N, ...]` and replicated `variables`."""
+        return self.outputs(variables, inputs, with_features=False)[0]
+
+    def outputs(
+        self, variables: Any, inputs: np.ndarray | EncodedImages, with_features: bool = True
+    ) -> list[np.ndarray]:
+        """The logits; and the backbone's features `[N, F]`, the members' side by side."""
+        parts_of_step = self.model, self.preprocess, self.devices, self.test_time, self.options
+        forward = _forward(*parts_of_step, with_features)
         steps = math.ceil(len(inputs) / self.batch_size)
         ids = np.minimum(np.arange(steps * self.batch_size), len(inputs) - 1).reshape(steps, -1)
         own = self.devices.host_share(ids, axis=1)
         parts: list[Any] = []
         for step, batch in enumerate(batches.evaluation_batches(inputs, own, self.framing)):
             place = self.devices.replicate(np.array([self.seed, step], np.int32))
-            parts.append(self.forward(variables, self.devices.shard(batch, axis=0), place))
+            parts.append(forward(variables, self.devices.shard(batch, axis=0), place))
             if step:  # Fetch the previous batch while the devices work on this one.
                 parts[-2] = unreplicate(parts[-2])
         parts[-1] = unreplicate(parts[-1])
-        return np.concatenate(parts, axis=1)[:, : len(inputs)]
+        whole = (np.concatenate(x, axis=1)[:, : len(inputs)] for x in zip(*parts, strict=True))
+        return [next(whole), *(features[0] for features in whole)]
 
 
 @functools.lru_cache(maxsize=32)
 def _forward(
-    model: Ensemble, preprocess: Preprocess, devices: Devices, test_time: str, options: Options
-) -> Callable[..., jax.Array]:
-    def forward(variables: Any, inputs: jax.Array, place: jax.Array) -> jax.Array:
+    model: Ensemble,
+    preprocess: Preprocess,
+    devices: Devices,
+    test_time: str,
+    options: Options,
+    with_features: bool = False,
+) -> Callable[..., list[jax.Array]]:
+    def forward(variables: Any, inputs: jax.Array, place: jax.Array) -> list[jax.Array]:
         seed, step = place
         key = jax.random.fold_in(jax.random.key(~seed), step)  # ~seed: apart from training's keys.
 
-        def logits(x: jax.Array) -> jax.Array:
+        def apply(x: jax.Array) -> Any:
             x = jnp.broadcast_to(x, (model.members(train=False), *x.shape))
-            return jnp.asarray(model.apply(variables, x, rngs={"dropout": own_key(key)}))
+            rngs = {"dropout": own_key(key)}
+            return model.apply(variables, x, rngs=rngs, mutable="intermediates")
 
         x = preprocess(inputs)
-        if test_time == "none":
-            return whole_batch(logits(x))
-        views, weights = _views(x, _SHIFTS[test_time])
-        return whole_batch((weights[:, None, None, None] * jax.lax.map(logits, views)).sum(0))
+        logits, sown = apply(x)
+        if test_time != "none":
+            views, weights = views_for(x, test_time)
+            of_views = jax.lax.map(lambda view: apply(view)[0], views)
+            logits = (jnp.array(weights)[:, None, None, None] * of_views).sum(0)
+        if not with_features:
+            return [whole_batch(logits)]
+        rows = jax.tree.leaves([each["features"] for each in sown["intermediates"].values()])
+        members = jnp.concatenate(rows).reshape(-1, len(x), rows[0].shape[-1])
+        features = members.swapaxes(0, 1).reshape(1, len(x), -1).astype(jnp.float32)
+        return [whole_batch(logits), whole_batch(features)]
 
     return devices.map(forward, options=options)
 
 
-def _views(images: jax.Array, shifts: dict[int, float]) -> tuple[jax.Array, jax.Array]:
-    """Each shift of `images [B, H, W, C]` and its mirror, `[V, B, H, W, C]`, and weights `[V]`."""
-    padded = jnp.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect")
+def views_for(images: jax.Array, test_time: str) -> tuple[jax.Array, list[float]]:
+    """Each shift of `images [B, H, W, C]` and its mirror, `[V, B, H, W, C]`, and V weights."""
+    if test_time == "none":
+        return images[None], [1.0]
+    padded, shifts = (
+        jnp.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect"),
+        _SHIFTS[test_time],
+    )
     height, width = images.shape[1:3]
     moved = jnp.stack([padded[:, 1 - by :, 1 - by :][:, :height, :width] for by in shifts])
-    return jnp.concatenate([moved, moved[..., ::-1, :]]), jnp.array([*shifts.values()] * 2) / 2
+    return jnp.concatenate([moved, moved[..., ::-1, :]]), [x / 2 for x in shifts.values()] * 2

@@ -13,6 +13,7 @@ from camix.augment import Pairs
 from camix.errors import InputError
 from camix.losses import Loss
 from camix.models import Backbone, Ensemble
+from camix.models.layers import FROZEN
 from camix.runtime.devices import mean_over_devices, own_key, own_share, whole_batch
 from camix.training.lookahead import look_ahead
 from camix.training.optimizer import Optimizer
@@ -132,7 +133,5 @@ def _agreed(collections: dict[str, Any], model: Ensemble) -> dict[str, Any]:
     def agree(x: jax.Array) -> jax.Array:
         return mean_over_devices(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
-    return {
-        name: tree if name == "batch_stats" and not model.norm_group else jax.tree.map(agree, tree)
-        for name, tree in collections.items()
-    }
+    same = [FROZEN, *["batch_stats"] * (not model.norm_group)]
+    return {k: tree if k in same else jax.tree.map(agree, tree) for k, tree in collections.items()}

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -47,17 +48,22 @@ def corrupted_sets(name: str, directory: str, choice: str, dataset: Dataset) -> 
         ) from error
 
 
+def _test_images(dataset: Dataset) -> Any:
+    """A pretrained model resizes its inputs itself, so it is given the originals corrupted."""
+    return dataset.originals if dataset.resize else dataset.held_out["test"].inputs
+
+
 def _generated(dataset: Dataset) -> Reader:
-    test, info = dataset.held_out["test"], dataset.info
-    is_image = isinstance(test.inputs, np.ndarray) and info.dtype == "uint8"
-    if not is_image or info.shape[-1] not in (1, 3) or max(info.shape) > LARGEST_GENERATED_SIDE:
+    images, labels = _test_images(dataset), dataset.held_out["test"].labels
+    is_array = isinstance(images, np.ndarray)
+    is_image = is_array and images.dtype == np.uint8 and images.shape[-1] in (1, 3)
+    if not is_image or max(images.shape[1:]) > LARGEST_GENERATED_SIDE:
+        found = f"{images.dtype} {list(images.shape[1:])}" if is_array else "read from its files"
         raise InputError(
             "Corruptions can be generated for grey or RGB uint8 images in memory, of up to "
-            f"{LARGEST_GENERATED_SIDE} pixels a side. This data is {info.dtype} {list(info.shape)}."
+            f"{LARGEST_GENERATED_SIDE} pixels a side. This data is {found}."
         )
-    return lambda name, severity: Split(
-        corrupt(np.asarray(test.inputs), name, severity), test.labels
-    )
+    return lambda name, severity: Split(corrupt(images, name, severity), labels)
 
 
 def _arrays(root: Path, dataset: Dataset) -> Reader:
@@ -72,7 +78,7 @@ def _arrays(root: Path, dataset: Dataset) -> Reader:
     labels, classes = mapped("labels"), np.arange(len(dataset.info.class_names))
     if labels.ndim != 1 or not labels.size or labels.size % 5 or not np.isin(labels, classes).all():
         raise ValueError(f"{root / 'labels.npy'} must hold five equal runs of this data's labels")
-    wanted = (len(labels), *dataset.info.shape)
+    wanted = (len(labels), *_test_images(dataset).shape[1:])
     for name in TYPES:
         if (array := mapped(name)).shape != wanted or array.dtype != np.uint8:
             found = f"{array.dtype} {list(array.shape)}"

@@ -19,10 +19,10 @@ _PAIRS = {
 _PAIRS["train"] += [("x", "y"), ("images", "labels"), ("features", "labels")]
 
 
-def read(path: Path) -> Source:
+def read(path: Path, needs_train: bool = True) -> Source:
     """Labels may be any whole numbers or names. An array `class_names` names labels 0 to K − 1."""
     names = [name for pairs in _PAIRS.values() for pair in pairs for name in pair]
-    return _from_arrays(read_arrays(path, [*names, "class_names"]), str(path))
+    return _from_arrays(read_arrays(path, [*names, "class_names"]), str(path), needs_train)
 
 
 def as_source(data: Any) -> Source:
@@ -42,7 +42,7 @@ def as_source(data: Any) -> Source:
     return data
 
 
-def _from_arrays(arrays: Mapping[str, np.ndarray], path: str) -> Source:
+def _from_arrays(arrays: Mapping[str, np.ndarray], path: str, needs_train: bool = True) -> Source:
     inputs, labels, read = {}, {}, []
     for split, pairs in _PAIRS.items():
         if present := [pair for pair in pairs if set(pair) & set(arrays)]:
@@ -55,6 +55,9 @@ def _from_arrays(arrays: Mapping[str, np.ndarray], path: str) -> Source:
             read.append(f"{x} and {y} as {split}")
             inputs[split] = as_inputs(arrays[x], f"{x} in {path}")
             labels[split] = as_labels(arrays[y], f"{y} in {path}")
+    if inputs and not needs_train:
+        for own in (inputs, labels):
+            own.setdefault("train", next(iter(own.values())))
     if "train" not in inputs:
         raise InputError(f"{path} needs x_train and y_train, or train_images and train_labels.")
     if len({y.dtype.kind for y in labels.values()}) > 1:

@@ -48,6 +48,14 @@ class Backbone(abc.ABC):
         """
         return ()
 
+    def loaded(self) -> tuple[str, ...]:
+        """The pretrained parameters, as "layer/name". Weight decay spares them."""
+        return ()
+
+    def frozen_weights(self) -> dict[str, Any]:
+        """One network's arrays for `Layers.for_adapters`, by layer, which no checkpoint holds."""
+        return {}
+
 
 @dataclasses.dataclass(frozen=True)
 class FromFunction(Backbone):

@@ -1,6 +1,7 @@
-"""ResNet-50 (He et al., 2016)."""
+"""ResNet-18 and ResNet-50 (He et al., 2016)."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import flax.linen as nn
 import jax
@@ -8,6 +9,27 @@ import jax
 from camix.errors import InputError
 from camix.models.backbones.backbone import Backbone, average_pool
 from camix.models.layers import Layers
+
+BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}  # In each stage, by the number of layers.
+
+
+@dataclasses.dataclass(frozen=True)
+class ResNet18(Backbone):
+    """ResNet-18 with `width` channels in its stem."""
+
+    width: int = 64
+    needs_images = True
+
+    def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
+        """Features `[R, 8 · width]` from images `[R, H, W, C]`."""
+        x = _stem(x, layers, self.width)
+        for features, stride, _ in _blocks(18, self.width):
+            y = layers.dropout(nn.relu(layers.norm(layers.conv(x, features, stride=stride))))
+            y = layers.norm(layers.conv(y, features), scale_init=nn.initializers.zeros)
+            if stride > 1:
+                x = layers.norm(layers.conv(x, features, 1, stride))
+            x = nn.relu(x + y)
+        return average_pool(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,17 +55,25 @@ def resnet50(x: jax.Array, layers: Layers, width: int = ResNet50.width) -> jax.A
     It is v1.5, which strides in each bottleneck's 3×3 convolution. A block's last BatchNorm starts
     with a scale of 0, so that the block starts as its shortcut.
     """
-    x = nn.relu(layers.norm(layers.conv(x, width, window=7, stride=2)))
-    x = nn.max_pool(x, (3, 3), strides=(2, 2), padding=[(1, 1), (1, 1)])
-    for stage, blocks in enumerate([3, 4, 6, 3]):
-        features = width * 2**stage
-        for block in range(blocks):
-            stride = 2 if stage > 0 and block == 0 else 1
-            y = layers.dropout(nn.relu(layers.norm(layers.conv(x, features, window=1))))
-            y = nn.relu(layers.norm(layers.conv(y, features, stride=stride)))
-            y = layers.conv(y, 4 * features, window=1)
-            y = layers.norm(y, scale_init=nn.initializers.zeros)
-            if block == 0:
-                x = layers.norm(layers.conv(x, 4 * features, 1, stride))
-            x = nn.relu(x + y)
+    x = _stem(x, layers, width)
+    for features, stride, is_first in _blocks(50, width):
+        y = layers.dropout(nn.relu(layers.norm(layers.conv(x, features, window=1))))
+        y = nn.relu(layers.norm(layers.conv(y, features, stride=stride)))
+        y = layers.conv(y, 4 * features, window=1)
+        y = layers.norm(y, scale_init=nn.initializers.zeros)
+        if is_first:
+            x = layers.norm(layers.conv(x, 4 * features, 1, stride))
+        x = nn.relu(x + y)
     return average_pool(x)
+
+
+def _stem(x: jax.Array, layers: Layers, width: int) -> jax.Array:
+    x = nn.relu(layers.norm(layers.conv(x, width, window=7, stride=2)))
+    return nn.max_pool(x, (3, 3), strides=(2, 2), padding=[(1, 1), (1, 1)])
+
+
+def _blocks(depth: int, width: int) -> Iterator[tuple[int, int, bool]]:
+    """Each block's channels and stride, and whether it begins a stage."""
+    for stage, blocks in enumerate(BLOCKS[depth]):
+        for block in range(blocks):
+            yield width * 2**stage, 2 if stage > 0 and block == 0 else 1, block == 0

@@ -1,0 +1,81 @@
+"""The commands that turn a score into a decision: `calibrate` and `apply`."""
+
+import argparse
+import dataclasses
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from camix import plugins
+from camix.cli.paths import check_output
+from camix.cli.score import read
+from camix.errors import InputError
+from camix.files import as_path, write_atomically
+from camix.metrics import Predictions
+from camix.posthoc import fitting
+from camix.posthoc.calibration import Calibration
+from camix.report.calibration import describe
+from camix.scoring import files, output
+
+
+def calibrate_command(args: argparse.Namespace) -> None:
+    """`camix calibrate`."""
+    check_output(args.out, args.file, args.labels)
+    options: Any = {
+        field.name: getattr(args, field.name) for field in dataclasses.fields(fitting.Request)
+    }
+    request = fitting.Request(**options | {"method": plugins.name_of(args.method, {})})
+    if as_path(args.file).is_dir():
+        calibration, summary = _calibrate_run(args.file, request)
+    else:
+        predictions = read(args.file, args)
+        calibration = fitting.fit(predictions, request)
+        pair = fitting.before_and_after(predictions, request, calibration)
+        where = "the other half" if request.has_guarantee else "cross-validation"
+        summary = describe(calibration, *pair, where, "the other half")
+    calibration.save(args.out)
+    print(summary)
+    print(f"Wrote {args.out}", file=sys.stderr)
+
+
+def _calibrate_run(workdir: str, request: fitting.Request) -> tuple[Calibration, str]:
+    from camix.runs import calibrate  # Slow to import.
+    from camix.runs.familiar import familiar_of
+    from camix.runs.folder import RunFolder
+    from camix.runs.load import load_model
+
+    folder = RunFolder.of_finished_run(workdir)
+    calibration, source = calibrate.calibrate_run(folder, request)
+    test: Predictions = calibrate.saved_predictions(folder, "test")
+    summary = describe(calibration, test, calibration.calibrated(test), "the test split", source)
+    if not folder.checkpoints.folders():
+        return calibration, summary
+    try:
+        familiar_of(folder, load_model(folder)).threshold(request.false_alarms)
+    except InputError as error:
+        warnings.warn(f"{error} So `predict` cannot flag unfamiliar inputs.", stacklevel=1)
+        return calibration, summary
+    return calibration, (
+        f"{summary}\n`predict` flags inputs that are unlike the training data, with false alarms "
+        f"on at most {100 * request.false_alarms:g}% of familiar ones."
+    )
+
+
+def apply_command(args: argparse.Namespace) -> None:
+    """`camix apply`."""
+    check_output(args.out, args.file, args.calibration)
+    write = {".csv": output.as_csv, ".npz": output.as_npz}.get(Path(args.out).suffix.lower())
+    if not write:
+        raise InputError(f"--out must name a .csv or .npz file; it is {args.out!r}.")
+    calibration = Calibration.load(args.calibration)
+    predictions, reading = files.read_unlabelled(
+        Path(args.file), calibration.class_names, args.logits, args.label_column
+    )
+    predictions = files.named_as(calibration.class_names, predictions, reading)
+    print(reading, file=sys.stderr)
+    found = calibration.decide(calibration.calibrated(predictions))
+    del predictions
+    content = write(files.other_columns(reading), found, calibration.class_names)
+    write_atomically(as_path(args.out), content)
+    print(f"Wrote {len(found.confidence):,} predictions to {args.out}", file=sys.stderr)

@@ -1,0 +1,135 @@
+"""A pretrained model's features of images, computed once and kept by the image's contents."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import math
+import sqlite3
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pooch
+from tqdm import tqdm
+
+from camix.data import batches, depth, images
+from camix.data.images import Framing, Resize
+from camix.data.source import EncodedImages
+from camix.errors import InputError
+from camix.models.layers import Convolve, convolve
+from camix.models.pretrained.weights import Features, Pretrained
+from camix.runtime import progress
+from camix.runtime.devices import Devices
+
+Images = EncodedImages | np.ndarray
+_VERSION = 1  # Raise it with any change to the features that the same file and weights give.
+_IMAGES_FOR_A_CORE, _IMAGES_FOR_AN_ACCELERATOR = 4, 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """The `model` at `image_size` pixels a side; 0 is its own size."""
+
+    model: Pretrained
+    image_size: int = 0
+    pixel_range: tuple[int, int] = depth.FULL_RANGE
+
+    @property
+    def framing(self) -> Framing:
+        """How an image becomes the model's input."""
+        own = self.model.layout.preparation
+        side = self.image_size or own.side
+        resize = Resize(own.shorter_side * side // own.side, own.resample, own.rounds_margin)
+        return Framing((side, side, 3), pixel_range=self.pixel_range, resize=resize)
+
+    def network(self, convolve: Convolve = convolve) -> Callable[[Any, jax.Array], jax.Array]:
+        """The function from its variables and framed images `[B, H, W, 3]` to `[B, F]`."""
+        layout = self.model.layout
+        module, own = Features(layout.backbone, convolve), layout.preparation
+
+        def features(variables: Any, x: jax.Array) -> Any:
+            return module.apply(variables, (x - jnp.array(own.mean)) / jnp.array(own.std))
+
+        return features
+
+    def features(self, inputs: Images, digests: list[bytes] | None = None) -> np.ndarray:
+        """Float32 `[N, F]`. Given the images' `content_digests`, it reads and fills the cache."""
+        with contextlib.ExitStack() as stack:
+            cache = stack.enter_context(self._cache()) if digests else None
+            keys = digests or [row.to_bytes(8) for row in range(len(inputs))]
+            known = _read(cache, keys) if cache else {}
+            missing = {key: row for row, key in enumerate(keys) if key not in known}
+            for rows, found in self._compute(inputs, [*missing.values()]) if missing else ():
+                new = {keys[row]: each.tobytes() for row, each in zip(rows, found, strict=False)}
+                known |= new
+                if cache:
+                    with cache:  # Each batch is kept at once, so an interruption loses little.
+                        cache.executemany("REPLACE INTO features VALUES (?, ?)", new.items())
+        return np.stack([np.frombuffer(known[key], np.float32) for key in keys])
+
+    def _compute(self, inputs: Images, rows: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Batches of one size, so that it compiles once. The next is decoded meanwhile."""
+        devices, forward, variables = self._on_devices
+        is_cpu = jax.default_backend() == "cpu"
+        size = len(devices) * (_IMAGES_FOR_A_CORE if is_cpu else _IMAGES_FOR_AN_ACCELERATOR)
+        ids = np.resize(rows, (math.ceil(len(rows) / size), size))
+        decoded = batches.evaluation_batches(inputs, ids, self.framing)
+        started = (forward(variables, devices.shard(batch, axis=0)) for batch in decoded)
+        is_watched = progress.shows_bars()
+        with tqdm(
+            desc="Computing features",
+            total=len(rows),
+            unit="image",
+            leave=False,
+            delay=2,
+            mininterval=0.1 if is_watched else progress.SECONDS_BETWEEN_LINES,
+        ) as bar:
+            following = next(started)
+            for start in range(0, len(rows), size):
+                found, following = following, next(started, None)
+                yield (done := rows[start : start + size]), np.asarray(found).reshape(size, -1)
+                bar.update(len(done))
+
+    @functools.cached_property
+    def _on_devices(self) -> tuple[Devices, Any, Any]:
+        devices = Devices(tuple(jax.local_devices()))
+        variables = devices.replicate(self.model.variables(self.framing.shape[0]))
+        return devices, devices.map(self.network()), variables
+
+    @contextlib.contextmanager
+    def _cache(self) -> Iterator[sqlite3.Connection]:
+        model = self.model
+        what = repr((_VERSION, model.sha256, model.layout.backbone, model.layout.preparation))
+        name = hashlib.sha256(f"{what} {self.framing}".encode()).hexdigest()[:24]
+        path = Path(pooch.os_cache("camix"), "features", f"{name}.sqlite")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with contextlib.closing(sqlite3.connect(path, timeout=60)) as cache:
+                cache.execute("CREATE TABLE IF NOT EXISTS features (image PRIMARY KEY, features)")
+                yield cache
+        except sqlite3.Error as error:
+            raise InputError(
+                f"Cannot use {path}: {error}. It is only a cache: remove it, or free its disk."
+            ) from error
+
+
+def content_digests(inputs: Images) -> list[bytes]:
+    """The SHA-256 of each image's file, or of its pixels."""
+
+    def digest(index: int) -> bytes:
+        if isinstance(inputs, np.ndarray):
+            return hashlib.sha256(f"{inputs.shape[1:]}".encode() + inputs[index].tobytes()).digest()
+        file, name = inputs.file(index)
+        with images.reading(name), Path(file).open("rb") if isinstance(file, str) else file as data:
+            return hashlib.file_digest(data, "sha256").digest()  # type: ignore[call-overload]
+
+    return [*images.on_every_core(digest, len(inputs))]
+
+
+def _read(cache: sqlite3.Connection, keys: list[bytes]) -> dict[bytes, bytes]:
+    query = "SELECT image, features FROM features WHERE image = ?"
+    return dict(row for key in keys for row in cache.execute(query, [key]))

@@ -1,0 +1,115 @@
+"""A trained model as one ONNX file, which runs without JAX."""
+
+import importlib.util
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import flax.errors
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+import camix
+from camix.errors import InputError
+from camix.evaluation.classifier import Model
+from camix.metrics.ensemble import average_logs
+from camix.metrics.scores import log_softmax
+from camix.models.layers import convolve
+from camix.posthoc.calibration import Calibration
+from camix.posthoc.calibrator import Scaling
+from camix.training.predict import views_for
+
+OPSET = 21
+LARGEST_BYTES = 2**31 - 2**24  # A protocol buffer holds under 2 GiB.
+
+
+def check_can_export() -> None:
+    """Refuses at once if the converter is missing."""
+    if not importlib.util.find_spec("jax2onnx"):
+        raise InputError("Exporting needs its extra: pip install 'camix[export]'.")
+
+
+def to_onnx(model: Model, calibration: Calibration | None, order: np.ndarray) -> bytes:
+    """The file's contents. `order` has the place of each of the calibration's classes."""
+    import jax2onnx
+
+    shape, dtype = model.framing.shape, np.dtype("uint8" if model.encoder else model.info.dtype)
+    try:
+        # Traced for one example and then mapped, so that a backbone may count its rows.
+        one = jax.make_jaxpr(_probabilities(model, calibration, order))(np.zeros(shape, dtype))
+    except flax.errors.InvalidRngError:
+        raise InputError(
+            "This model draws random numbers as it predicts, as MC-Dropout does, so no file could "
+            "give the same answers. Train it with another ensemble.method, such as batch."
+        ) from None
+    if (size := sum(np.asarray(x).nbytes for x in one.consts)) > LARGEST_BYTES:
+        raise InputError(f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds 2.")
+
+    logging.getLogger("jax2onnx").setLevel(logging.ERROR)
+    try:
+        exported = jax2onnx.to_onnx(
+            jax.vmap(lambda x: jax.core.eval_jaxpr(one.jaxpr, one.consts, x)[0]),
+            [jax.ShapeDtypeStruct(("N", *shape), dtype)],
+            model_name="camix",
+            opset=OPSET,
+            input_names=["inputs"],
+            output_names=["probabilities"],
+        )
+    except NotImplementedError as error:
+        raise InputError(f"This model has an operation that cannot be exported: {error}") from error
+    for key, value in _metadata(model, calibration).items():
+        exported.metadata_props.add(key=key, value=value)
+    return exported.SerializeToString()
+
+
+def _probabilities(model: Model, calibration: Calibration | None, order: np.ndarray) -> Callable:
+    """The function from one input, in the data's own units, to its probabilities `[K]`."""
+    predictor, encoder = model.predictor, model.encoder
+    plain = {"convolve": convolve, "folds_rank1": False, "dtype": jnp.float32, "axis_name": None}
+    network = predictor.model.clone(**plain)
+    frozen = encoder and encoder.model.variables(encoder.framing.shape[0])
+    if calibration and not isinstance(calibration.calibrator, Scaling):
+        raise InputError("Only the built-in calibrators can be exported. Leave out --calibration.")
+
+    def logits(x: jax.Array) -> Any:
+        return network.apply(model.variables, jnp.stack([x] * network.members(train=False)))
+
+    def probabilities(example: jax.Array) -> jax.Array:
+        x = example[None].astype(jnp.float32)
+        x = predictor.preprocess(encoder.network()(frozen, x) if encoder else x)
+        views, weights = views_for(x, predictor.test_time)
+        found = average_logs(log_softmax(sum(w * logits(views[i]) for i, w in enumerate(weights))))
+        if calibration:
+            permutation = np.eye(len(order), dtype=np.float32)[:, order]
+            scale = calibration.calibrator.scale  # type: ignore[attr-defined]
+            if (order == np.arange(len(order))).all():
+                return jax.nn.softmax(scale(found))[0]
+            return jax.nn.softmax(scale(found @ permutation))[0] @ permutation.T
+        return jnp.exp(found)[0]
+
+    return probabilities
+
+
+def _metadata(model: Model, calibration: Calibration | None) -> dict[str, str]:
+    found = {"class_names": json.dumps(model.info.class_names), "camix": camix.__version__}
+    if len(model.framing.shape) == 3:
+        found["resize"] = json.dumps(_resizing(model))
+    return found | ({"calibration": calibration.to_json()} if calibration else {})
+
+
+def _resizing(model: Model) -> dict[str, Any]:
+    """How to make an input from a picture. docs/decisions.md has the same as code."""
+    (height, width, channels), share, pixel_range, resize = model.framing
+    rule: dict[str, Any] = {"height": height, "width": width, "channels": channels}
+    rule["filter"] = Image.Resampling(resize.resample if resize else 2).name.lower()
+    if not resize:
+        rule |= {"rule": "crop_then_resize", "central_share": share}
+    elif resize.side:
+        rule |= {"rule": "resize_then_crop", "shorter_side": resize.side}
+        rule["margin"] = "round_half_to_even" if resize.rounds_margin else "round_down"
+    else:
+        rule["rule"] = "stretch"
+    return rule | {"range_of_16_bit_pixels": pixel_range}

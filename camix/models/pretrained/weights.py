@@ -1,0 +1,168 @@
+"""A pretrained model: what a run records of it, and its tensors as a backbone's variables."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from camix.errors import InputError
+from camix.models.backbones import Backbone
+from camix.models.layers import Convolve, Layers, convolve
+from camix.models.pretrained import hub
+from camix.models.pretrained.layouts import LAYOUTS, Layout, architecture_of
+
+
+class Features(nn.Module):
+    """A backbone alone, with plain layers: images `[B, H, W, C]` to features `[B, F]`."""
+
+    backbone: Backbone
+    convolve: Convolve = convolve
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.backbone(x, Layers(False, None, 0.0, None, self.convolve))
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    """The entry "pretrained" of `run.json`. The weights are read only when they are needed.
+
+    Attributes:
+        name: on Hugging Face, or a folder.
+        revision: the commit there; empty for a folder.
+        sha256: of `model.safetensors`.
+        config: the model's `config.json`.
+        preprocessor: its `preprocessor_config.json`, if its library has one.
+    """
+
+    name: str
+    revision: str
+    sha256: str
+    config: dict[str, Any] = dataclasses.field(hash=False, repr=False)
+    preprocessor: dict[str, Any] = dataclasses.field(hash=False, repr=False)
+
+    @classmethod
+    def find(cls, name: str) -> Self:
+        """The model `name` as it is now, downloaded if need be, with its tensors checked."""
+        path = hub.fetch(name, "config.json")
+        config, revision = hub.read_json(path), "" if hub.is_folder(name) else path.parent.name
+        if architecture_of(config) not in LAYOUTS:
+            raise InputError(
+                f"camix cannot build the architecture of {name}, {architecture_of(config)!r}. It "
+                "has transformers' vit and dinov2, and timm's resnet18 and resnet50. Try "
+                "facebook/dinov2-small."
+            )
+        preprocessor = {}
+        if "architecture" not in config:
+            preprocessor = hub.read_json(hub.fetch(name, "preprocessor_config.json", revision))
+        _layout(name, config, preprocessor)  # Refused before a long download.
+        digest = hub.sha256(hub.fetch(name, hub.WEIGHTS, revision))
+        return _checked(cls(name, revision, digest, config, preprocessor))
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """Its backbone, and how its images are prepared."""
+        return _layout(self.name, self.config, self.preprocessor)
+
+    def file(self) -> Path:
+        """The file of the weights, unless they are no longer the recorded ones."""
+        path = hub.fetch(self.name, hub.WEIGHTS, self.revision)
+        if hub.sha256(path) != self.sha256:
+            raise InputError(
+                f"The weights in {path} have changed since the run began: their SHA-256 was "
+                f"{self.sha256}. Restore that file, or train again with --rerun."
+            )
+        return path
+
+    def shapes(self, side: int) -> dict[tuple[str, ...], tuple[int, ...]]:
+        """Of each array, by collection, layer and name, for images of `side` pixels."""
+        return _shapes(self.layout.backbone, side)
+
+    def variables(self, side: int) -> dict[str, Any]:
+        """The float32 variables of `Features`, on the host, for images of `side` pixels."""
+        found = {}
+        with self.tensors() as (file, prefix):
+            for path, shape in self.shapes(side).items():
+                name = prefix + self.layout.tensors[path[1], path[2]]
+                tensor = np.asarray(file.get_tensor(name), np.float32)
+                if not np.isfinite(tensor).all():
+                    raise InputError(f"{name} in {self.name} holds NaN. Use other weights.")
+                found[path] = _as_ours(path[-1], tensor, shape)
+        return unflatten_dict(found)
+
+    @contextlib.contextmanager
+    def tensors(self) -> Iterator[tuple[Any, str]]:
+        """The open file, and what its names begin with: a classifier has "vit." before each."""
+        path, prefix = self.file(), architecture_of(self.config) + "."
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                names = file.keys()
+                yield file, prefix * any(name.startswith(prefix) for name in names)
+        except safetensors.SafetensorError as error:
+            raise InputError(
+                f"{path} is no safetensors file ({error}). It may be a renamed pickle, which camix "
+                "does not open, or an unfinished download. Fetch it, or save it, again."
+            ) from error
+
+
+def _layout(name: str, config: dict[str, Any], preprocessor: dict[str, Any]) -> Layout:
+    try:
+        return LAYOUTS[architecture_of(config)](config, preprocessor)
+    except (KeyError, TypeError, ValueError) as error:
+        reason = f"its settings lack {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"camix cannot build {name}: {reason}. Use another model.") from error
+
+
+@functools.lru_cache(maxsize=8)
+def _shapes(backbone: Backbone, side: int) -> dict[tuple[str, ...], tuple[int, ...]]:
+    def initialize() -> Any:
+        return Features(backbone).init(jax.random.key(0), jnp.zeros((1, side, side, 3)))
+
+    return {path: x.shape for path, x in flatten_dict(jax.eval_shape(initialize)).items()}
+
+
+def _checked(model: Any) -> Any:
+    """Refuses a missing or misshapen tensor, from the file's header alone."""
+    with model.tensors() as (file, prefix):
+        present = set(file.keys())
+        for path, shape in model.shapes(model.layout.trained_side).items():
+            name = prefix + model.layout.tensors[path[1:]]
+            wanted = _their_shape(name, shape)
+            found = file.get_slice(name).get_shape() if name in present else None
+            if found != wanted:
+                raise InputError(
+                    f"The tensor {name} of {model.name} is {found or 'missing'}, and its "
+                    f"config.json needs it as {wanted}. Take both files from one model."
+                )
+    return model
+
+
+def _their_shape(name: str, ours: tuple[int, ...]) -> list[int]:
+    if name.endswith("projection.weight"):  # Their convolution is our dense layer over patches.
+        return [ours[1], 3, *[math.isqrt(ours[0] // 3)] * 2]
+    if name.endswith(("cls_token", "position_embeddings")):
+        return [1, *ours]
+    if name.endswith("bias"):
+        return [ours[-1]]
+    return [*ours[:-3:-1], *ours[:-2]]  # Outputs first, then inputs, then any window.
+
+
+def _as_ours(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if name == "kernel":
+        tensor = np.moveaxis(tensor, (0, 1), (-1, -2))
+    if name == "embedding" and tensor.shape[1] != shape[0]:  # Positions, on another grid.
+        old, new = math.isqrt(tensor.shape[1] - 1), math.isqrt(shape[0] - 1)
+        grid = tensor[0, 1:].reshape(old, old, -1)
+        resized = jax.image.resize(grid, (new, new, shape[1]), "bicubic-pytorch", antialias=False)
+        tensor = np.concatenate([tensor[0, :1], resized.reshape(-1, shape[1])])
+    return np.ascontiguousarray(tensor).reshape(shape)

@@ -1,0 +1,57 @@
+"""What `camix calibrate` says of its result."""
+
+from camix import plugins
+from camix.metrics import Predictions
+from camix.metrics.intervals import accuracy_interval
+from camix.metrics.metric import METRICS
+from camix.posthoc import Temperature
+from camix.posthoc.abstention import CERTAINTY
+from camix.posthoc.calibration import Calibration
+from camix.posthoc.temperature import FEWEST_EXAMPLES
+from camix.report.formats import Table
+from camix.scoring.scorecard import decision_measures
+
+
+def describe(
+    calibration: Calibration, before: Predictions, after: Predictions, where: str, source: str
+) -> str:
+    """A table of unseen examples, which are from `where`; the guarantees' are from `source`."""
+    proper = ["nll", "brier"] * (after.scores is not None)
+    metrics = [METRICS[name] for name in ("accuracy", *proper, "ece", "confidence_gap", "aurc")]
+
+    def cells(predictions: Predictions) -> list[str]:
+        forms = ("+" * m.signed + (".2%" if m.percent else ".4f") for m in metrics)
+        _, low, high = accuracy_interval(predictions.right.mean(), len(predictions))
+        values = [format(m(predictions), form) for m, form in zip(metrics, forms, strict=True)]
+        return [*values, f"{low:.1%} to {high:.1%}"]
+
+    header = ["", *(metric.heading for metric in metrics), "Accuracy's 95% interval"]
+    title = f"On examples that the calibrator did not see ({where}, n={len(after):,})"
+    table = Table("", title, header, [["Before", *cells(before)], ["After", *cells(after)]])
+    lines = [_method(calibration), "", table.text(), ""]
+    found = decision_measures(calibration, after)
+    if sets := calibration.sets:
+        lines.append(
+            f"Sets ({sets.score.upper()}, fitted on {source}) hold the label with probability "
+            f"{sets.coverage:g} or more{' in each class' * sets.by_class}. Here they hold "
+            f"{found['coverage']:.1%}, and have {found['set_size']:.2f} classes on average."
+        )
+    if (rule := calibration.abstention) and rule.threshold is not None:
+        lines.append(
+            f"It abstains below a confidence of {rule.threshold:.4f} (fitted on {source}). With "
+            f"probability {CERTAINTY:g}, at most {100 * rule.risk:g}% of the rest are wrong. Here "
+            f"it accepts {found['accepted']:.1%}, and {found['risk']:.1%} of those are wrong."
+        )
+    if calibration.examples < FEWEST_EXAMPLES and calibration.method != "none":
+        lines.append(
+            f"A calibrator of under {FEWEST_EXAMPLES} examples is rough, and can raise ECE."
+        )
+    return "\n".join(lines).rstrip()
+
+
+def _method(calibration: Calibration) -> str:
+    fitted, name = calibration.calibrator, plugins.plain_name(calibration.method)
+    if name == "none":
+        return f"Method: none, on {calibration.examples:,} examples. It changes nothing."
+    value = f" {fitted.temperature:.3f}" if isinstance(fitted, Temperature) else ""
+    return f"Method: {name}{value}, fitted on {calibration.examples:,} examples."

@@ -1,0 +1,40 @@
+"""A run's `Familiar`: computed from its data when it is first needed, and then kept with it."""
+
+import copy
+import warnings
+
+import numpy as np
+
+from camix.errors import InputError
+from camix.evaluation.classifier import Model
+from camix.evaluation.familiar import Familiar
+from camix.runs import assemble, record
+from camix.runs.folder import FAMILIAR, RunFolder
+from camix.runtime import hosts
+
+
+def familiar_of(folder: RunFolder, model: Model) -> Familiar:
+    """What the training data looks like to `model`, which is the one that `folder` holds."""
+    if folder.has(FAMILIAR):
+        saved = folder.predictions("familiar", *Familiar._fields)
+        return Familiar(*map(saved.__getitem__, Familiar._fields))
+    config = folder.config()
+    keys = assemble.data_keys(config, record.pretrained_of(folder, config.model.pretrained))
+    try:
+        dataset = assemble.dataset(**keys, pixel_range=model.info.pixel_range)
+    except InputError as error:
+        raise InputError(f"The run's training data is needed once more. {error}") from error
+    if not model.info.is_same_data(dataset.info):
+        raise InputError(f"The data has changed since {folder.path} was trained. Restore it.")
+
+    predictor = copy.copy(model.predictor)
+    predictor.framing = dataset.framing  # Its images in memory are framed already.
+    variables = predictor.devices.replicate(model.variables)
+    found = Familiar.of(
+        dataset, np.asarray if model.encoder else lambda x: predictor.outputs(variables, x)[1]
+    )
+    try:
+        hosts.on_writer(lambda: folder.write_predictions("familiar", **found._asdict()))
+    except InputError as error:
+        warnings.warn(f"{error} Until then it is computed each time.", stacklevel=1)
+    return found

@@ -1,0 +1,98 @@
+"""Writes calibrated predictions, beside whatever else the user's file held."""
+
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from camix.data.cells import is_number
+from camix.data.roles import role_of
+from camix.posthoc.calibration import Decisions
+
+Columns = list[tuple[str, Any]]  # A table may have several columns without a name.
+_VALUES_PER_CHUNK = 2**18
+_NEEDS_CARE = re.compile(r'^\s*[=+@-]|^\t|[,"\r\n]')
+
+
+def decision_columns(found: Any, class_names: Sequence[str]) -> dict[str, np.ndarray]:
+    """The columns of those decisions that `found` has. A set is a JSON list of its classes."""
+    columns = {}
+    if found.sets is not None:
+        packed = np.packbits(np.ascontiguousarray(found.sets), axis=1)
+        rows = packed.view(f"V{packed.shape[1]}").ravel()
+        _, firsts, codes = np.unique(rows, return_index=True, return_inverse=True)
+        members = ([*itertools.compress(class_names, found.sets[row])] for row in firsts)
+        texts = [json.dumps(names, ensure_ascii=False) for names in members]
+        columns = {"prediction_set": np.array(texts, object)[codes], "set_size": found.sets.sum(1)}
+    flags = {name: getattr(found, name, None) for name in ("abstain", "unfamiliar")}
+    return columns | {name: flag for name, flag in flags.items() if flag is not None}
+
+
+def as_csv(others: Columns, found: Decisions, class_names: Sequence[str]) -> bytes:
+    """The user's columns of one value a row, then ours. Probabilities get seven digits."""
+    ours = {"pred_label": np.array(found.class_name, object), "confidence": found.confidence}
+    ours |= decision_columns(found, class_names)
+    if found.probs is not None:
+        ours |= {f"prob_{name}": x for name, x in zip(class_names, found.probs.T, strict=True)}
+    kept = [(name, x.ravel()) for name, x in others if x.size == len(x) == len(found.confidence)]
+    # Theirs are written as text, so that a number keeps all its digits.
+    columns = [(name, x.astype(str) if x.dtype.kind != "O" else x) for name, x in kept]
+    return b"".join(_lines([*_renamed(columns, ours), *ours.items()]))
+
+
+def as_npz(others: Columns, found: Decisions, class_names: Sequence[str]) -> bytes:
+    """The user's arrays, then ours."""
+    ours = {"pred_label": np.array(found.class_name), "confidence": found.confidence}
+    if found.probs is not None:
+        ours |= {"probs": found.probs, "class_names": np.array(class_names)}
+    decisions = {"prediction_set": found.sets, "abstain": found.abstain}
+    ours |= {name: x for name, x in decisions.items() if x is not None}
+    theirs = _renamed([(name or "index", x) for name, x in others], ours)
+    arrays: Any = {name: x.astype(str) if x.dtype.kind == "O" else x for name, x in theirs}
+    file = io.BytesIO()
+    np.savez(file, **arrays | ours)
+    return file.getvalue()
+
+
+def _renamed(theirs: Columns, ours: dict[str, Any]) -> Columns:
+    """The model's own predictions are kept, under names that no reader takes for the new ones."""
+    taken = {*ours, *(name for name, _ in theirs)}
+
+    def name_for(name: str) -> str:
+        if name in ours or role_of(name) in ("prediction", "confidence", "probability", "logit"):
+            while name in taken:
+                name = f"uncalibrated_{name}"
+        return name
+
+    return [(name_for(name), values) for name, values in theirs]
+
+
+def _lines(columns: Columns) -> Iterator[bytes]:
+    """One format for a whole row, which is several times as fast as pandas or `csv`."""
+    names, arrays = zip(*columns, strict=True)
+    line = ",".join("%.7g" if x.dtype.kind == "f" else "%s" for x in arrays) + "\r\n"
+    arrays = tuple(_cells(x) if x.dtype.kind in "OU" else x for x in arrays)
+    yield (",".join(map(_cell, names)) + "\r\n").encode(errors="backslashreplace")
+    step = max(_VALUES_PER_CHUNK // len(arrays), 1)
+    for start in range(0, len(arrays[0]), step):
+        rows = zip(*(x[start : start + step].tolist() for x in arrays), strict=True)
+        yield "".join(map(line.__mod__, rows)).encode(errors="backslashreplace")
+
+
+def _cells(texts: np.ndarray) -> np.ndarray:
+    codes, distinct = pd.factorize(texts.astype(object))
+    return np.array([*map(_cell, distinct)], object)[codes]
+
+
+def _cell(text: str) -> str:
+    """Quoted if need be. What a spreadsheet would run as a formula gets an apostrophe before it."""
+    if not _NEEDS_CARE.search(text):
+        return text
+    if re.match(r"\s*[=+@-].|[\t\r]", text) and not is_number(text.strip(" %")):
+        text = f"'{text}"
+    return '"{}"'.format(text.replace('"', '""')) if re.search(r'[,"\r\n]', text) else text

@@ -1,0 +1,201 @@
+"""Calibrators, their choice, and measures of selection and detection, against other libraries."""
+
+import json
+
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.special
+from sklearn.calibration import _sigmoid_calibration
+from sklearn.isotonic import IsotonicRegression
+from sklearn.metrics import roc_auc_score, roc_curve
+from sklearn.neighbors import NearestNeighbors
+
+import camix
+from camix.metrics import Predictions, detection, selective
+from camix.posthoc import CALIBRATORS, choice, fitting
+from camix.posthoc.isotonic import Isotonic
+from camix.posthoc.linear import Platt
+from camix.scoring.files import read_predictions
+
+
+def simulated(count, classes=4, sharpness=2.0, bias=0.0, seed=0):
+    """Logits that are `sharpness` times the true ones, with `bias` added to the first class."""
+    generator = np.random.default_rng(seed)
+    true = generator.normal(0, 2, (count, classes))
+    labels = (true + generator.gumbel(size=true.shape)).argmax(1)
+    return sharpness * true + bias * (np.arange(classes) == 0), labels
+
+
+def check_isotonic(seen, unseen):
+    classes = len(seen.class_names)
+    columns = [
+        IsotonicRegression(out_of_bounds="clip")
+        .fit(np.float64(seen.probs[:, k]), seen.labels == k)
+        .predict(np.float64(unseen.probs[:, k]))
+        for k in range(classes)
+    ]
+    wanted = np.stack([1 - columns[1], columns[1]] if classes == 2 else columns, 1)
+    fitted = Isotonic().fit(seen)
+    assert np.allclose(fitted.apply(unseen).probs, wanted / wanted.sum(1)[:, None], atol=1e-6)
+
+
+def check_platt(seen):
+    logs = np.log(np.where(seen.probs == 0, 1e-12, np.float64(seen.probs)))
+    slope, offset = _sigmoid_calibration(logs[:, 1] - logs[:, 0], seen.labels)
+    fitted = Platt().fit(seen)
+    assert (fitted.slope, fitted.offset) == pytest.approx((-slope, -offset), abs=1e-3)
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.parametrize("digits", [2, 12])
+def test_isotonic_and_platt_are_scikit_learns(classes, digits):
+    logits, labels = simulated(900, classes)
+    found = Predictions.from_probs(scipy.special.softmax(logits, 1).round(digits), labels)
+    seen, unseen = fitting.halves(found)
+    check_isotonic(seen, unseen)
+    if classes == 2:
+        check_platt(seen)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["vgg16_cifar10.npz", "resnet50_birds.csv", "densenet40_cifar10.csv", "resnet110_cifar100.csv"],
+)
+def test_they_are_so_on_real_predictions(name, real_data):
+    found = read_predictions(real_data / name)[0]
+    if found.scores is not None:
+        check_isotonic(*fitting.halves(found))
+    seen, unseen = fitting.halves(fitting.right_or_wrong(found))
+    check_isotonic(seen, unseen)
+    check_platt(seen)
+    ours = detection.auroc(-found.confidence[found.right], -found.confidence[~found.right])
+    assert ours == pytest.approx(roc_auc_score(found.right, found.confidence), abs=1e-12)
+
+
+@pytest.mark.parametrize("method", ["vector", "matrix"])
+def test_vector_and_matrix_minimise_their_stated_objective(method):
+    logits, labels = simulated(300, classes=3, bias=2)
+    fitted = CALIBRATORS[method]().fit(Predictions.from_logits(logits, labels))
+    u = np.log(scipy.special.softmax(logits / fitted.temperature, 1) * 300 / 301 + 1 / 301 / 3)
+
+    def scaled(values):
+        delta = values[:9].reshape(3, 3) * (np.eye(3) if method == "vector" else 1)
+        penalty = 3 * (values[9:] ** 2).sum() + (delta**2 * (6 - 3 * np.eye(3))).sum()
+        return scipy.special.log_softmax(u + u @ delta + values[9:], 1), penalty / 300
+
+    def objective(values):
+        log_probs, penalty = scaled(values)
+        return penalty - log_probs[range(300), labels].mean()
+
+    best = scipy.optimize.minimize(objective, np.zeros(12)).x
+    ours = fitted.apply(Predictions.from_logits(logits, labels)).probs
+    assert np.abs(ours - np.exp(scaled(best)[0])).max() < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("sharpness", "bias", "chosen"), [(1, 0, "none"), (3, 0, "temperature"), (3, 5, "vector")]
+)
+def test_auto_chooses_the_simplest_method_that_mends_the_fault(sharpness, bias, chosen):
+    logits, labels = simulated(2000, sharpness=sharpness, bias=bias)
+    assert camix.calibrate(logits, labels, logits=True).method == chosen
+
+
+def test_auto_leaves_out_the_matrix_of_many_classes_and_judges_only_enough_folds():
+    assert "matrix" in choice.candidates(100, False) and "matrix" not in choice.candidates(
+        101, False
+    )
+    with pytest.raises(camix.InputError, match="up to 100 classes"):
+        camix.calibrate(*simulated(20, 101), logits=True, method="matrix")
+    counts = [len([*choice.folds(Predictions.from_logits(*simulated(n)))]) for n in (99, 30_000)]
+    assert counts == [5, 2]
+
+
+@pytest.mark.parametrize("method", CALIBRATORS)
+def test_every_method_survives_zeros_and_its_file(method, tmp_path):
+    logits, labels = simulated(400, classes=2, sharpness=5)
+    probs = scipy.special.softmax(logits, 1).round(2)
+    fitted = camix.calibrate(probs, labels, method=method, coverage=0.8, risk=0.2, sets="raps")
+    fitted.save(tmp_path / "cal.json")
+    first, again = fitted.apply(probs), camix.Calibration.load(tmp_path / "cal.json").apply(probs)
+    assert np.allclose(first.probs.sum(1), 1) and (probs == 0).any()
+    assert all(map(np.array_equal, first, again))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x | {"camix_calibration": 2}, "newer camix"),
+        (lambda x: {"format": 1}, "lacks 'camix_calibration'"),
+        (lambda x: x | {"calibrator": {"temperature": "warm"}}, "as a calibration"),
+        (lambda x: x | {"calibrator": {"temperature": float("nan")}}, "gives no probabilities"),
+        (lambda x: [x], "as a calibration"),
+    ],
+)
+def test_a_file_that_is_no_calibration_is_refused(change, message, tmp_path):
+    fitted = camix.calibrate(*simulated(50), logits=True, method="temperature")
+    (tmp_path / "cal.json").write_text(json.dumps(change(json.loads(fitted.to_json()))))
+    with pytest.raises(camix.InputError, match=message):
+        camix.Calibration.load(tmp_path / "cal.json")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "pass logits=True"),
+        ({"logits": True, "coverage": 90}, "above 0 and below 1"),
+        ({"logits": True, "method": "platt"}, "for two classes"),
+        ({"logits": True, "method": "isotonik"}, "Did you mean 'isotonic'"),
+        ({"logits": True, "by_class": True}, "need a coverage"),
+        ({"logits": True, "coverage": 0.99}, "needs 99 examples, and there are 25.*twice as many"),
+        ({"logits": True, "risk": 0.05}, "needs 45 examples even if all are right"),
+        (
+            {"logits": True, "coverage": 0.9, "by_class": True},
+            "9 examples of each class, and . has",
+        ),
+    ],
+)
+def test_what_cannot_be_fitted_says_why(arguments, message):
+    with pytest.raises(camix.InputError, match=message):
+        camix.calibrate(*simulated(50), **{"method": "none"} | arguments)
+
+
+def test_score_takes_names_members_and_a_calibration():
+    logits, labels = simulated(600)
+    names = np.array(["d", "c", "b", "a"])
+    fitted = camix.calibrate(logits, names[labels], logits=True, class_names=names, coverage=0.9)
+    card = camix.score([logits, logits], labels, logits=True, calibration=fitted)
+    sets = fitted.apply(logits, logits=True).sets
+    assert card["coverage"] == sets[range(600), labels].mean() and card["risk"] is None
+    assert card["nll"] < card["before"]["nll"] == camix.score(logits, labels, logits=True)["nll"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_aurc_and_augrc_accept_ties_together(seed):
+    generator = np.random.default_rng(seed)
+    confidence, right = generator.random(60).round(1 + seed), generator.integers(0, 2, 60)
+    found = Predictions.from_top_labels(right, confidence, np.ones(60, int))
+    wrong = [1 - right[confidence >= level] for level in confidence]
+    assert selective.aurc(found) == pytest.approx(np.mean([x.mean() for x in wrong]))
+    assert selective.augrc(found) == pytest.approx(np.mean([x.sum() / 60 for x in wrong]))
+
+
+@pytest.mark.parametrize("digits", [0, 9])
+def test_auroc_and_fpr95_are_scikit_learns(digits):
+    generator = np.random.default_rng(0)
+    familiar, strangers = (generator.normal(mean, 1, 200).round(digits) for mean in (0, 1.5))
+    is_familiar, scores = np.arange(400) < 200, -np.concatenate([familiar, strangers])
+    assert detection.auroc(familiar, strangers) == pytest.approx(roc_auc_score(is_familiar, scores))
+    accepted_strangers, accepted, _ = roc_curve(is_familiar, scores, drop_intermediate=False)
+    assert detection.fpr95(familiar, strangers) == accepted_strangers[np.argmax(accepted >= 0.95)]
+
+
+def test_the_scores_of_strangeness_on_known_values():
+    found = detection.uncertainty_scores(np.log([[[1.8, 0.2]], [[0.1, 0.9]]]))
+    own = -(0.9 * np.log(0.9) + 0.1 * np.log(0.1))
+    wanted = [-0.5, np.log(2), np.log(2) - own, -np.log(2) / 2]
+    assert np.concatenate([*found.values()]) == pytest.approx(wanted)
+    training, new = np.split(np.random.default_rng(0).normal(size=(2510, 5)), [2500])
+    unit = [x / np.linalg.norm(x, axis=1, keepdims=True) for x in (training, new)]
+    third = NearestNeighbors(n_neighbors=3).fit(unit[0]).kneighbors(unit[1])[0][:, 2]
+    assert np.allclose(detection.neighbour_distance(new, training), third, atol=1e-5)
