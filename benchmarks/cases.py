@@ -1,5 +1,7 @@
 """The work that the benchmark times. Slow models get an epoch over part of the training set."""
 
+import importlib.resources
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,6 +122,11 @@ CPU_CASES = {
     ),
     "deep-mlp": deep_against_single("MLPs", "fashion_mnist", {"data.train_limit": 12_800}),
     "deep-convnet": deep_against_single("convnets", "cifar10_small", {"data.train_limit": 1280}),
+    "features": Case(
+        "DINOv2-small's features of 24 JPEG files of 640×427 pixels",
+        "transformers at 1 or more",
+        [Contender("camix", "ours.features"), Contender("transformers", "peer.features")],
+    ),
     "ece": Case(
         "ECE of 1,000,000 × 100 probabilities, which take 400 MB",
         "torchmetrics at 2 or more",
@@ -149,6 +156,12 @@ ACCELERATOR_CASES = {
         "the same with AugCAMixup", _GPU_TARGET, "cifar10", _FULL_WRN | {"augment.augmix": True}
     ),
 }
+
+
+def photographs() -> list[str]:
+    """The input of the case "features": the two sample photographs of scikit-learn, repeated."""
+    home = Path(str(importlib.resources.files("sklearn")), "datasets", "images")
+    return [str(home / name) for name in ("china.jpg", "flower.jpg")] * 12
 
 
 def probabilities() -> tuple[np.ndarray, np.ndarray]:

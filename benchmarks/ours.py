@@ -3,14 +3,18 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
-from cases import probabilities
+from cases import photographs, probabilities
 
 import camix
 from camix.data.dataset import load_dataset
+from camix.data.encoder import Encoder
+from camix.data.image_files import ImageFiles
 from camix.losses import Batch, CrossEntropy, View
+from camix.models.pretrained.weights import Pretrained
 from camix.runs import assemble, schema
 from camix.training.epoch import EpochRunner
 from camix.training.plan import Plan
@@ -41,6 +45,12 @@ def epoch_without_mixing(config: str, overrides: dict[str, Any]) -> Work:
 def ece() -> Work:
     probs, labels = probabilities()
     return lambda: float(camix.ece(probs, labels))
+
+
+def features() -> Work:
+    camix.configure()
+    encoder, files = Encoder(Pretrained.find("facebook/dinov2-small")), photographs()
+    return lambda: encoder.features(ImageFiles(Path(), files))
 
 
 def peak_device_bytes() -> int:

@@ -7,10 +7,11 @@ import joblib
 import numpy as np
 import torch
 import torch.nn.functional as F
-from cases import probabilities
+from cases import photographs, probabilities
 from ml_collections import ConfigDict
 from peer_augmix import AugMixViews
 from peer_models import build
+from PIL import Image
 from torch import Tensor
 
 import camix
@@ -144,6 +145,22 @@ def ece() -> Callable[[], float]:
     return lambda: float(
         multiclass_calibration_error(probs.to(DEVICE), labels.to(DEVICE), 100, n_bins=15)
     )
+
+
+def features() -> Callable[[], object]:
+    import transformers
+
+    name, files = "facebook/dinov2-small", photographs()
+    prepare = transformers.BitImageProcessorPil.from_pretrained(name)
+    model = transformers.AutoModel.from_pretrained(name).to(DEVICE).eval()
+
+    @torch.inference_mode()
+    def batch(paths: list[str]) -> Tensor:
+        pixels = prepare([*map(Image.open, paths)], return_tensors="pt")["pixel_values"]
+        tokens = model(pixels.to(DEVICE)).last_hidden_state
+        return torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1).cpu()
+
+    return lambda: [batch(files[start : start + 8]) for start in range(0, len(files), 8)]
 
 
 def peak_device_bytes() -> int:

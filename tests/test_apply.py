@@ -10,6 +10,8 @@ import scipy.special
 from test_calibrators import simulated
 
 import camix
+import camix.cli.calibration
+from camix.cli.parser import parse
 
 NAMES = np.array(["cat", "dog, wild", "=fox"])
 LOGITS, LABELS = simulated(600, classes=3)
@@ -59,9 +61,9 @@ def test_before_and_after_do_not_flatter_a_calibrator_that_learns_by_heart(here,
 def test_apply_keeps_the_users_columns_and_score_reads_the_result(here, cli):
     cli("apply", "cal.json", "pets.csv", "--out=out.csv")
     given, written, wanted = read("pets.csv"), read("out.csv"), calibrated()
-    assert written[["id", "note"]].equals(given[["id", "note"]])
+    assert written[["id", "truth", "note"]].equals(given[["id", "truth", "note"]])
     assert written["uncalibrated_confidence"].equals(given["confidence"])
-    assert set(written["truth"]) == set(written["pred_label"]) == {"cat", "dog, wild", "'=fox"}
+    assert set(written["pred_label"]) == {"cat", "dog, wild", "'=fox"}
     assert np.allclose(our_probs("out.csv"), wanted.probs, atol=1e-6)
     assert [*map(json.loads, written["prediction_set"])] == [list(NAMES[x]) for x in wanted.sets]
     assert (
@@ -81,6 +83,7 @@ def test_apply_keeps_the_users_columns_and_score_reads_the_result(here, cli):
 LAYOUTS = {
     "unlabelled": lambda x: x.drop(columns="truth").to_csv("new.csv", index=False),
     "partly labelled": lambda x: x.assign(truth=x.truth[:9]).to_csv("new.csv", index=False),
+    "placeholders": lambda x: x.assign(truth=-1, target=7).to_csv("new.csv", index=False),
     "scores alone": lambda x: x[COLUMNS].to_csv("new.csv", index=False),
     "another order": lambda x: x[x.columns[::-1]].to_csv("new.csv"),
     "plain names": lambda x: x[["id", *COLUMNS]].set_axis(["id", *NAMES], axis=1).to_csv("new.csv"),
@@ -115,6 +118,35 @@ def test_apply_reads_and_writes_arrays(here, cli):
     assert (found["prediction_set"] == calibrated().sets).all() and found["ids"][1] == 1 / 3
 
 
+def test_whatever_else_a_file_holds_is_kept_or_named(here, cli):
+    read("pets.csv").rename(columns={"id": "file"}).to_csv("new.csv", index=False)
+    cli("apply", "cal.json", "new.csv", "--out=out.npz")
+    assert np.load("out.npz")["file"][7] == "00007"
+    np.savez("new.npz", probs=PROBS, epoch=5, ids=np.array([None] * 600), who=["=1"] * 600)
+    with pytest.warns(UserWarning) as found:
+        camix.cli.calibration.apply_command(parse(["apply", "cal.json", "new.npz", "--out=o.csv"]))
+    assert len(found) == 2 and set(read("o.csv")["who"]) == {"'=1"}
+
+
+def test_columns_without_names_are_in_the_calibrations_order(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    camix.calibrate(PROBS, LABELS, class_names=["0", "2", "1"], method="none").save("cal.json")
+    np.save("new.npy", np.eye(3))
+    cli("apply", "cal.json", "new.npy", "--out=out.csv")
+    assert [*read("out.csv")["pred_label"]] == ["0", "2", "1"]
+
+
+def test_a_pipelines_label_and_score_stay_its_prediction(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    names, (logits, labels) = np.array(["NEGATIVE", "POSITIVE"]), simulated(300, classes=2)
+    table = {"label": names[logits.argmax(1)], "score": scipy.special.softmax(logits, 1).max(1)}
+    pd.DataFrame(table | {"true_label": names[labels]}).to_csv("seen.csv", index=False)
+    pd.DataFrame(table).to_csv("new.csv", index=False)
+    cli("calibrate", "seen.csv", "--out=cal.json", "--label-column=true_label")
+    cli("apply", "cal.json", "new.csv", "--out=out.csv", "--label-column=true_label")
+    assert (read("out.csv")["pred_label"] == table["label"]).all()
+
+
 def test_other_classes_and_other_mistakes_are_refused(here, cli):
     table = read("pets.csv").drop(columns="truth")
     table.rename(columns={"prob_cat": "prob_cow"}).to_csv("cows.csv", index=False)
@@ -140,6 +172,10 @@ def test_one_column_of_two_classes(tmp_path, monkeypatch, cli):
     fitted = json.loads((tmp_path / "cal.json").read_text())["calibrator"]
     wanted = scipy.special.expit(fitted["slope"] * (logits[:, 1] - logits[:, 0]) + fitted["offset"])
     assert np.allclose(pd.read_csv("out.csv")["prob_1"], wanted, atol=1e-5)
+    likely = table["y_prob"] > 0.5
+    table[likely].assign(y_pred=1).to_csv("new.csv", index=False)
+    cli("apply", "cal.json", "new.csv", "--out=out.csv")
+    assert np.allclose(pd.read_csv("out.csv")["prob_1"], wanted[likely], atol=1e-5)
 
 
 def test_top_labels_get_a_calibrated_confidence_and_no_sets(here, cli, tmp_path):

@@ -129,6 +129,7 @@ def test_every_method_survives_zeros_and_its_file(method, tmp_path):
         (lambda x: {"format": 1}, "lacks 'camix_calibration'"),
         (lambda x: x | {"calibrator": {"temperature": "warm"}}, "as a calibration"),
         (lambda x: x | {"calibrator": {"temperature": float("nan")}}, "gives no probabilities"),
+        (lambda x: x | {"method": "os:abort"}, "must be a camix.posthoc.Calibrator"),
         (lambda x: [x], "as a calibration"),
     ],
 )
@@ -158,6 +159,10 @@ def test_a_file_that_is_no_calibration_is_refused(change, message, tmp_path):
 def test_what_cannot_be_fitted_says_why(arguments, message):
     with pytest.raises(camix.InputError, match=message):
         camix.calibrate(*simulated(50), **{"method": "none"} | arguments)
+
+
+def test_class_names_that_are_numbers_are_the_labels_values():
+    assert camix.score(np.eye(3)[:2], [1, 2], class_names=np.array([1, 2, 3]))["accuracy"] == 1
 
 
 def test_score_takes_names_members_and_a_calibration():
@@ -197,5 +202,5 @@ def test_the_scores_of_strangeness_on_known_values():
     assert np.concatenate([*found.values()]) == pytest.approx(wanted)
     training, new = np.split(np.random.default_rng(0).normal(size=(2510, 5)), [2500])
     unit = [x / np.linalg.norm(x, axis=1, keepdims=True) for x in (training, new)]
-    third = NearestNeighbors(n_neighbors=3).fit(unit[0]).kneighbors(unit[1])[0][:, 2]
-    assert np.allclose(detection.neighbour_distance(new, training), third, atol=1e-5)
+    nearest = NearestNeighbors(n_neighbors=5).fit(unit[0]).kneighbors(unit[1])[0]
+    assert np.allclose(detection.neighbour_distance(new, training), nearest.mean(1), atol=1e-5)

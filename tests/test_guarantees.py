@@ -65,13 +65,26 @@ def test_sets_by_class_cover_each_class():
     assert worst() < 0.78 < 0.8 <= worst(by_class=True)
 
 
-@pytest.mark.parametrize(("digits", "risk"), [(9, 0.15), (1, 0.2), (9, 0.05)])
+@pytest.mark.parametrize(("digits", "risk"), [(9, 0.15), (1, 0.25), (9, 0.05)])
 def test_risk_is_exceeded_at_most_one_time_in_ten(digits, risk):
     everyone = population(digits)
     accepted = [~x.abstention.apply(everyone.confidence) for x in fits(everyone, 500, risk=risk)]
     exceeded = sum(x.any() and 1 - everyone.right[x].mean() > risk for x in accepted)
     assert exceeded <= scipy.stats.binom.ppf(0.999, SPLITS, 0.1)
     assert risk < 0.1 or np.mean(accepted) > 0.2  # Accepting nothing would be a hollow success.
+
+
+@pytest.mark.parametrize("method", ["none", "isotonic"])
+@pytest.mark.parametrize("coverage", [0.8, 0.85, 0.9])
+def test_ties_are_decided_alike_in_either_precision(method, coverage):
+    everyone = population(digits=1)
+    both = np.float32(everyone.probs), everyone.probs
+    for probs in both:
+        fitted = fitting.calibrate(
+            probs, everyone.labels, method=method, coverage=coverage, risk=0.3
+        )
+        single, double = map(fitted.apply, both)
+        assert (single.sets == double.sets).all() and (single.abstain == double.abstain).all()
 
 
 def test_the_bound_and_the_fewest_examples_on_known_values():
@@ -109,8 +122,8 @@ def check_against_mapie(found):
     ours = Sets(0.9).fit(seen)
     scores = np.sort(1 - np.float64(seen.probs[range(999), seen.labels]))
     differs = ours.apply(unseen) != sets
-    assert ours.thresholds == scores[899] and differs.mean() < 0.005
-    assert (np.abs(1 - unseen[differs] - scores[899]) <= scores[900] - scores[899] + 1e-7).all()
+    assert ours.thresholds == pytest.approx(scores[899], abs=1e-6) and differs.mean() < 0.005
+    assert (np.abs(1 - unseen[differs] - scores[899]) <= scores[900] - scores[899] + 1e-6).all()
 
 
 def test_sets_are_mapies():

@@ -30,7 +30,8 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 @pytest.fixture
 def photos(tmp_path, monkeypatch):
     """Makes the config `photos`, on a tiny model and 60 pictures."""
-    monkeypatch.setattr(copies, "_NEAR", 0.002)  # To so small a model, many pictures look alike.
+    for name in ("_NEAR", "_BURST"):  # To so small a model, many pictures look alike.
+        monkeypatch.setattr(copies, name, 0.002)
     base = {"model.pretrained": write_model(tmp_path / "tiny"), "train.epochs": 4}
     base |= {"data.name": write_photos(tmp_path / "photos"), "data.folds": 3}
     base |= {"train.learning_rate": 0.02, "train.batch_size": 8}
@@ -143,7 +144,10 @@ def test_changed_weights_are_refused(finetune, photos, tmp_path):
     recorded = json.loads((tmp_path / "run/run.json").read_text())["pretrained"]
     model = Pretrained.find(str(tmp_path / "tiny"))
     assert (recorded["name"], recorded["sha256"]) == (model.name, model.sha256)
-    write_model(tmp_path / "tiny", tensors(seed=1))
+    moved = shutil.copytree(tmp_path / "tiny", tmp_path / "elsewhere/tiny")
+    config = camix.load_config(config, {"model.pretrained": moved})
+    camix.train(config, tmp_path / "run")
+    write_model(moved, tensors(seed=1))
     for use in (
         lambda: camix.load(tmp_path / "run"),
         lambda: camix.train(config, tmp_path / "run"),
@@ -173,7 +177,7 @@ def test_copies_stay_within_one_split_and_fold(photos, tmp_path):
     assert "180 images are copies" in dataset.reading and len(dataset.originals) == 36
     names = [x.partition(".")[0] for x in map(dataset.originals.name, range(36))]
     assert set(np.unique(names, return_counts=True)[1]) == {3}
-    groups = copies.group_copies(dataset.train.inputs)
+    groups = copies.group_copies(dataset.train.inputs, 43)
     assert len(set(zip(groups, dataset.folds, strict=True))) == len(set(groups)) == 43
 
 
@@ -205,8 +209,40 @@ def test_a_crowd_of_look_alikes_is_not_one_group():
         0, 0.2, (150, 64)
     )
     features[1] = features[0] + generator.normal(0, 0.05, 64)
-    groups = copies.group_copies(features)
+    groups = copies.group_copies(features, 50)
     assert groups[0] == groups[1] and len(set(groups)) == 149
+
+
+def test_a_burst_of_shots_is_one_group_and_so_is_one_image_throughout():
+    generator = np.random.default_rng(0)
+    features = generator.normal(size=(200, 64))
+    features[:30] = features[0] + generator.normal(0, 0.15, (30, 64))
+    groups = copies.group_copies(features, 100)
+    assert len(set(groups[:30])) == 1 and len(set(groups)) == 171
+    assert len(set(copies.group_copies(np.float32([[0.1, 0.7]] * 40), 20))) == 1
+
+
+def test_every_use_of_a_model_is_judged_on_the_same_images(photos, tmp_path):
+    for path in sorted((tmp_path / "photos").rglob("*1.png")):
+        shutil.copy(path, path.with_suffix(".copy.png"))
+    frozen, tuned, other = (
+        dataset_of(photos(data__holdout=0.2, **more), tmp_path)
+        for more in ({}, {"model__finetune": "all"}, {"data__test": 0.3})
+    )
+    features = Encoder(Pretrained.find(str(tmp_path / "tiny")))
+    held = features.network()(features.model.variables(12), tuned.held_out["holdout"].inputs)
+    assert np.allclose(held, frozen.held_out["holdout"].inputs, atol=1e-4)
+    assert files_of(frozen.originals) == files_of(tuned.originals)
+    assert frozen.info.fingerprint == tuned.info.fingerprint != other.info.fingerprint
+
+
+def test_a_class_of_one_image_and_a_cache_that_cannot_be_written_warn(photos, tmp_path, own_cache):
+    write_photos(tmp_path / "photos", 1, seed=5, colours={"yellow": (250, 250, 0)})
+    (own_cache / "camix").write_text("in the way")
+    with pytest.warns(UserWarning) as found:
+        dataset_of(photos(), tmp_path)
+    messages = " ".join(str(each.message) for each in found)
+    assert "Features are not cached" in messages and "copies aside: yellow." in messages
 
 
 def test_only_the_images_in_use_are_encoded(photos, tmp_path, monkeypatch):
@@ -235,6 +271,7 @@ def test_a_runs_identity_has_only_the_keys_in_effect(photos):
         ("photos", {"mixing.blend": "cutmix"}, "see its features, not images"),
         ("photos", {"model.finetune": "all", "model.whiten": True}, "has its own start"),
         ("digits", {"model.finetune": "all"}, "needs model.pretrained"),
+        ("photos", {"train.init_from": "earlier"}, "may have seen its images"),
         ("photos", {"data.folds": 1}, "0, or from 2"),
     ],
 )

@@ -9,7 +9,7 @@ from typing import Any
 
 from camix import plugins
 from camix.cli.paths import check_output
-from camix.cli.score import read
+from camix.cli.predictions import read
 from camix.errors import InputError
 from camix.files import as_path, write_atomically
 from camix.metrics import Predictions
@@ -33,7 +33,7 @@ def calibrate_command(args: argparse.Namespace) -> None:
         calibration = fitting.fit(predictions, request)
         pair = fitting.before_and_after(predictions, request, calibration)
         where = "the other half" if request.has_guarantee else "cross-validation"
-        summary = describe(calibration, *pair, where, "the other half")
+        summary = describe(calibration, *pair, where, source=where)
     calibration.save(args.out)
     print(summary)
     print(f"Wrote {args.out}", file=sys.stderr)
@@ -70,7 +70,7 @@ def apply_command(args: argparse.Namespace) -> None:
         raise InputError(f"--out must name a .csv or .npz file; it is {args.out!r}.")
     calibration = Calibration.load(args.calibration)
     predictions, reading = files.read_unlabelled(
-        Path(args.file), calibration.class_names, args.logits, args.label_column
+        Path(args.file), calibration, args.logits, args.label_column
     )
     predictions = files.named_as(calibration.class_names, predictions, reading)
     print(reading, file=sys.stderr)

@@ -44,7 +44,7 @@ def evaluate_command(args: argparse.Namespace) -> None:
         found = folder.read("shift.json")
         text = describe_shift(found, result["test"]["n"])
     elif args.data or args.ood:
-        found, text = _on_new_data(folder, load_model(folder), args.data, args.ood)
+        found, text = _on_new_data(folder, load_model(folder), args)
     else:
         text = describe_result(result)
     if hosts.is_writer():
@@ -52,9 +52,10 @@ def evaluate_command(args: argparse.Namespace) -> None:
 
 
 def _on_new_data(
-    folder: RunFolder, model: Model, data: str | None, ood: str | None
+    folder: RunFolder, model: Model, args: argparse.Namespace
 ) -> tuple[dict[str, Any], str]:
-    """The measures of `data`, or else of the test split; and how `ood` stands apart from that."""
+    """The measures of --data, or else of the test split; and how --ood stands apart from that."""
+    data, ood = args.data, args.ood
     names, temperature = model.info.class_names, folder.read("result.json")["temperature"]
     strangers = model.read(ood)[1] if ood else None
     if data:
@@ -67,7 +68,7 @@ def _on_new_data(
     found = measured(Predictions.from_logits(logits, labels, names), temperature)
     texts = [describe_new_data(data or "test", found, temperature)]
     if strangers is not None:
-        familiar = familiar_of(folder, model)
+        familiar = familiar_of(folder, model, args.overrides)
         distances = familiar.distances(features[0]) if data else familiar.test
         their_logits, their_features = model.outputs(strangers)
         theirs = their_logits, familiar.distances(their_features)

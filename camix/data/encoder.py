@@ -6,6 +6,7 @@ import functools
 import hashlib
 import math
 import sqlite3
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,8 @@ class Encoder:
         module, own = Features(layout.backbone, convolve), layout.preparation
 
         def features(variables: Any, x: jax.Array) -> Any:
-            return module.apply(variables, (x - jnp.array(own.mean)) / jnp.array(own.std))
+            with jax.default_matmul_precision("highest"):  # Accelerators would round to fewer bits.
+                return module.apply(variables, (x - jnp.array(own.mean)) / jnp.array(own.std))
 
         return features
 
@@ -101,12 +103,18 @@ class Encoder:
         return devices, devices.map(self.network()), variables
 
     @contextlib.contextmanager
-    def _cache(self) -> Iterator[sqlite3.Connection]:
+    def _cache(self) -> Iterator[sqlite3.Connection | None]:
         model = self.model
         what = repr((_VERSION, model.sha256, model.layout.backbone, model.layout.preparation))
         name = hashlib.sha256(f"{what} {self.framing}".encode()).hexdigest()[:24]
         path = Path(pooch.os_cache("camix"), "features", f"{name}.sqlite")
-        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        except OSError as error:  # As in a container that is read-only.
+            warnings.warn(f"Features are not cached: {error}.", stacklevel=1)
+            yield None
+            return
         try:
             with contextlib.closing(sqlite3.connect(path, timeout=60)) as cache:
                 cache.execute("CREATE TABLE IF NOT EXISTS features (image PRIMARY KEY, features)")

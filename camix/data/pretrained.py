@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,10 +36,11 @@ def load_for_model(
     source, folds = read_source(name, **keys), folds * is_frozen
     _check_are_images(source.train.inputs, plugins.short_name(name), stream and not is_frozen)
     given = {part: own for part in ("validation", "test") if (own := getattr(source, part))}
-    if folds:  # They leave a validation split free for other uses.
-        given = {"holdout" if part == "validation" else part: own for part, own in given.items()}
-        keys["validation"] = 0
-    made = splits.choose(source.train.labels, given, **keys)
+    if folds and (spare := given.pop("validation", None)) and not keys.get("holdout"):
+        given["holdout"] = spare
+    # Validation is drawn last, so that test and holdout are the same however the model is used.
+    share = 0 if folds else keys.pop("validation", 0.05)
+    made = splits.choose(source.train.labels, given, **keys | {"validation": 0})
     parts = _parts(name, source, made, given)
 
     with images.naming_all_unreadable(*(split.inputs for split in parts.values())):
@@ -49,7 +50,13 @@ def load_for_model(
         pool = np.sort(np.concatenate([*made.values()]))
         found = _Found.of(encoder, {"": source.train.take(pool), **given}, is_frozen)
         ids = {part: np.searchsorted(pool, own) for part, own in made.items()}
-        ids = splits.keep_together(ids, found.groups[""], source.train.labels[pool])
+        groups, labels = found.groups[""], source.train.labels[pool]
+        ids = splits.keep_together(ids, groups, labels)
+        tested = b"".join(own.tobytes() + b"," for own in ids.values())
+        rest = ids["train"]
+        inner = splits.choose(labels[rest], {"test", *given}, share)
+        inner = splits.keep_together(inner, groups[rest], labels[rest])
+        ids |= {part: rest[own] for part, own in inner.items()}
         parts = _parts(name, source, {part: pool[own] for part, own in ids.items()}, given)
         originals = parts["test"].inputs
         if is_frozen:
@@ -64,10 +71,14 @@ def load_for_model(
 
     train, fold_of = parts.pop("train"), None
     if folds:
-        fold_of = splits.deal_folds(found.groups[""][ids["train"]], train.labels, folds)
+        fold_of = splits.deal_folds(groups[ids["train"]], train.labels, folds)
+        _warn_of_lone_classes(fold_of, train.labels, info.class_names)
         parts = {"validation": train, **parts}
-    info = dataclasses.replace(info, fingerprint=found.fingerprint, contents="")
-    reading = " ".join(filter(None, [source.reading, *_sentences(source, made, folds, found)]))
+    fingerprint = hashlib.sha256(found.digest + tested).hexdigest()[:16]
+    info = dataclasses.replace(info, fingerprint=fingerprint, contents="")
+    reading = " ".join(
+        filter(None, [source.reading, *_sentences(source, given, ids, folds, groups)])
+    )
     return Dataset(train, parts, info, reading, originals, encoder.framing.resize, fold_of)
 
 
@@ -77,7 +88,7 @@ class _Found:
 
     features: dict[str, np.ndarray]
     groups: dict[str, np.ndarray]
-    fingerprint: str  # Of the images themselves, since features round differently on each host.
+    digest: bytes  # Of the images themselves, since features round differently on each host.
 
     @classmethod
     def of(cls, encoder: Encoder, parts: Mapping[str, Split], needs_features: bool) -> "_Found":
@@ -93,12 +104,14 @@ class _Found:
             limits.check_bytes(what, size, limits.ARRAY_BYTES, "Set data.train_limit.")
             features = {k: encoder.features(x.inputs, digests[k]) for k, x in parts.items()}
         if searches:
-            numbers = copies.group_copies(np.concatenate([*features.values()]))
+            counts = np.bincount(np.concatenate([split.labels for split in parts.values()]))
+            class_size = int(np.median(counts[counts > 0]))
+            numbers = copies.group_copies(np.concatenate([*features.values()]), class_size)
         else:
             numbers = np.unique(np.concatenate([*digests.values()]), return_inverse=True)[1]
         groups = dict(zip(parts, np.split(numbers, np.cumsum(sizes)), strict=False))
         _warn_of_shared(parts, groups)
-        return cls(features, groups, whole.hexdigest()[:16])
+        return cls(features, groups, whole.digest())
 
 
 def _parts(name: str, source: Source, made: Ids, given: Mapping[str, Split]) -> dict[str, Split]:
@@ -139,13 +152,26 @@ def _warn_of_shared(parts: Mapping[str, Split], groups: Ids) -> None:
                 )
 
 
-def _sentences(source: Source, made: Ids, folds: int, found: _Found) -> list[str]:
-    sizes = np.bincount(found.groups[""])
+def _warn_of_lone_classes(folds: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> None:
+    spread = np.bincount(np.unique([labels, folds], axis=1)[0])
+    if lone := [names[label] for label in np.flatnonzero(spread == 1)]:
+        warnings.warn(
+            f"These classes have one training image each, copies aside: {', '.join(lone[:10])}"
+            f"{', ...' * (len(lone) > 10)}. No fold can get them right, which lowers validation's "
+            "accuracy and raises the temperature. Add images of them.",
+            stacklevel=1,
+        )
+
+
+def _sentences(
+    source: Source, given: Mapping[str, Split], made: Ids, folds: int, groups: np.ndarray
+) -> list[str]:
+    sizes, use = np.bincount(groups), "serve as the holdout" if "holdout" in given else "are unused"
     aside = " and ".join(part for part in made if part != "train")
     sentences = {
         f"Examples for {aside} are set aside from train.": aside,
         f"Validation is by {folds} folds of train.": folds,
-        "The validation images serve as the holdout.": folds and source.validation,
+        f"The validation images {use}.": folds and source.validation,
         f"{sizes[sizes > 1].sum():,} images are copies or near-copies of others; each stays in the "
         "same split as its like.": sizes.max() > 1,
     }

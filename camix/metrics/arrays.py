@@ -15,6 +15,9 @@ def checked_predictions(
 ) -> Predictions:
     """From `scores [N, K]` or `[M, N, K]`, and `labels [N]` as numbers or among `class_names`."""
     names, labels = [*map(str, class_names)], np.asarray(labels)
+    are_values = len(names) and np.asarray(class_names).dtype.kind in "iub"  # As `classes_` may be.
+    if are_values and labels.dtype.kind in "iufb" and not (labels % 1).any():
+        labels = labels.astype(np.asarray(class_names).dtype).astype(str)
     if labels.dtype.kind in "OU":
         if strays := set(labels.astype(str).flat) - set(names):
             raise InputError(

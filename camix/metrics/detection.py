@@ -1,12 +1,11 @@
 """Scores that are higher for an input unlike the training data, and how well they separate."""
 
-import math
-
 import numpy as np
 import scipy.special
 
 from camix.metrics.ensemble import average_members
 
+NEIGHBOURS = 5
 _VALUES_PER_CHUNK = 2**22
 
 
@@ -29,15 +28,16 @@ def uncertainty_scores(logits: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def neighbour_distance(features: np.ndarray, training: np.ndarray) -> np.ndarray:
-    """From each of `features [N, F]` to its k-th nearest of `training [n, F]` (Sun et al., 2022).
+    """The mean distance `[N]` from each of `features [N, F]` to its 5 nearest in `training [n, F]`.
 
-    Both are scaled to length 1, so a distance `[N]` is from 0 to 2. k is n / 1,000, rounded up.
+    Both are scaled to length 1 first, so it is from 0 to 2. Sun et al. (2022) take the distance to
+    the k-th nearest alone, which is noisier on a small training set.
     """
     features, training = unit_length(features), unit_length(training)
-    rank, step = math.ceil(len(training) / 1000), max(_VALUES_PER_CHUNK // len(training), 1)
+    count, step = min(NEIGHBOURS, len(training)), max(_VALUES_PER_CHUNK // len(training), 1)
     chunks = (features[start : start + step] for start in range(0, len(features), step))
-    cosines = [np.partition(chunk @ training.T, -rank)[:, -rank].copy() for chunk in chunks]
-    return np.sqrt(np.maximum(2 - 2 * np.concatenate(cosines), 0))
+    cosines = [np.partition(chunk @ training.T, -count)[:, -count:].copy() for chunk in chunks]
+    return np.sqrt(np.maximum(2 - 2 * np.concatenate(cosines), 0)).mean(1)
 
 
 def unit_length(vectors: np.ndarray) -> np.ndarray:

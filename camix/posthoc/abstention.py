@@ -9,7 +9,7 @@ import scipy.special
 
 from camix.metrics.predictions import Predictions
 from camix.posthoc.calibrator import right_or_wrong
-from camix.posthoc.conformal import TooFewExamples
+from camix.posthoc.conformal import ROUNDING, TooFewExamples
 from camix.posthoc.linear import Platt
 
 CERTAINTY = 0.9
@@ -39,7 +39,7 @@ class Abstention:
                 f"there are {len(fresh):,}."
             )
         levels = np.quantile(guide.confidence, np.linspace(1, 0, _STEPS + 1), method="lower")
-        thresholds = np.append(np.unique(levels)[::-1].astype(np.float64), 0)
+        thresholds = np.append(np.unique(levels)[::-1].astype(np.float64) * (1 - ROUNDING), 0)
         outcomes = right_or_wrong(guide)  # Smoothed, or the start would follow its lucky streaks.
         likely = Platt().fit(outcomes).apply(outcomes).probs[:, 0].astype(np.float64)
         expected = np.multiply(_tally(guide, likely, thresholds), len(fresh) / len(guide))

@@ -14,7 +14,7 @@ from camix.errors import InputError
 from camix.files import as_path, write_atomically
 from camix.metrics.arrays import checked_predictions
 from camix.metrics.predictions import Predictions
-from camix.posthoc import find_calibrator
+from camix.posthoc import calibrator_class
 from camix.posthoc.abstention import Abstention
 from camix.posthoc.calibrator import Calibrator, right_or_wrong
 from camix.posthoc.conformal import Sets
@@ -147,7 +147,7 @@ class Calibration:
         abstention: Any,
         **rest: Any,
     ) -> Self:
-        fitted = type(find_calibrator(method)).from_json(json.dumps(calibrator))
+        fitted = calibrator_class(method).from_json(json.dumps(calibrator))
         return cls(
             tuple(class_names),
             method,

@@ -11,6 +11,7 @@ from camix.errors import InputError
 from camix.metrics.predictions import Predictions
 
 SCORES = ("lac", "aps", "raps")
+ROUNDING = 1e-6  # A threshold leaves this share of room, so a tie holds in float32 and float64.
 _PENALTIES = (0.001, 0.01, 0.1, 0.2, 0.5)
 _VALUES_PER_CHUNK = 2**20
 
@@ -67,7 +68,8 @@ class Sets:
                 f"A coverage of {self.coverage:g} needs {needed:,} examples{whose} "
                 f"{len(groups[index]):,}."
             )
-        return dataclasses.replace(self, thresholds=thresholds)
+        slack = ROUNDING * (1 - thresholds if self.score == "lac" else 1)
+        return dataclasses.replace(self, thresholds=thresholds + slack)
 
     def apply(self, probs: np.ndarray) -> np.ndarray:
         """Whether each class is in each example's set, `[N, K]`."""

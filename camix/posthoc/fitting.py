@@ -12,7 +12,7 @@ from camix import plugins
 from camix.errors import InputError, unknown
 from camix.metrics.arrays import checked_predictions
 from camix.metrics.predictions import Predictions
-from camix.posthoc import CALIBRATORS, choice, conformal, find_calibrator
+from camix.posthoc import CALIBRATORS, calibrator_class, choice, conformal, find_calibrator
 from camix.posthoc.abstention import Abstention
 from camix.posthoc.calibration import Calibration
 from camix.posthoc.calibrator import right_or_wrong
@@ -42,8 +42,8 @@ class Request:
             raise unknown("kind of set", self.sets, conformal.SCORES)
         if self.coverage is None and (self.by_class or self.sets != Request.sets):
             raise InputError("Sets need a coverage, such as 0.9.")
-        if self.method != "auto" and not plugins.is_reference(self.method):
-            plugins.find("method", self.method, {"auto": None} | CALIBRATORS)
+        if self.method != "auto":
+            calibrator_class(self.method)
 
     @property
     def has_guarantee(self) -> bool:

@@ -67,7 +67,10 @@ class Isotonic(Scaling):
 def _fit_curve(probs: np.ndarray, is_label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The two ends of each level stretch. Equal probabilities are pooled first."""
     levels, sizes = np.unique(probs, return_counts=True)
-    hits = np.bincount(np.searchsorted(levels, probs[is_label]), minlength=len(levels))
+    # A step between two that differ only by rounding would be a cliff.
+    starts = np.flatnonzero(np.diff(levels, prepend=-1) > 1e-15 * levels)
+    levels, sizes = levels[starts], np.add.reduceat(sizes, starts)
+    hits = np.bincount(np.searchsorted(levels, probs[is_label], "right") - 1, minlength=len(levels))
     fitted = scipy.optimize.isotonic_regression(hits / sizes, weights=sizes)
     ends = np.union1d(fitted.blocks[:-1], fitted.blocks[1:] - 1)
     return levels[ends].astype(np.float64), fitted.x[ends]

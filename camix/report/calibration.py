@@ -30,17 +30,20 @@ def describe(
     table = Table("", title, header, [["Before", *cells(before)], ["After", *cells(after)]])
     lines = [_method(calibration), "", table.text(), ""]
     found = decision_measures(calibration, after)
+    is_check = where != source  # On the examples that set a threshold, it cannot fail.
     if sets := calibration.sets:
         lines.append(
             f"Sets ({sets.score.upper()}, fitted on {source}) hold the label with probability "
-            f"{sets.coverage:g} or more{' in each class' * sets.by_class}. Here they hold "
-            f"{found['coverage']:.1%}, and have {found['set_size']:.2f} classes on average."
+            f"{sets.coverage:g} or more{' in each class' * sets.by_class}. Here their mean size is "
+            f"{found['set_size']:.2f}" + f", and {found['coverage']:.1%} hold it" * is_check + "."
         )
     if (rule := calibration.abstention) and rule.threshold is not None:
         lines.append(
             f"It abstains below a confidence of {rule.threshold:.4f} (fitted on {source}). With "
             f"probability {CERTAINTY:g}, at most {100 * rule.risk:g}% of the rest are wrong. Here "
-            f"it accepts {found['accepted']:.1%}, and {found['risk']:.1%} of those are wrong."
+            f"it accepts {found['accepted']:.1%}"
+            + f", and {found['risk']:.1%} of those are wrong" * is_check
+            + "."
         )
     if calibration.examples < FEWEST_EXAMPLES and calibration.method != "none":
         lines.append(

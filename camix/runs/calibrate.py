@@ -10,7 +10,7 @@ from camix.posthoc.calibration import Calibration
 from camix.posthoc.fitting import Request, fit
 from camix.runs import identity, record, schema
 from camix.runs.folder import RunFolder
-from camix.runs.seams import KIND, POLICY
+from camix.runs.seams import KIND, POLICY, has_folds
 
 _BLIND_POLICIES = ("none", "mixup", "forgetting")  # These never look at validation.
 _ELSEWHERE = "or calibrate the file that `camix predict --probs` writes for new labelled images."
@@ -42,7 +42,7 @@ def calibrate_run(folder: RunFolder, request: Request) -> tuple[Calibration, str
                 f"its mixing policy has read its {len(validation):,} validation examples. Train "
                 f"with --config.data.holdout=0.1, {_ELSEWHERE}"
             )
-        if request.has_guarantee and "data.folds" in used and settings["data.folds"]:
+        if request.has_guarantee and has_folds(settings):
             warnings.warn(
                 "This run's validation predictions come from the folds' models, so the guarantees "
                 "are approximate. For exact ones, train with --config.data.holdout=0.2.",

@@ -147,7 +147,14 @@ def _rules_for_pretrained(flat: Mapping[str, Any]) -> list[tuple[bool, str]]:
         )
     defaults = {key: schema.SETTINGS[key].default for key in keys}
     flags = " ".join(f"--config.{key}={x}" for key, x in defaults.items() if flat[key] != x)
-    return [(not flags, f"{why} Otherwise start from --config=photos, or add {flags}.")]
+    return [
+        (not flags, f"{why} Otherwise start from --config=photos, or add {flags}."),
+        (
+            not (flat["train.init_from"] and seams.has_folds(flat)),
+            "With train.init_from, every fold would start from weights that may have seen its "
+            "images. Leave it out: heads train anew in seconds.",
+        ),
+    ]
 
 
 def unused_options(config: ConfigDict) -> dict[str, str]:

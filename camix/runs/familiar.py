@@ -13,12 +13,12 @@ from camix.runs.folder import FAMILIAR, RunFolder
 from camix.runtime import hosts
 
 
-def familiar_of(folder: RunFolder, model: Model) -> Familiar:
+def familiar_of(folder: RunFolder, model: Model, overrides: dict | None = None) -> Familiar:
     """What the training data looks like to `model`, which is the one that `folder` holds."""
     if folder.has(FAMILIAR):
         saved = folder.predictions("familiar", *Familiar._fields)
         return Familiar(*map(saved.__getitem__, Familiar._fields))
-    config = folder.config()
+    config = folder.config(overrides)
     keys = assemble.data_keys(config, record.pretrained_of(folder, config.model.pretrained))
     try:
         dataset = assemble.dataset(**keys, pixel_range=model.info.pixel_range)

@@ -59,7 +59,7 @@ def _unused_by_pretraining(settings: Settings) -> list[str]:
         return [
             "data.stream",
             "train.pretrained_",
-            *["data.validation"] * bool(settings["data.folds"]),
+            *["data.validation"] * seams.has_folds(settings),
         ]
     heads = [MODEL.key, MODEL.options, *MODEL.shared, "data.folds"]
     return heads + ["train.pretrained_"] * (settings["model.finetune"] != "all")

@@ -78,7 +78,7 @@ def check_is_for(folder: RunFolder, config: ConfigDict, rerun: bool) -> ConfigDi
     extend = f" To train it further, add --config.train.init_from={folder.path}."
     raise InputError(
         f"{folder.path} holds another config's run: its {changes}. Choose another --workdir."
-        + extend * (folder.finished and keys == ["train.epochs"])
+        + extend * (folder.finished and keys == ["train.epochs"] and not seams.has_folds(now))
     )
 
 

@@ -133,7 +133,13 @@ class Run:
         """Refuses settings that cannot work, before anything is written or compiled."""
         self.learner.check(self.dataset)
         if self.config.train.init_from and (self.rerun or not self.folder.has_progress()):
-            RunFolder.of_finished_run(self.config.train.init_from)
+            earlier = RunFolder.of_finished_run(self.config.train.init_from)
+            theirs = earlier.read("run.json").get("pretrained")
+            if theirs and self.pretrained and theirs["sha256"] != self.pretrained.sha256:
+                raise InputError(
+                    f"{earlier.path} was trained on other weights, {theirs['name']}. Set "
+                    "model.pretrained to those, or leave out train.init_from."
+                )
         if on_these_devices and self.is_to_do:
             self.learner.count_devices(self.dataset)
 
@@ -173,7 +179,7 @@ class Run:
         if not target.has_progress():
             record.start(target, config, info, self.pretrained)
             return task
-        if saved is None:
+        if saved is None or saved.model.pretrained != config.model.pretrained:  # It has moved.
             record.write_config(folder, config)
         if target.finished and not self._is_damaged():
             return _Task.NOTHING

@@ -98,6 +98,13 @@ def fine_tunes(settings: Settings) -> bool:
     return bool(settings["model.pretrained"]) and settings["model.finetune"] != "frozen"
 
 
+def has_folds(settings: Settings) -> bool:
+    """Whether the run validates by cross-validation, as heads on a frozen model can."""
+    return bool(settings["model.pretrained"] and settings["data.folds"]) and not fine_tunes(
+        settings
+    )
+
+
 def learner_class(model: Any) -> type[Learner] | None:
     """The class of what `model.name` names, if that is a learner and not a backbone."""
     kind = model if inspect.isclass(model) else type(model)

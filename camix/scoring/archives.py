@@ -1,6 +1,6 @@
 """Predictions and labels in `.npz` and `.npy` files. Arrays have the same roles as columns."""
 
-from collections.abc import Sequence
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -23,18 +23,14 @@ def read_labels(reading: Reading) -> Labels:
     return _as_labels(reading, *found.popitem()) if len(found) == 1 else _truth(reading, found)[1]
 
 
-def read_predictions(
-    reading: Reading, labels: Labels | None, expected: Sequence[str] = ()
-) -> Predictions:
-    """From scores `[N, K]` or `[M, N, K]`; or from arrays `[N]`, as from a table's columns.
-
-    Given the `expected` classes, it needs no labels.
-    """
+def read_predictions(reading: Reading, labels: Labels | None) -> Predictions:
+    """From scores `[N, K]` or `[M, N, K]`; or from arrays `[N]`, as from a table's columns."""
     found = _read(reading)
     classes = [found.pop(name).astype(str).tolist() for name in [*found] if _is_classes(name)]
-    if expected and found and not reading.truth_candidates(list(found)):
-        largest, reading.is_unlabelled = max(found.values(), key=np.size), True
-        labels = Labels.standing_in(expected, np.atleast_1d(largest).shape[largest.ndim == 3])
+    if reading.calibration:
+        found = {name: x for name, x in found.items() if name not in reading.ignored_truths([name])}
+        largest = np.atleast_1d(max(found.values(), key=np.size, default=np.empty(0)))
+        labels = reading.stand_ins(largest.shape[largest.ndim == 3])
     if labels is None:
         truth, labels = _truth(reading, found)
         reading.notes.append(f"{truth} as the true labels")
@@ -58,7 +54,13 @@ def other_arrays(reading: Reading) -> Arrays:
     """Those of an `.npz` that are neither the scores nor their classes' names."""
     names = arrays.list_arrays(reading.path) if reading.path.suffix.lower() == ".npz" else []
     wanted = [name for name in names if name not in reading.scores and not _is_classes(name)]
-    return arrays.read_arrays(reading.path, wanted) if wanted else {}
+    found = {}
+    for name in wanted:
+        try:
+            found |= arrays.read_arrays(reading.path, [name])
+        except InputError as error:
+            warnings.warn(f"{error} It is left out.", stacklevel=1)
+    return found
 
 
 def _from_scores(
@@ -71,7 +73,7 @@ def _from_scores(
         )
     values = values.reshape(-1, *values.shape[-2:])
     reading.check_length(values.shape[1], labels, f"rows of {name}")
-    are_named = not (reading.is_unlabelled or any(map(is_number, labels.names)))
+    are_named = not (reading.calibration or any(map(is_number, labels.names)))
     if (classes or are_named) and len(classes) != values.shape[-1]:
         raise InputError(f"{reading.path} needs an array class_names, for the columns of {name}.")
     reading.notes.append(name)
@@ -87,7 +89,7 @@ def _read(reading: Reading) -> Arrays:
     names = arrays.list_arrays(path)
     if any(role_of(name) in (*_SCORE_ROLES, "confidence") for name in names):
         known = [x for x in names if role_of(x) not in (None, "bookkeeping") or _is_classes(x)]
-        names = [*known, *reading.truth_candidates(names)]
+        names = [*known, *([] if reading.calibration else reading.truth_candidates(names))]
     return arrays.read_arrays(path, names) if names else {}
 
 

@@ -12,6 +12,7 @@ from camix.data.cells import read_lines, respelt
 from camix.data.roles import plain, role_of
 from camix.errors import InputError
 from camix.metrics import Predictions
+from camix.posthoc.calibration import Calibration
 from camix.scoring import archives, columns, table
 from camix.scoring.reading import Labels, Reading
 from camix.scoring.truth import find_truth, has_fractions
@@ -38,25 +39,27 @@ def read_predictions(
 
 
 def read_unlabelled(
-    path: Path, expected: Sequence[str], logits: bool = False, label_column: str = ""
+    path: Path, calibration: Calibration, logits: bool = False, label_column: str = ""
 ) -> tuple[Predictions, Reading]:
-    """As `read_predictions`, where labels do not matter and the `expected` classes are known."""
-    reading = Reading(path, logits, label_column)
+    """As `read_predictions`, for a file whose labels, if it has any, are not read.
+
+    The `calibration` settles what the labels otherwise would: which classes there are, and whether
+    a single score is a class's probability or the confidence in a prediction.
+    """
+    reading = Reading(path, logits, label_column, calibration=calibration)
     if _is_arrays(path):
-        return archives.read_predictions(reading, None, expected), reading
+        return archives.read_predictions(reading, None), reading
     frame = _read_table(reading, needs_truth=True, may_lack_it=True)
-    truths = [x for x in reading.truth_candidates(list(frame)) if not has_fractions(frame[x])]
-    if len(truths) == 1 and frame[truths[0]].notna().all():
-        return columns.interpret(reading, frame), reading
-    reading.is_unlabelled = True
-    stand_ins = Labels.standing_in(expected, len(frame))
-    return columns.interpret(reading, frame.drop(columns=truths), stand_ins), reading
+    truths = [x for x in reading.ignored_truths(list(frame)) if not has_fractions(frame[x])]
+    return columns.interpret(
+        reading, frame.drop(columns=truths), reading.stand_ins(len(frame))
+    ), reading
 
 
 def named_as(expected: Sequence[str], predictions: Predictions, reading: Reading) -> Predictions:
     """With its classes spelt as `expected`. Columns without names are taken in that order."""
     names = respelt(predictions.class_names, expected)
-    if not reading.names_classes and len(names) == len(expected) and set(names) != set(expected):
+    if not reading.names_classes and len(names) == len(expected) and names != tuple(expected):
         reading.notes.append("its columns as the calibration's classes, in order")
         names = tuple(expected)
     return dataclasses.replace(predictions, class_names=names)

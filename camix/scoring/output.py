@@ -4,7 +4,9 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from camix.posthoc.calibration import Decisions
 
 Columns = list[tuple[str, Any]]  # A table may have several columns without a name.
 _VALUES_PER_CHUNK = 2**18
-_NEEDS_CARE = re.compile(r'^\s*[=+@-]|^\t|[,"\r\n]')
+_NEEDS_QUOTES, _FORMULA = re.compile(r'[,"\r\n]'), re.compile(r"\s*[=+@-]|[\t\r]")
 
 
 def decision_columns(found: Any, class_names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -39,9 +41,17 @@ def as_csv(others: Columns, found: Decisions, class_names: Sequence[str]) -> byt
     ours |= decision_columns(found, class_names)
     if found.probs is not None:
         ours |= {f"prob_{name}": x for name, x in zip(class_names, found.probs.T, strict=True)}
-    kept = [(name, x.ravel()) for name, x in others if x.size == len(x) == len(found.confidence)]
-    # Theirs are written as text, so that a number keeps all its digits.
-    columns = [(name, x.astype(str) if x.dtype.kind != "O" else x) for name, x in kept]
+    ours = {
+        _inert(name): _each(_inert, x) if x.dtype.kind == "O" else x for name, x in ours.items()
+    }
+    columns = []
+    for name, x in others:
+        if x.shape not in (found.confidence.shape, (*found.confidence.shape, 1)):
+            warnings.warn(f"{name} is no column, so only an .npz can keep it.", stacklevel=1)
+        elif x.dtype.kind == "O":  # A table's cells stay as the user wrote them.
+            columns.append((name, x))
+        else:  # As text, so that a number keeps all its digits.
+            columns.append((_inert(name), _each(_inert, x.ravel().astype(str))))
     return b"".join(_lines([*_renamed(columns, ours), *ours.items()]))
 
 
@@ -53,9 +63,11 @@ def as_npz(others: Columns, found: Decisions, class_names: Sequence[str]) -> byt
     decisions = {"prediction_set": found.sets, "abstain": found.abstain}
     ours |= {name: x for name, x in decisions.items() if x is not None}
     theirs = _renamed([(name or "index", x) for name, x in others], ours)
-    arrays: Any = {name: x.astype(str) if x.dtype.kind == "O" else x for name, x in theirs}
     file = io.BytesIO()
-    np.savez(file, **arrays | ours)
+    with zipfile.ZipFile(file, "w") as archive:  # `np.savez` would take a "file" for its own.
+        for name, x in [*theirs, *ours.items()]:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, x.astype(str) if x.dtype.kind == "O" else x)
     return file.getvalue()
 
 
@@ -76,23 +88,27 @@ def _lines(columns: Columns) -> Iterator[bytes]:
     """One format for a whole row, which is several times as fast as pandas or `csv`."""
     names, arrays = zip(*columns, strict=True)
     line = ",".join("%.7g" if x.dtype.kind == "f" else "%s" for x in arrays) + "\r\n"
-    arrays = tuple(_cells(x) if x.dtype.kind in "OU" else x for x in arrays)
-    yield (",".join(map(_cell, names)) + "\r\n").encode(errors="backslashreplace")
+    arrays = tuple(_each(_quoted, x) if _needs_quotes(x) else x for x in arrays)
+    yield (",".join(map(_quoted, names)) + "\r\n").encode(errors="backslashreplace")
     step = max(_VALUES_PER_CHUNK // len(arrays), 1)
     for start in range(0, len(arrays[0]), step):
         rows = zip(*(x[start : start + step].tolist() for x in arrays), strict=True)
         yield "".join(map(line.__mod__, rows)).encode(errors="backslashreplace")
 
 
-def _cells(texts: np.ndarray) -> np.ndarray:
+def _each(function: Callable[[str], str], texts: np.ndarray) -> np.ndarray:
     codes, distinct = pd.factorize(texts.astype(object))
-    return np.array([*map(_cell, distinct)], object)[codes]
+    return np.array([*map(function, distinct)], object)[codes]
 
 
-def _cell(text: str) -> str:
-    """Quoted if need be. What a spreadsheet would run as a formula gets an apostrophe before it."""
-    if not _NEEDS_CARE.search(text):
-        return text
-    if re.match(r"\s*[=+@-].|[\t\r]", text) and not is_number(text.strip(" %")):
-        text = f"'{text}"
-    return '"{}"'.format(text.replace('"', '""')) if re.search(r'[,"\r\n]', text) else text
+def _needs_quotes(column: np.ndarray) -> bool:
+    return column.dtype.kind == "O" and bool(_NEEDS_QUOTES.search("".join(column.tolist())))
+
+
+def _quoted(text: str) -> str:
+    return '"{}"'.format(text.replace('"', '""')) if _NEEDS_QUOTES.search(text) else text
+
+
+def _inert(text: str) -> str:
+    """What a spreadsheet would run as a formula gets an apostrophe before it."""
+    return f"'{text}" if _FORMULA.match(text) and not is_number(text) else text

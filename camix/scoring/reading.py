@@ -12,6 +12,7 @@ import pandas as pd
 from camix.data.cells import canonical
 from camix.data.roles import plain, role_of
 from camix.errors import InputError, unknown
+from camix.posthoc.calibration import Calibration
 from camix.scoring import table
 
 
@@ -20,11 +21,6 @@ class Labels(NamedTuple):
 
     codes: np.ndarray
     names: list[str]
-
-    @classmethod
-    def standing_in(cls, classes: Sequence[str], rows: int) -> "Labels":
-        """For `rows` that have no labels and are expected to be of these `classes`."""
-        return cls(np.zeros(rows, np.int32), [*map(canonical, classes)])
 
     @property
     def text(self) -> np.ndarray:
@@ -46,7 +42,7 @@ class Reading:
     Attributes:
         lines: the line number of each of a table's rows.
         notes: what was understood; they become a line to show.
-        is_unlabelled: whether the labels are stand-ins, which only say what classes to expect.
+        calibration: the one that is to be applied, if the file's own labels are not to be read.
         scores: the columns or the array that held the scores.
         names_classes: whether the file says which class each score is for.
         is_header: what a table's header was found by.
@@ -57,7 +53,7 @@ class Reading:
     label_column: str = ""
     lines: Sequence[int] | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
-    is_unlabelled: bool = False
+    calibration: Calibration | None = None
     scores: list[str] = dataclasses.field(default_factory=list)
     names_classes: bool = True
     is_header: Callable[[list[str]], bool] | None = None
@@ -80,6 +76,17 @@ class Reading:
     def labels(self, column: pd.Series) -> Labels:
         """A column of classes `[N]`, none of them empty."""
         return Labels(*table.names(column, self.path))
+
+    def stand_ins(self, rows: int) -> Labels:
+        """Labels for so many `rows`, which only say what the calibration's classes are."""
+        names = self.calibration.class_names if self.calibration else ()
+        return Labels(np.zeros(rows, np.int32), [*map(canonical, names)])
+
+    def ignored_truths(self, names: Sequence[str]) -> list[str]:
+        """The columns to pass over as true labels. Beside a confidence, `label` is a prediction."""
+        is_top_label = self.calibration and self.calibration.is_top_label
+        roles = ["truth"] if is_top_label else ["truth", "label", "class"]
+        return [x for x in names if role_of(x) in roles or plain(x) == plain(self.label_column)]
 
     def is_text(self, name: str) -> bool:
         """Whether a column may hold classes, and so is to be read as it is written."""

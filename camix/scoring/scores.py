@@ -38,7 +38,7 @@ def from_classes(
     members = f" from {len(values)} members" * (len(values) > 1)
     reading.notes[-1] += f" as {unit} of {values.shape[-1]} classes{members}"
     reading.names_classes = bool(classes)
-    if reading.is_unlabelled:
+    if reading.calibration:
         names, columns = [*map(canonical, classes)], labels.codes
     else:
         names, columns = _columns_of(reading, labels, classes, values)
@@ -87,6 +87,7 @@ def from_top_labels(
     if reading.logits:
         raise InputError(f"{reading.path} has only a confidence for each row. Leave out --logits.")
     confidence = _shares(reading, confidence, "confidence")
+    labels = predicted if reading.calibration else labels
     # Class numbers, as opposed to names, are whole and not negative, in both columns alike.
     are_numbers = any(all(map(str.isdigit, each.names)) for each in (labels, predicted))
     for each in (labels, predicted):

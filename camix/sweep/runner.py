@@ -148,7 +148,8 @@ def title_of(trial: Trial) -> str:
 
 
 def _data_of(trial: Trial) -> str:
-    return repr((trial.config.data, bool(trial.config.model.pretrained)))
+    """A pretrained model has a say in the splits, since its features find the copies."""
+    return repr((trial.config.data, trial.config.model.pretrained))
 
 
 def _grouped(trials: Sequence[Trial], key: Callable[[Trial], str]) -> dict[str, list[Trial]]:

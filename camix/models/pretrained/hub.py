@@ -20,7 +20,10 @@ def fetch(name: str, file: str, revision: str = "") -> Path:
     """A file of the model `name`, which may end in @REVISION. `revision` replaces that."""
     if is_folder(name):
         if not Path(name).is_dir():
-            raise InputError(f"There is no folder {name}, which model.pretrained names.")
+            raise InputError(
+                f"There is no folder {name}, which model.pretrained names. If a finished run's "
+                "weights have moved, put their new path in its config.json."
+            )
         if not (Path(name) / file).is_file():
             raise _lacks(name, file)
         return Path(name) / file
@@ -48,7 +51,7 @@ def fetch(name: str, file: str, revision: str = "") -> Path:
         raise InputError(
             f"{file} of {name} is not in the cache, and cannot be downloaded ({error}). Connect "
             f"to the network; or run `hf download {repository} --local-dir FOLDER` elsewhere, copy "
-            "that here and set model.pretrained=FOLDER."
+            "that here and set model.pretrained=FOLDER, for a finished run in its config.json."
         ) from error
     return Path(cached)
 

@@ -1,0 +1,35 @@
+"""What becomes of the guarantees under corruption: python benchmarks/shifted_guarantees.py RUN
+
+It calibrates the run for a coverage of 0.9 and a risk of 0.05, and scores 1,000 test images under
+15 generated corruptions at each severity.
+"""
+
+import sys
+
+import numpy as np
+from run import table
+
+import camix
+from camix.data.corruptions.generate import SEVERITIES, TYPES, corrupt
+from camix.posthoc.fitting import Request
+from camix.runs.calibrate import calibrate_run
+from camix.runs.folder import RunFolder
+from camix.runs.run import Run
+
+
+def main(workdir: str) -> None:
+    folder, classifier = RunFolder.of_finished_run(workdir), camix.load(workdir)
+    calibration = calibrate_run(folder, Request(coverage=0.9, risk=0.05))[0]
+    test = Run(folder.config(), folder).dataset.held_out["test"].take(np.arange(1000))
+    clean, rows = np.asarray(test.inputs), []
+    for severity in (0, *SEVERITIES):
+        sets = [corrupt(clean, name, severity) for name in TYPES] if severity else [clean]
+        logits, labels = classifier.logits(np.concatenate(sets)), np.tile(test.labels, len(sets))
+        card = camix.score(logits, labels, logits=True, calibration=calibration)
+        shares = (f"{100 * card[key]:.1f}" for key in ("accuracy", "coverage", "accepted", "risk"))
+        rows.append([str(severity or "Clean"), *shares, f"{card['set_size']:.2f}"])
+    print(table(["Severity", "Accuracy %", "Coverage %", "Accepted %", "Risk %", "Set size"], rows))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
