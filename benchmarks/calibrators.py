@@ -57,12 +57,16 @@ def trial(method: Method, everyone: Predictions, size: int, seed: int) -> tuple[
     return nll, time.perf_counter() - started
 
 
-def compare(everyone: Predictions, size: int, draws: int) -> list[str]:
+def compare(everyone: Predictions, size: int, draws: int, with_rivals: bool) -> list[str]:
     """One row of the table. Each library is shown by its best method, chosen in hindsight."""
-    rivals = [
-        {name: of_probmetrics(name) for name in ("ts-mix", "svs", "sms")},
-        {name: of_netcal(name) for name in ("TemperatureScaling", "LogisticCalibration")},
-    ]
+    rivals = (
+        []
+        if not with_rivals
+        else [
+            {name: of_probmetrics(name) for name in ("ts-mix", "svs", "sms")},
+            {name: of_netcal(name) for name in ("TemperatureScaling", "LogisticCalibration")},
+        ]
+    )
 
     def results(method: Method) -> np.ndarray:
         return np.array([trial(method, everyone, size, seed) for seed in range(draws)]).T
@@ -88,15 +92,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", metavar="FILE_OR_RUN")
     parser.add_argument("--draws", type=int, default=10, help="random splits of each size")
+    parser.add_argument("--alone", action="store_true", help="leave out the other libraries")
     parser.set_defaults(logits=False, labels=None, label_column="")
     args, rows = parser.parse_args(), []
     warnings.simplefilter("ignore")
     for name in args.files:
         everyone = read(name, args)
         for size in dict.fromkeys(min(size, len(everyone) // 2) for size in SIZES):
-            rows.append([name, f"{size:,}", *compare(everyone, size, args.draws)])
+            rows.append([name, f"{size:,}", *compare(everyone, size, args.draws, not args.alone)])
     header = ["Predictions", "n", "None", "Temperature", "auto", "auto − temperature"]
-    print(table([*header, "probmetrics", "net:cal"], rows))
+    print(table([*header, *["probmetrics", "net:cal"] * (not args.alone)], rows))
 
 
 if __name__ == "__main__":

@@ -12,12 +12,15 @@ import jax
 import numpy as np
 import pytest
 from test_step import one_step
+from tiny_models import write_model
 
 import camix
 from camix import plugins
 from camix.data.dataset import DataInfo, Dataset
+from camix.data.encoder import Encoder
 from camix.data.source import Split
 from camix.losses import CrossEntropy
+from camix.models.pretrained.weights import Pretrained
 from camix.runs import assemble, schema
 from camix.runtime.backend import PLAIN
 from camix.training import epoch, predict
@@ -92,6 +95,13 @@ def test_every_config_lowers_for_gpus_and_tpus(name, overrides):
     step, forward, arrays = traced_steps(camix.load_config(name, overrides))
     for platform in ("cuda", "tpu"):
         assert faults(step, platform, donated=arrays) == faults(forward, platform) == []
+
+
+def test_a_pretrained_model_lowers_for_gpus_and_tpus(tmp_path):
+    model = Pretrained.find(str(write_model(tmp_path)))
+    images = np.zeros((2, 12, 12, 3), np.uint8)
+    features = jax.jit(Encoder(model).network()).trace(model.variables(12), images)
+    assert faults(features, "cuda") == faults(features, "tpu") == []
 
 
 @dataclasses.dataclass(frozen=True)

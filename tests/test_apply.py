@@ -84,6 +84,7 @@ LAYOUTS = {
     "unlabelled": lambda x: x.drop(columns="truth").to_csv("new.csv", index=False),
     "partly labelled": lambda x: x.assign(truth=x.truth[:9]).to_csv("new.csv", index=False),
     "placeholders": lambda x: x.assign(truth=-1, target=7).to_csv("new.csv", index=False),
+    "capitals": lambda x: x.rename(columns=str.upper).to_csv("new.csv", index=False),
     "scores alone": lambda x: x[COLUMNS].to_csv("new.csv", index=False),
     "another order": lambda x: x[x.columns[::-1]].to_csv("new.csv"),
     "plain names": lambda x: x[["id", *COLUMNS]].set_axis(["id", *NAMES], axis=1).to_csv("new.csv"),

@@ -101,10 +101,18 @@ def test_auto_chooses_the_simplest_method_that_mends_the_fault(sharpness, bias, 
     assert camix.calibrate(logits, labels, logits=True).method == chosen
 
 
+@pytest.mark.parametrize("mistakes", [0, 1, 3])
+def test_auto_is_never_certain_from_a_lucky_sample(mistakes):
+    logits = np.linspace(0.5, 9, 50)[:, None] * [1, 0]
+    fitted = camix.calibrate(logits, np.int32(np.arange(50) < mistakes), logits=True)
+    assert fitted.apply(logits, logits=True).probs.min() >= 1 / (1 + np.exp(9)) - 1e-9
+
+
 def test_auto_leaves_out_the_matrix_of_many_classes_and_judges_only_enough_folds():
-    assert "matrix" in choice.candidates(100, False) and "matrix" not in choice.candidates(
-        101, False
-    )
+    offered = [
+        choice.candidates(Predictions.from_logits(*simulated(99, k)), False) for k in (100, 101)
+    ]
+    assert ["matrix" in each for each in offered] == [True, False]
     with pytest.raises(camix.InputError, match="up to 100 classes"):
         camix.calibrate(*simulated(20, 101), logits=True, method="matrix")
     counts = [len([*choice.folds(Predictions.from_logits(*simulated(n)))]) for n in (99, 30_000)]

@@ -35,7 +35,7 @@ from camix.sweep.trials import expand
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MIMO, REGMIXUP = f"{EXAMPLES}/mimo.py:MIMO", f"{EXAMPLES}/regmixup.py:RegMixup"
-AUROC, FIGURE = f"{EXAMPLES}/my_metric.py:AUROC", f"{EXAMPLES}/my_figure.py:risk_coverage"
+AUROC, FIGURE = f"{EXAMPLES}/my_metric.py:AUROC", f"{EXAMPLES}/my_figure.py:confidence_when_wrong"
 METHODS = {"MIMO": {"ensemble__method": MIMO}, "RegMixup": {"train__loss": REGMIXUP}}
 
 
@@ -60,12 +60,12 @@ def test_the_examples_learn_the_digits_and_appear_in_a_table(tmp_path, cli):
         expected = sklearn.metrics.roc_auc_score(predictions.right, predictions.confidence)
         assert float(line["auroc"]) == pytest.approx(expected)
     assert "AUROC %" in (tmp_path / "mine/table.md").read_text()
-    assert "most confident predictions" in (tmp_path / "mine/report.html").read_text()
+    assert "How confident the wrong predictions are" in (tmp_path / "mine/report.html").read_text()
 
     folder = study.rows[1].runs[0].folder.path
     printed = cli("report", folder, f"--metric={AUROC}", f"--figure={FIGURE}")
     assert "Single, no mixing, RegMixup" in printed and f"{100 * expected:.2f}" in printed
-    assert (folder / "report/risk_coverage.pdf").exists()
+    assert (folder / "report/confidence_when_wrong.pdf").exists()
     card = json.loads(cli("score", folder, "--json", f"--metric={AUROC}"))
     assert card["auroc"] == pytest.approx(expected)
 

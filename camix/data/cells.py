@@ -33,6 +33,9 @@ def canonical(label: str) -> str:
 
 
 def respelt(names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
-    """`names`, with each that is one of `known` in another spelling written as it is there."""
-    exact, spellings = set(known), {canonical(name): name for name in known}
-    return tuple(x if x in exact else spellings.get(canonical(x), x) for x in names)
+    """`names`, with each that is one of `known` in another spelling or case written as there."""
+    for spelling in (lambda name: canonical(name).casefold(), canonical):
+        spellings = {spelling(name): name for name in known}
+        if len(spellings) == len(known) and len({*map(spelling, names)}) == len(names):
+            return tuple(spellings.get(spelling(name), name) for name in names)
+    return tuple(names)

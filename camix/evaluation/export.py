@@ -48,7 +48,8 @@ def to_onnx(model: Model, calibration: Calibration | None, order: np.ndarray) ->
     if (size := sum(np.asarray(x).nbytes for x in one.consts)) > LARGEST_BYTES:
         raise InputError(f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds 2.")
 
-    logging.getLogger("jax2onnx").setLevel(logging.ERROR)
+    for talker in ("jax2onnx", "onnx_ir"):  # They warn of each shape that they leave unannotated.
+        logging.getLogger(talker).setLevel(logging.ERROR)
     try:
         exported = jax2onnx.to_onnx(
             jax.vmap(lambda x: jax.core.eval_jaxpr(one.jaxpr, one.consts, x)[0]),

@@ -7,34 +7,50 @@ import numpy as np
 
 from camix.metrics.metric import METRICS
 from camix.metrics.predictions import Predictions
-from camix.posthoc import CALIBRATORS
+from camix.posthoc import CALIBRATORS, Calibrator, Temperature
 from camix.posthoc.linear import MOST_MATRIX_CLASSES
 from camix.posthoc.temperature import quietly
 
 FOLDS = 5
+FEWEST_MISTAKES, FEWEST_FOR_ISOTONIC = 10, 1000
 ENOUGH_JUDGED = 10_000  # Once the folds so far hold this many examples, the rest are skipped.
 
 
-def candidates(classes: int, is_top_label: bool) -> list[str]:
-    """The methods that suit such predictions, from the fewest parameters to the most."""
-    if is_top_label:
-        return ["none", "platt", "isotonic"]
-    linear = ["platt", "vector"] if classes == 2 else ["vector"]
-    matrix = ["matrix"] * (2 < classes <= MOST_MATRIX_CLASSES)
-    return ["none", "temperature", *linear, *matrix, "isotonic"]
+def candidates(predictions: Predictions, is_top_label: bool) -> dict[str, Calibrator]:
+    """The methods that these examples can support, from the fewest parameters to the most.
+
+    A calibrator learns from the mistakes. With none, every method would make the model certain,
+    and no fold would object. With few, only a smoothed temperature or Platt's fit is safe.
+    """
+    count, classes = len(predictions), len(predictions.class_names)
+    mistakes = np.count_nonzero(predictions.labels == 0 if is_top_label else ~predictions.right)
+    has_many = mistakes >= FEWEST_MISTAKES
+    suitable = {
+        "none": True,
+        "temperature": not is_top_label,
+        "platt": is_top_label or (classes == 2 and has_many),
+        "vector": not is_top_label and has_many,
+        "matrix": 2 < classes <= MOST_MATRIX_CLASSES and has_many,
+        "isotonic": count >= FEWEST_FOR_ISOTONIC and has_many,
+    }
+    found = {name: CALIBRATORS[name]() for name, suits in suitable.items() if suits}
+    if not (has_many or is_top_label):
+        found["temperature"] = Temperature(smoothing=1 / (count + 1))
+    return found if mistakes and count >= FOLDS else {"none": found["none"]}
 
 
-def choose(predictions: Predictions, names: list[str]) -> str:
-    """The first of `names` whose NLL on unseen folds is within a standard error of the best.
+def choose(predictions: Predictions, methods: dict[str, Calibrator]) -> str:
+    """The first of `methods` whose NLL on unseen folds is within a standard error of the best.
 
     "none", which comes first, has no such allowance against the second: a model's own confidence
     is seldom right, so it is kept only where it does better.
     """
+    names = list(methods)
     parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
     with quietly():
         for seen, unseen in folds(predictions):
             for name in names:
-                calibrated = CALIBRATORS[name]().fit(seen).apply(unseen)
+                calibrated = methods[name].fit(seen).apply(unseen)
                 parts[name].append(METRICS["nll"].compute(calibrated))
     losses = {name: np.concatenate(each, dtype=np.float64) for name, each in parts.items()}
     best = min(losses.values(), key=np.mean)

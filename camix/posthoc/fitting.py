@@ -144,18 +144,18 @@ def _fit_calibrator(predictions: Predictions, request: Request, fewest: int = 1)
         predictions.class_names,
         request.method,
     )
-    suitable = choice.candidates(len(names), is_top_label)
-    if is_top_label and method in CALIBRATORS and method not in suitable:
+    if is_top_label and method in ("temperature", "vector", "matrix"):
         raise InputError(
             f"The method {method} needs every class's probability, and these are top labels only. "
             "Use platt or isotonic."
         )
     predictions = right_or_wrong(predictions) if is_top_label else predictions
     if method == "auto":
-        method = (
-            choice.choose(predictions, suitable) if len(predictions) >= choice.FOLDS else "none"
-        )
-    fitted = find_calibrator(method).fit(predictions)
+        methods = choice.candidates(predictions, is_top_label)
+        method = choice.choose(predictions, methods) if len(methods) > 1 else "none"
+        fitted = methods[method].fit(predictions)
+    else:
+        fitted = find_calibrator(method).fit(predictions)
     return Calibration(
         names,
         method,

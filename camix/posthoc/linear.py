@@ -11,7 +11,7 @@ import scipy.special
 
 from camix.errors import InputError
 from camix.metrics.predictions import Predictions
-from camix.metrics.scores import finite_logs, log_softmax
+from camix.metrics.scores import finite_logs
 from camix.posthoc.calibrator import Scaling
 from camix.posthoc.temperature import Temperature, quietly
 
@@ -71,9 +71,7 @@ class Vector(Scaling):
         return u + self._product(u, weights) + offsets
 
     def _inputs(self, log_probs: Any) -> Any:
-        xp = log_probs.__array_namespace__()
-        probs = xp.exp(log_softmax(log_probs / self.temperature))
-        return xp.log((1 - self.smoothing) * probs + self.smoothing / log_probs.shape[-1])
+        return Temperature(self.temperature, self.smoothing).scale(log_probs)
 
     def _penalties(self, classes: int) -> np.ndarray:
         return np.full(classes, classes)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from camix.metrics.predictions import Predictions
+from camix.metrics.scores import log_softmax
 from camix.metrics.temperature import fit_temperature, is_on_a_bound
 from camix.posthoc.calibrator import Scaling
 
@@ -18,7 +19,8 @@ FEWEST_EXAMPLES = 200
 class Temperature(Scaling):
     """Divides the log of the ensemble's mean probabilities by one number, fitted to NLL.
 
-    It changes confidence and never the predicted class (Guo et al., 2017).
+    It changes confidence and never the predicted class (Guo et al., 2017). The share `smoothing` is
+    then spread evenly over the classes.
 
     >>> sharp = Predictions.from_probs([[0.9, 0.1]] * 4, labels=[0, 0, 0, 1])
     >>> Temperature().fit(sharp).apply(sharp).confidence.round(2)
@@ -26,14 +28,20 @@ class Temperature(Scaling):
     """
 
     temperature: float = 1.0
+    smoothing: float = 0.0
 
     def fit(self, predictions: Predictions) -> Self:
         """The temperature from 0.05 to 20 with the least NLL on `predictions`."""
-        return type(self)(float(fit_temperature(predictions.log_probs, predictions.labels)))
+        found = fit_temperature(predictions.log_probs, predictions.labels)
+        return dataclasses.replace(self, temperature=float(found))
 
     def scale(self, log_probs: Any) -> Any:
         """The calibrated logits `[N, K]` for an ensemble's `log_probs [N, K]`."""
-        return log_probs / self.temperature
+        if not self.smoothing:
+            return log_probs / self.temperature
+        xp = log_probs.__array_namespace__()
+        probs = xp.exp(log_softmax(log_probs / self.temperature))
+        return xp.log((1 - self.smoothing) * probs + self.smoothing / log_probs.shape[-1])
 
     def caveat(self, examples: int) -> str:
         """Why not to trust this temperature, given on how many `examples` it was fitted; or ""."""
