@@ -16,7 +16,7 @@ def confidence_when_wrong(study: Study) -> Figure:
     for row in study.rows:
         seeds = [run.predictions(study.split) for run in row.finished]
         if wrong := [each.confidence[~each.right] for each in seeds]:
-            axes.hist(np.concatenate(wrong), 20, (0, 1), histtype="step", label=row.label())
+            axes.hist(np.concatenate(wrong), 20, range=(0, 1), histtype="step", label=row.label())
     axes.set(xlabel="Confidence", ylabel="Wrong predictions")
     axes.legend()
     return figure

@@ -39,8 +39,9 @@ def load_for_model(
     if folds and (spare := given.pop("validation", None)) and not keys.get("holdout"):
         given["holdout"] = spare
     # Validation is drawn last, so that test and holdout are the same however the model is used.
-    share = 0 if folds else keys.pop("validation", 0.05)
-    made = splits.choose(source.train.labels, given, **keys | {"validation": 0})
+    share = 0 if folds else keys.get("validation", 0.05)
+    keys["validation"] = 0
+    made = splits.choose(source.train.labels, given, **keys)
     parts = _parts(name, source, made, given)
 
     with images.naming_all_unreadable(*(split.inputs for split in parts.values())):
@@ -154,7 +155,7 @@ def _warn_of_shared(parts: Mapping[str, Split], groups: Ids) -> None:
 
 def _warn_of_lone_classes(folds: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> None:
     spread = np.bincount(np.unique([labels, folds], axis=1)[0])
-    if lone := [names[label] for label in np.flatnonzero(spread == 1)]:
+    if lone := [names[label] for label in np.flatnonzero(spread == 1).tolist()]:
         warnings.warn(
             f"These classes have one training image each, copies aside: {', '.join(lone[:10])}"
             f"{', ...' * (len(lone) > 10)}. No fold can get them right, which lowers validation's "

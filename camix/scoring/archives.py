@@ -54,7 +54,7 @@ def other_arrays(reading: Reading) -> Arrays:
     """Those of an `.npz` that are neither the scores nor their classes' names."""
     names = arrays.list_arrays(reading.path) if reading.path.suffix.lower() == ".npz" else []
     wanted = [name for name in names if name not in reading.scores and not _is_classes(name)]
-    found = {}
+    found: Arrays = {}
     for name in wanted:
         try:
             found |= arrays.read_arrays(reading.path, [name])
