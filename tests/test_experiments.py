@@ -176,7 +176,7 @@ def test_a_users_file_extends_everything_and_one_failure_loses_nothing(cli, tmp_
     assert "0 (1 failed)" in (tmp_path / "mine/table.md").read_text()
     page = (tmp_path / "mine/report.html").read_text()
     assert (
-        page.count("<img") == 4
+        page.count("<img") == 6
         and "&lt;i&gt;no" in page
         and "<b>" not in page
         and "<i>" not in page

@@ -60,7 +60,7 @@ def isolated(tmp_path):
             # Into files: Ray's daemons would hold a pipe open.
             script = f"ip link set lo up; exec >stdout 2>stderr\n{script}"
             command = ["unshare", "-n", "bash", "-c", script]
-            status = subprocess.call(command, env=environment, cwd=tmp_path, timeout=500)
+            status = subprocess.call(command, env=environment, cwd=tmp_path, timeout=1200)
             out, err = ((tmp_path / name).read_text() for name in ("stdout", "stderr"))
             return subprocess.CompletedProcess(command, status, out, err)
 

@@ -18,7 +18,7 @@ from camix.data.dataset import load_dataset
 from camix.runs import identity
 from camix.runs.folder import RunFolder
 from camix.runtime.backend import choices_for
-from camix.training import checkpoints, loop, network
+from camix.training import checkpoints, network
 from camix.training.epoch import EpochRunner
 
 
@@ -54,9 +54,9 @@ def test_the_folder_holds_what_the_manual_says(finished):
     ("method", "members"), [("batch", 4), ("dropout", 1), ("deep", 4), ("single", 1)]
 )
 def test_camixups_logged_decisions_follow_from_validation(method, members, tmp_path, monkeypatch):
-    seen, predict = [], loop.Predictor.logits
+    seen, predict = [], network.Predictor.logits
     monkeypatch.setattr(
-        loop.Predictor, "logits", lambda *args: seen.append(predict(*args)) or seen[-1]
+        network.Predictor, "logits", lambda *args: seen.append(predict(*args)) or seen[-1]
     )
     camix.train(tiny_config(mixing__method="camixup", ensemble__method=method), tmp_path)
     tables = np.array([line["policy"]["probability"] for line in RunFolder(tmp_path).history()])

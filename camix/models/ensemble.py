@@ -24,12 +24,14 @@ class _Network(nn.Module):
     kind: Kind
     num_classes: int
     layers: Layers
+    sows_features: bool
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         features = self.backbone(x, self.layers)
         chex.assert_shape(features, (x.shape[0], None))
-        self.sow("intermediates", "features", features)
+        if self.sows_features:
+            self.sow("intermediates", "features", features)
         has_bias = getattr(self.backbone, "head_has_bias", True)
         layers = self.layers if has_bias else dataclasses.replace(self.layers, dense_bias=False)
         return self.kind.head(features.astype(jnp.float32), layers, self.num_classes)
@@ -53,6 +55,7 @@ class Ensemble(nn.Module):
         norm_group: in training, BatchNorm takes its statistics over this many examples at a time,
             which must divide B; 0 is the whole batch. The caller then averages the running
             statistics over the devices.
+        sows_features: whether each network's features go into the collection "intermediates".
 
     >>> from camix.models import mlp
     >>> model, x = Ensemble(mlp, num_classes=10, method="batch", size=4), jnp.ones((4, 8, 64))
@@ -70,6 +73,7 @@ class Ensemble(nn.Module):
     convolve: Convolve = convolve
     folds_rank1: bool = False
     norm_group: int = 0
+    sows_features: bool = False
 
     @property
     def kind(self) -> Kind:
@@ -102,7 +106,7 @@ class Ensemble(nn.Module):
 
         def network(rows: jax.Array, index: int = 0) -> jax.Array:
             if index not in networks:
-                parts = self.backbone, kind, self.num_classes, layers
+                parts = self.backbone, kind, self.num_classes, layers, self.sows_features
                 networks[index] = _Network(*parts, name=f"network_{index}")
             return networks[index](rows.astype(self.dtype))
 

@@ -85,7 +85,8 @@ def _forward(
         def apply(x: jax.Array) -> Any:
             x = jnp.broadcast_to(x, (model.members(train=False), *x.shape))
             rngs = {"dropout": own_key(key)}
-            return model.apply(variables, x, rngs=rngs, mutable="intermediates")
+            sowing = model.clone(sows_features=with_features)
+            return sowing.apply(variables, x, rngs=rngs, mutable="intermediates")
 
         x = preprocess(inputs)
         logits, sown = apply(x)
