@@ -120,9 +120,8 @@ def test_fine_tuning_starts_from_the_model_and_saves_only_what_trains(
     start = plan.initial_state().variables
     x = plan.spec.preprocess(run.dataset.held_out["test"].inputs)
     x = np.stack([x] * plan.spec.model.members(False))
-    sown = plan.spec.model.clone(sows_features=True).apply(start, x, mutable="intermediates")[1][
-        "intermediates"
-    ]
+    sowing = plan.spec.model.clone(sows_features=True)
+    sown = sowing.apply(start, x, mutable="intermediates")[1]["intermediates"]
     features = sown["network_0"]["features"][0][: len(test)]
     tolerance = 0.2 if kind == "batch" else 1e-4  # Rank-1 factors start near 1, and not at it.
     assert np.allclose(features, Encoder(run.pretrained).features(test), atol=tolerance)
