@@ -54,7 +54,7 @@ setup(
         "tf": [*TFDS, "tensorflow"],
         "ray": RAY,
         "export": EXPORT,
-        "benchmark": ["torch", "torchmetrics", "transformers", "mapie"],
+        "benchmark": ["torch", "torchmetrics", "transformers", "mapie", "torch-uncertainty"],
         "test": ["pytest", "pytest-xdist", *TFDS, *RAY, *EXPORT],
         "lint": ["mypy", "ruff"],
     },

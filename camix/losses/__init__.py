@@ -2,7 +2,10 @@
 
 from camix.losses.consistency import Consistency
 from camix.losses.cross_entropy import CrossEntropy
+from camix.losses.focal import Focal
 from camix.losses.loss import Batch, Loss, View
+from camix.losses.mit import MIT
+from camix.losses.regmixup import RegMixup
 
 __all__ = ["Batch", "Consistency", "CrossEntropy", "Loss", "View"]
 
@@ -12,4 +15,4 @@ def _cross_entropy(jensen_shannon: float = 0.0) -> Loss:
     return Consistency(jensen_shannon) if jensen_shannon else CrossEntropy()
 
 
-LOSSES = {"cross_entropy": _cross_entropy}
+LOSSES = {"cross_entropy": _cross_entropy, "focal": Focal, "regmixup": RegMixup, "mit": MIT}

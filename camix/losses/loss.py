@@ -52,6 +52,9 @@ class Loss(abc.ABC):
         """
         return [batch.mixed()]
 
+    def check(self, mixes: bool, blend: str) -> None:  # noqa: B027
+        """Raises `InputError` if it cannot work with a policy that `mixes`, or this `blend`."""
+
     @abc.abstractmethod
     def __call__(self, logits: Sequence[jax.Array], views: Sequence[View]) -> jax.Array:
         """Each member's loss on each example, `[M, b]`, from each view's `logits [M, b, K]`."""

@@ -13,6 +13,7 @@ from camix.models import grouped_norm
 Convolve = Callable[[jax.Array, jax.Array, int], jax.Array]
 RANK1 = ("r", "s")  # The names of the rank-1 factors, which weight decay spares.
 FROZEN = "frozen"  # The Flax collection of pretrained weights that are neither trained nor saved.
+HE_NORMAL = nn.initializers.he_normal()
 
 
 def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -22,7 +23,8 @@ def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=layout)
 
 
-def _normal_around_one(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def normal_around_one(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Normal(1, 0.5²), as BatchEnsemble's factors start."""
     return 1 + 0.5 * jax.random.normal(key, shape)
 
 
@@ -56,6 +58,9 @@ class Linear(nn.Module):
     W ∘ (rᵢ sᵢᵀ), computed for all members in one product as ((x ∘ rᵢ) W) ∘ sᵢ. With
     `folds_rank1`, a first or strided convolution makes each member's weight instead. That spares
     the first its input's gradient, and keeps a strided one's arrays within a CPU's cache.
+
+    A kind varies it by a subclass that replaces a `make_` method. The subclass is called `Linear`
+    too, because Flax names a layer by its class, and pretrained weights are found by that name.
     """
 
     features: int
@@ -69,20 +74,13 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        window = (self.window,) * 2 if self.window else ()
-        shape = (*window, x.shape[-1], self.features)
-        kernel = _weight(self, "kernel", nn.initializers.he_normal(), shape, self.is_frozen)
-        kernel = kernel.astype(x.dtype)
-
-        def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
-            return self.convolve(x, kernel, self.stride) if window else x @ kernel
-
+        kernel, product = self.make_kernel(x).astype(x.dtype), self.product
         if not self.members:
             y = product(x, kernel)
         else:
-            r = self.param("r", _normal_around_one, (self.members, x.shape[-1]))
-            s = self.param("s", _normal_around_one, (self.members, self.features))
-            if window and self.folds_rank1 and (self.stride > 1 or x.shape[-1] <= 4):
+            r = self.make_factor("r", len(x), x.shape[-1])
+            s = self.make_factor("s", len(x), self.features)
+            if self.window and self.folds_rank1 and (self.stride > 1 or x.shape[-1] <= 4):
                 kernels = (
                     kernel * jnp.outer(*own).astype(x.dtype) for own in zip(r, s, strict=True)
                 )
@@ -90,10 +88,31 @@ class Linear(nn.Module):
             else:
                 y = product(x * _per_row(r, x), kernel)
                 y *= _per_row(s, y)
-        if self.use_bias:
-            shape = (self.members or 1, self.features)
-            y += _per_row(self.param("bias", nn.initializers.zeros, shape), y)
-        return y
+        return y + _per_row(self.make_bias(x), y) if self.use_bias else y
+
+    @nn.nowrap
+    def product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """The convolution, or the matrix product."""
+        return self.convolve(x, kernel, self.stride) if self.window else x @ kernel
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this layer was the first that its network made."""
+        return self.name == "Linear_0"
+
+    def make_kernel(self, x: jax.Array, start: Any = HE_NORMAL) -> jax.Array:
+        """W for the inputs `x`: `[C, F]`, or `[k, k, C, F]` for a convolution."""
+        window = (self.window,) * 2 if self.window else ()
+        shape = (*window, x.shape[-1], self.features)
+        return _weight(self, "kernel", start, shape, self.is_frozen)
+
+    def make_factor(self, name: str, rows: int, size: int) -> jax.Array:
+        """The factor "r" or "s": `[M, size]`, or `[rows, size]` without `folds_rank1`."""
+        return self.param(name, normal_around_one, (self.members, size))
+
+    def make_bias(self, x: jax.Array) -> jax.Array:
+        """Each member's bias, `[M, F]`."""
+        return self.param("bias", nn.initializers.zeros, (self.members or 1, self.features))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +133,7 @@ class Layers:
         norm_group: how many examples share BatchNorm's statistics, or 0 for the whole batch.
         examples: how many examples of each member the rows hold.
         is_frozen: whether kernels, embeddings and BatchNorm's statistics are pretrained and fixed.
+        linear: what makes the layers of `dense` and `conv`.
     """
 
     train: bool
@@ -127,18 +147,20 @@ class Layers:
     norm_group: int = 0
     examples: int = 0
     is_frozen: bool = False
+    linear: Callable[..., Linear] = Linear
 
     def dense(self, x: jax.Array, features: int) -> jax.Array:
         """A dense layer: `[R, ..., C]` to `[R, ..., features]`."""
-        return Linear(features, self.members, use_bias=self.dense_bias, is_frozen=self.is_frozen)(x)
+        options = {"use_bias": self.dense_bias, "is_frozen": self.is_frozen}
+        return self.linear(features, self.members, **options)(x)
 
     def conv(self, x: jax.Array, features: int, window: int = 3, stride: int = 1) -> jax.Array:
         """A square convolution without a bias, padded by `window // 2` pixels.
 
         It maps `[R, H, W, C]` to `[R, H / stride, W / stride, features]`, rounding up.
         """
-        backend = self.convolve, self.folds_rank1
-        return Linear(features, self.members, window, stride, False, *backend, self.is_frozen)(x)
+        options = self.convolve, self.folds_rank1, self.is_frozen
+        return self.linear(features, self.members, window, stride, False, *options)(x)
 
     def embedding(self, *shape: int) -> jax.Array:
         """Float32 weights of this shape, shared by the members, such as tokens' positions."""
@@ -168,3 +190,10 @@ class Layers:
     def outside_attention(self) -> "Layers":
         """The layers for a transformer's other parts, which a kind may treat differently."""
         return self
+
+
+def separate_heads(features: jax.Array, members: int, classes: int, layers: Layers) -> jax.Array:
+    """Logits `[M·B, K]` from `features [M·B, F]`, by a plain dense layer for each member."""
+    heads = (layers.linear(classes, use_bias=layers.dense_bias) for _ in range(members))
+    rows = features.reshape(members, -1, features.shape[-1])
+    return jnp.concatenate([head(rows[member]) for member, head in enumerate(heads)])

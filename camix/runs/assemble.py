@@ -16,7 +16,7 @@ from camix.models.backbones.starts import IdentityStart, Whitened
 from camix.models.pretrained.finetuned import FineTuned
 from camix.models.pretrained.weights import Pretrained
 from camix.runs import schema
-from camix.runs.seams import KIND, LOSS, MODEL, POLICY, Seam, Settings, fine_tunes
+from camix.runs.seams import KIND, LOSS, MODEL, POLICY, Seam, Settings, fine_tunes, mixes
 from camix.training.learner import Learner
 from camix.training.network import Architecture, NeuralNetwork
 from camix.training.optimizer import Optimizer
@@ -45,10 +45,12 @@ def learner(
         return model
     if settings["model.finetune"] == "adapters":  # The few pretrained parts that train keep pace.
         settings = {**settings, "train.pretrained_rate_factor": 1.0}
+    loss = make(LOSS, settings)
+    loss.check(mixes(settings), settings["mixing.blend"])
     return NeuralNetwork(
         architecture(settings, pretrained),
         make(POLICY, settings),
-        make(LOSS, settings),
+        loss,
         _from_keys(Augmentation, settings, "augment.", "mixing.", "train."),
         _from_keys(Optimizer, settings, "train."),
         settings["train.epochs"],

@@ -88,7 +88,7 @@ class Plan:
         train = self.dataset.train
         ids = np.random.RandomState(self.seed).permutation(len(train))[:count]
         inputs = images.to_array(train.take(ids).inputs, self.dataset.framing)
-        return self.spec.preprocess(jnp.asarray(inputs, jnp.float32))
+        return self.spec.model.kind.as_rows(self.spec.preprocess(jnp.asarray(inputs, jnp.float32)))
 
 
 def with_frozen(variables: Variables, backbone: Backbone) -> Variables:

@@ -1,6 +1,6 @@
 """Mixing policies decide which pairs of examples are mixed, and how much."""
 
-from camix.augment.policies import camixup, feedback, forgetting, mixup
+from camix.augment.policies import camixup, feedback, forgetting, mixup, steered
 
 POLICIES = {
     "none": mixup.no_mixing,
@@ -8,4 +8,5 @@ POLICIES = {
     "camixup": camixup.camixup,
     "forgetting": forgetting.forgetting,
     "feedback": feedback.feedback,
+    "steered": steered.steered,
 }

@@ -19,10 +19,11 @@ class ConvNet(Backbone):
 
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
         """Features `[R, width · 2^(depth − 1)]` from images `[R, H, W, C]`."""
+        features = x.shape[-1]
         for stage in range(self.depth):
-            x = layers.conv(x, self.width * 2**stage, stride=2)
-            x = layers.dropout(nn.relu(layers.norm(x)))
-        x = layers.dropout(nn.relu(layers.norm(layers.conv(x, x.shape[-1], window=1))))
+            features = self.width * 2**stage
+            x = layers.dropout(nn.relu(layers.norm(layers.conv(x, features, stride=2))))
+        x = layers.dropout(nn.relu(layers.norm(layers.conv(x, features, window=1))))
         return average_pool(x)
 
 

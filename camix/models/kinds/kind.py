@@ -43,6 +43,10 @@ class Kind(abc.ABC):
         """Logits `[M, B, K]` from each member's inputs `x [M, B, ...]`."""
         return network(x.reshape(-1, *x.shape[2:])).reshape(*x.shape[:2], -1)
 
+    def as_rows(self, examples: jax.Array) -> jax.Array:
+        """`examples [n, ...]` as the network sees them, for a backbone that starts from data."""
+        return examples
+
     # The data.
 
     def streams(self) -> int:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from camix.models.kinds.kind import Kind
-from camix.models.layers import Layers, Linear
+from camix.models.layers import Layers, separate_heads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +39,7 @@ class LoRAEnsemble(Kind):
 
     def head(self, features: jax.Array, layers: Layers, classes: int) -> jax.Array:
         """Logits `[M·B, K]` from `features [M·B, F]`, by a dense layer for each member."""
-        heads = (Linear(classes, use_bias=layers.dense_bias) for _ in range(self.size))
-        rows = features.reshape(self.size, -1, features.shape[-1])
-        return jnp.concatenate([head(rows[member]) for member, head in enumerate(heads)])
+        return separate_heads(features, self.size, classes, layers)
 
     def rate_factors(self) -> dict[str, float]:
         """The factor for A and B."""

@@ -1,0 +1,34 @@
+"""RegMixup (Pinto et al., 2022)."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from camix.losses.loss import Batch, Loss, View
+
+
+@dataclasses.dataclass(frozen=True)
+class RegMixup(Loss):
+    """The mean of cross-entropy on the batch, and on the batch mixed by one λ ~ Beta(α, α).
+
+    The authors' α is 20 on CIFAR-10 and 10 on CIFAR-100. A mixing policy acts on the first view.
+    """
+
+    alpha: float = 20.0
+    title = "RegMixup"
+
+    def __post_init__(self) -> None:
+        if not self.alpha > 0:
+            raise ValueError("train.loss_options.alpha must be above 0.")
+
+    def views(self, key: jax.Array, batch: Batch) -> list[View]:
+        """The run's own view, and the strong blend."""
+        return [batch.mixed(), batch.blend(jax.random.beta(key, self.alpha, self.alpha))]
+
+    def __call__(self, logits: Sequence[jax.Array], views: Sequence[View]) -> jax.Array:
+        """The loss `[M, b]` in nats, from the two views' `logits [M, b, K]`."""
+        targets = jnp.stack([view.targets for view in views])
+        return optax.softmax_cross_entropy(jnp.stack(logits), targets).mean(0)

@@ -1,0 +1,59 @@
+"""MIMO (Havasi et al., 2021)."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from camix.models.kinds.kind import Kind, Network
+from camix.models.layers import Layers
+
+
+@dataclasses.dataclass(frozen=True)
+class MIMO(Kind):
+    """One network with `size` inputs, stacked on their channels, and a head for each.
+
+    The inputs are different examples in training, and copies of one in prediction. A step has each
+    example `batch_repetitions` times, and so costs that many steps of a single network. In the
+    share `input_repetition` of its rows, all members see the same example.
+    """
+
+    size: int = 4
+    batch_repetitions: int = 4
+    input_repetition: float = 0.0
+    title = "MIMO"
+
+    def __post_init__(self) -> None:
+        if self.batch_repetitions < 1:
+            raise ValueError("ensemble.options.batch_repetitions must be at least 1.")
+        if not 0 <= self.input_repetition <= 1:
+            raise ValueError("ensemble.options.input_repetition must be from 0 to 1.")
+
+    def members(self, train: bool) -> int:
+        """`size`, in training and in prediction."""
+        return self.size
+
+    def head(self, features: jax.Array, layers: Layers, classes: int) -> jax.Array:
+        """All members' logits side by side, `[B, M·K]`."""
+        return layers.dense(features, self.size * classes)
+
+    def __call__(self, network: Network, x: jax.Array) -> jax.Array:
+        """Logits `[M, B, K]` from `x [M, B, ..., C]`, in one pass over `[B, ..., M·C]`."""
+        return jnp.stack(jnp.split(network(jnp.concatenate(x, axis=-1)), self.size, axis=-1))
+
+    def as_rows(self, examples: jax.Array) -> jax.Array:
+        """`[n, ..., M·C]`: each of `examples [n, ..., C]` beside M − 1 others."""
+        return jnp.concatenate([jnp.roll(examples, i, axis=0) for i in range(self.size)], axis=-1)
+
+    def arrange(self, generator: np.random.Generator, ids: np.ndarray) -> np.ndarray:
+        """Each member's examples `[M, repetitions · B]`, from the batch's `ids [1, B]`."""
+        repeated = generator.permutation(np.tile(ids[0], self.batch_repetitions))
+        rows = np.tile(repeated, (self.size, 1))
+        for own in rows[:, round(self.input_repetition * len(repeated)) :]:
+            generator.shuffle(own)
+        return rows
+
+    def objective(self, losses: jax.Array) -> jax.Array:
+        """The sum of `losses [M]`, as published."""
+        return losses.sum()

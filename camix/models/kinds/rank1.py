@@ -1,0 +1,69 @@
+"""Rank-1 Bayesian neural networks (Dusenberry et al., 2020)."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+
+from camix.models import layers
+from camix.models.kinds.batch import BatchEnsemble
+from camix.models.layers import RANK1, Layers, normal_around_one
+
+FIRST_DEVIATION = 0.03  # Of each factor's posterior.
+_SPREADS = tuple(f"{name}_spread" for name in RANK1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rank1BNN(BatchEnsemble):
+    """A BatchEnsemble whose factors r and s have Gaussian posteriors, and are sampled for each row.
+
+    Their prior is Normal(1, `prior_deviation`²). Its KL divergence, divided by the training set's
+    size, joins the objective, growing from nothing over the share `annealing` of the run.
+    Prediction takes one sample of each member.
+    """
+
+    prior_deviation: float = 0.1
+    annealing: float = 0.8
+    title = "Rank-1 BNN"
+
+    def __post_init__(self) -> None:
+        if not (self.prior_deviation > 0 and self.annealing > 0):
+            raise ValueError("ensemble.options.prior_deviation and annealing must be above 0.")
+
+    def layers(self, plain: Layers) -> Layers:
+        """Layers that sample their factors."""
+        return dataclasses.replace(plain, members=self.size, linear=Linear, folds_rank1=False)
+
+    def penalty(self, params: Any, progress: jax.Array, examples: int) -> Any:
+        """The annealed KL(posterior ‖ prior) of all factors, in nats for each example."""
+        flat, divergence = flatten_dict(params), jnp.zeros(())
+        for (*layer, name), spread in flat.items():
+            if name in _SPREADS:
+                mean = flat[*layer, name.removesuffix("_spread")]
+                shift, ratio = (x / self.prior_deviation for x in (mean - 1, deviation(spread)))
+                divergence += ((shift**2 + ratio**2 - 1) / 2 - jnp.log(ratio)).sum()
+        return jnp.minimum(progress / self.annealing, 1) * divergence / examples
+
+    def rate_factors(self) -> dict[str, float]:
+        """The factor for r and s, and for their spreads."""
+        return dict.fromkeys((*RANK1, *_SPREADS), self.rank1_learning_rate_factor)
+
+
+def deviation(spread: jax.Array) -> jax.Array:
+    """A posterior's deviation: a softplus, placed so that a `spread` of 0 gives the first one."""
+    return jax.nn.softplus(spread + math.log(math.expm1(FIRST_DEVIATION)))
+
+
+class Linear(layers.Linear):
+    """A BatchEnsemble layer whose parameters "r" and "s" are the posteriors' means."""
+
+    def make_factor(self, name: str, rows: int, size: int) -> jax.Array:
+        """A sample `[rows, size]`, each row's from its member's posterior."""
+        shape = (self.members or 1, 1, size)
+        mean = self.param(name, normal_around_one, shape)
+        spread = self.param(f"{name}_spread", jax.nn.initializers.zeros, shape)
+        noise = jax.random.normal(self.make_rng("dropout"), (shape[0], rows // shape[0], size))
+        return (mean + deviation(spread) * noise).reshape(rows, size)
