@@ -10,7 +10,7 @@ EXPERIMENT = Experiment(
             "mixing.method": ["none", "mixup", "camixup"],
         }
     ),
-    figures=["error_and_ece", "reliability", "mixed_classes"],
+    figures=["error_and_ece", "reliability", "mixed_classes", "class_gaps"],
 )
 
 if __name__ == "__main__":

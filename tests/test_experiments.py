@@ -2,6 +2,7 @@
 
 import csv
 import doctest
+import itertools
 import re
 import runpy
 import shutil
@@ -50,11 +51,11 @@ def test_the_quickstart_shows_the_harm_and_the_mend(cli, tmp_path):
     assert f"{100 * float(camixup['ece']):.2f}" in printed
 
     differences = (tmp_path / "quickstart/differences.md").read_text().splitlines()[4:-2]
-    pairs = [(single, plain), (plain, mixup), (plain, camixup), (mixup, camixup)]
+    pairs = itertools.combinations([single, plain, mixup, camixup], 2)
     for line, (base, own) in zip(differences, pairs, strict=True):
         method, minus, *cells = line.strip("| ").split(" | ")
         assert (method, minus) == (own["method"], base["method"])
-        scales = {"accuracy": 100, "ece": 100, "confidence_gap": 100, "nll": 1}
+        scales = {"accuracy": 100, "ece": 100, "confidence_gap": 100, "nll": 1, "scaled_nll": 1}
         for cell, (key, scale) in zip(cells, scales.items(), strict=True):
             value = float(cell.split()[0])
             expected = scale * (float(own[key]) - float(base[key]))
@@ -176,7 +177,7 @@ def test_a_users_file_extends_everything_and_one_failure_loses_nothing(cli, tmp_
     assert "0 (1 failed)" in (tmp_path / "mine/table.md").read_text()
     page = (tmp_path / "mine/report.html").read_text()
     assert (
-        page.count("<img") == 6
+        page.count("<img") == 7
         and "&lt;i&gt;no" in page
         and "<b>" not in page
         and "<i>" not in page

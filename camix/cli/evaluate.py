@@ -17,7 +17,7 @@ from camix.runs.familiar import familiar_of
 from camix.runs.folder import RunFolder
 from camix.runs.load import load_model
 from camix.runs.run import Run
-from camix.runs.shift import evaluate_shift
+from camix.runs.shift import evaluate_part, evaluate_shift
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
 
@@ -33,6 +33,11 @@ def evaluate_command(args: argparse.Namespace) -> None:
         raise InputError(
             "--shift corrupts the run's own test split. Run it without --data or --ood."
         )
+    is_part = args.split != "test" or args.limit
+    if is_part and not args.shift:
+        raise InputError(
+            "--split and --limit choose the images that --shift corrupts. Add --shift."
+        )
     found = result = folder.read("result.json")
     if args.shift or args.data or args.ood:
         process.configure()
@@ -40,8 +45,11 @@ def evaluate_command(args: argparse.Namespace) -> None:
         run = Run(folder.config(args.overrides), folder)
         if not record.data_of(folder).is_same_data(run.dataset.info):
             warnings.warn(f"The data has changed since {folder.path} was trained.", stacklevel=1)
-        evaluate_shift([folder], run.config, run.dataset)
-        found = folder.read("shift.json")
+        if is_part:
+            found = evaluate_part(folder, run.config, run.dataset, args.split, args.limit)
+        else:
+            evaluate_shift([folder], run.config, run.dataset)
+            found = folder.read("shift.json")
         text = describe_shift(found, result["test"]["n"])
     elif args.data or args.ood:
         found, text = _on_new_data(folder, load_model(folder), args)

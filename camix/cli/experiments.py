@@ -9,7 +9,7 @@ from camix import plugins
 from camix.cli.startup import start
 from camix.files import as_path
 from camix.report.build import FIGURES, find_all, write_report
-from camix.report.manifest import analysis_of, find_studies
+from camix.report.manifest import analysis_of, check_baseline, find_studies
 from camix.runtime import process
 from camix.runtime.progress import say
 from camix.sweep.experiment import Experiment, find_experiment
@@ -36,6 +36,9 @@ def sweep_command(args: argparse.Namespace) -> int:
 def report_command(args: argparse.Namespace) -> int:
     """`camix report`."""
     studies = find_studies(as_path(args.workdir), _additions(args))
+    if args.baseline:
+        check_baseline(args.baseline, studies)
+        studies = [dataclasses.replace(study, baseline=args.baseline) for study in studies]
     print("\n\n".join(map(write_report, studies)))
     return int(any(not run.result for study in studies for run in study.runs))
 
@@ -60,7 +63,7 @@ def _run(name: str, experiment: Experiment, args: argparse.Namespace) -> int:
     per_trial = args.cpus_per_trial, args.gpus_per_trial, args.retries, args.tpus_per_trial
     ray = RayOptions(args.ray, *per_trial) if args.ray and not args.dry_run else None
     choices = args.config, args.overrides, args.seeds, args.rerun, ray, args.command_line
-    request = Request(args.workdir, *choices, args.jobs)
+    request = Request(args.workdir, *choices, args.jobs, args.baseline)
     if args.dry_run:
         for trial, state in list_runs(experiment, request).items():
             print(f"{state:<8}  {trial}")

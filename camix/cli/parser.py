@@ -82,6 +82,15 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     evaluate.add_argument(
         "--shift", action="store_true", help="on 15 corruptions at five severities"
     )
+    evaluate.add_argument(
+        "--split",
+        choices=["test", "holdout", "validation"],
+        default="test",
+        help="the images that --shift corrupts (default: test)",
+    )
+    evaluate.add_argument(
+        "--limit", type=_number(int, 1), metavar="N", help="for --shift, so many images in each set"
+    )
     evaluate.add_argument("--data", metavar="PATH", help="on these labelled images or arrays")
     evaluate.add_argument(
         "--ood", metavar="PATH", help="how well it tells these inputs from familiar ones"
@@ -139,6 +148,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "report", "experiments", "Rebuild tables, figures and report.html from run folders."
     )
     report.add_argument("workdir", metavar="DIR")
+    _add_baseline_flag(report)
     _add_report_flags(report, "metric", "calibrator", "figure")
 
     score = command("score", "score", "Judge the calibration of any model's predictions.")
@@ -252,8 +262,15 @@ def _add_report_flags(parser: argparse.ArgumentParser, *parts: str) -> None:
         )
 
 
+def _add_baseline_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--baseline", default="", metavar="LABEL", help="the row that the others are compared with"
+    )
+
+
 def _add_grid_flags(parser: argparse.ArgumentParser) -> None:
     _add_training_flags(parser, default_config=None)
+    _add_baseline_flag(parser)
     parser.set_defaults(workdir="results")
     parser.add_argument("--seeds", type=_number(int, 1), metavar="N", help="runs for each row")
     parser.add_argument("--dry-run", action="store_true", help="list the runs and stop")

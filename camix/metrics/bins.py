@@ -36,6 +36,13 @@ def reliability(predictions: Predictions, num_bins: int = 15) -> Reliability:
     return Reliability(sizes, *(total / np.maximum(sizes, 1) for total in totals))
 
 
+def class_gaps(predictions: Predictions) -> np.ndarray:
+    """Mean confidence minus accuracy of each true class, `[K]`; 0 for one with no examples."""
+    labels, classes = predictions.labels, len(predictions.class_names)
+    sizes = np.bincount(labels, minlength=classes)
+    return np.bincount(labels, predictions.gaps, classes) / np.maximum(sizes, 1)
+
+
 def binned_error(predictions: Predictions, num_bins: int = 15, equal_mass: bool = False) -> float:
     """ECE = Σₘ (nₘ / N) · |accuracyₘ − confidenceₘ|, as a fraction (Naeini et al., 2015)."""
     bins = (equal_mass_bins if equal_mass else equal_width_bins)(predictions.confidence, num_bins)

@@ -14,8 +14,9 @@ from camix import plugins
 from camix.errors import InputError
 from camix.files import write_atomically
 from camix.posthoc import Temperature
-from camix.report import compounding, errors, figures, maps, style
+from camix.report import compounding, errors, figures, leaderboard, maps, style
 from camix.report.formats import Table
+from camix.report.setup import describe_setup
 from camix.report.study import Study
 from camix.report.tables import all_tables, results_csv
 from camix.runs.run import describe_change
@@ -27,15 +28,19 @@ FIGURES: dict[str, Callable[[Study], Figure | None]] = {
     "shift": figures.shift,
     "confidence_maps": maps.confidence_maps,
     "mixed_classes": maps.mixed_classes,
+    "class_gaps": maps.class_gaps,
+    "learning_curves": figures.learning_curves,
+    "nll_against_cost": leaderboard.nll_against_cost,
     "confidence_gap": compounding.confidence_gap,
     "risk_coverage": errors.risk_coverage,
     "confusion": errors.confusion,
     "mistakes": errors.mistakes,
 }
-_IN_EVERY_REPORT = ("risk_coverage", "confusion", "mistakes")
+_IN_EVERY_REPORT = ("learning_curves", "risk_coverage", "confusion", "mistakes")
 TABLES: dict[str, Callable[[Study], Table | None]] = {
     "mixup_effects": compounding.mixup_effects,
     "claims": compounding.claims,
+    "leaderboard": leaderboard.leaderboard,
 }
 
 
@@ -73,6 +78,7 @@ def write_report(study: Study) -> str:
     template = (importlib.resources.files("camix.report") / "page.html").read_text("utf-8")
     page = jinja2.Template(template, autoescape=True).render(
         study=study,
+        setup=describe_setup(study),
         tables=tables,
         best=best,
         figures=pictures,

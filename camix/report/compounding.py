@@ -8,15 +8,11 @@ from matplotlib.figure import Figure
 
 from camix.metrics.intervals import Estimate
 from camix.report.formats import Table
-from camix.report.intervals import Examples, contrast, examples_of, shown
+from camix.report.intervals import COVERAGE, Examples, contrast, examples_of, shown
 from camix.report.study import Study
 from camix.report.style import GUIDE, line_styles, shared_legend
 
 KIND, POLICY = "ensemble.method", "mixing.method"
-_COVERAGE = (
-    "In points, with 95% intervals that cover the choice of examples and, where a row has more "
-    "than one seed, the variation between seeds."
-)
 
 
 def confidence_gap(study: Study) -> Figure | None:
@@ -60,19 +56,20 @@ def mixup_effects(study: Study) -> Table | None:
 
     lines = []
     for kind in dict.fromkeys(row.settings.get(KIND, "") for row in study.rows):
-        if not (seeds := _shared_seeds(terms := effect(kind))):
+        if not (seeds := _fewest_seeds(terms := effect(kind))):
             continue
-        cells = [shown(contrast(metric, *terms, with_seeds=True)) for metric in ("accuracy", "ece")]
+        cells = [shown(contrast(metric, *terms)) for metric in ("accuracy", "ece")]
         both = terms + effect("single", -1)
-        if kind != "single" and len(both) == 4 and _shared_seeds(both):
-            accuracy, ece = (contrast(x, *both, with_seeds=True) for x in ("accuracy", "ece"))
+        if kind != "single" and len(both) == 4 and _fewest_seeds(both):
+            accuracy, ece = (contrast(x, *both) for x in ("accuracy", "ece"))
             cells += [shown(accuracy), shown(ece), _verdict(ece, above=0, words=("yes", "no"))]
         lines.append([terms[0][1].row.kind, str(seeds), *cells, *[""] * (5 - len(cells))])
     header = ["Kind", "Seeds", "On accuracy", "On ECE", "On accuracy, less single's"]
     header += ["On ECE, less single's", "Compounds"]
     note = (
-        f"{_COVERAGE} An effect is Mixup minus no mixing. The two compound where Mixup does less "
-        "for the ensemble's ECE than for a single network's: that interaction is the paper's claim."
+        f"In points. {COVERAGE} An effect is Mixup minus no mixing. The two compound where Mixup "
+        "does less for the ensemble's ECE than for a single network's: that interaction is the "
+        "paper's claim."
     )
     return Table("mixup_effects", "Mixup's effect", header, lines, note) if lines else None
 
@@ -112,10 +109,10 @@ def claims(study: Study) -> Table | None:
     lines = []
     for claim, metric, rows, threshold in statements:
         terms = [(weight, each) for weight, each in rows.items() if each]
-        if len(terms) == len(rows) and (seeds := _shared_seeds(terms)):
-            estimate = contrast(metric, *terms, with_seeds=True)
+        if len(terms) == len(rows) and (seeds := _fewest_seeds(terms)):
+            estimate = contrast(metric, *terms)
             lines.append([claim, str(seeds), shown(estimate), _verdict(estimate, threshold)])
-    note = f"{_COVERAGE} For the halving, the figure is by how much the ECE is below the half."
+    note = f"In points. {COVERAGE} The halving is by how much the ECE is below the half."
     header = ["Claim", "Seeds", "By", "Verdict"]
     return Table("claims", "The paper's finding", header, lines, note) if lines else None
 
@@ -133,11 +130,11 @@ def _finder(study: Study) -> Callable[..., Examples | None]:
     return find
 
 
-def _shared_seeds(terms: list[tuple[float, Examples]]) -> int:
-    """How many seeds all the rows have; 0 if they were not tested on the same examples."""
+def _fewest_seeds(terms: list[tuple[float, Examples]]) -> int:
+    """How many seeds each row has at least; 0 if they were not tested on the same examples."""
     if len({each.fingerprint for _, each in terms}) != 1:
         return 0
-    return len(set.intersection(*(set(each.values) for _, each in terms)))
+    return min(len(each.values) for _, each in terms)
 
 
 def _verdict(

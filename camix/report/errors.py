@@ -18,7 +18,7 @@ def risk_coverage(study: Study) -> Figure:
     """The error among the most confident predictions, against their share. Means over seeds."""
     rows, shares = _finished(study), np.linspace(0.02, 1, 197)
     styles = line_styles(row.label() for row in rows)
-    figure = Figure(figsize=(6, 3.2 + 0.08 * len(rows)))
+    figure = Figure(figsize=(6, 3.6))
     axes = figure.subplots()
     for row in rows:
         curves = (selective.risk_coverage(run.predictions(study.split)) for run in row.finished)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from camix.data.corruptions import SEVERITIES
 from camix.report.study import Row, Study
-from camix.report.style import GUIDE, line_styles, shared_legend
+from camix.report.style import GUIDE, accuracy_bars, line_styles, shared_legend
 
 FEWEST_IN_A_BIN = 5
 
@@ -32,9 +33,10 @@ def error_and_ece(study: Study) -> Figure:
 
 
 def reliability(study: Study) -> Figure:
-    """Accuracy minus confidence in each confidence bin: above 0 is under-confident.
+    """Confidence minus accuracy in each confidence bin: above 0 is over-confident.
 
-    Seeds are pooled, and bins with under five examples are left out.
+    Seeds are pooled. Bars are 95% intervals for as many examples as one seed has in the bin, and
+    bins with under five are left out.
     """
     panels = study.by_kind()
     rows = [row for group in panels.values() for row in group]
@@ -51,18 +53,46 @@ def reliability(study: Study) -> Figure:
                 for name in ("count", "accuracy", "confidence")
             )
             total = counts.sum(0)
-            shown = total >= FEWEST_IN_A_BIN
+            shown = counts.mean(0) >= FEWEST_IN_A_BIN
             x, y = (
                 (counts * values).sum(0)[shown] / total[shown] for values in (confidence, accuracy)
             )
             style = styles[row.label(without=shared)]
-            top.plot(x, 100 * (y - x), **style)
+            bars = accuracy_bars(y, counts.mean(0)[shown])[::-1]  # The gap falls as accuracy rises.
+            top.errorbar(x, 100 * (x - y), 100 * bars, elinewidth=0.6, **style)
             bottom.plot(x, 100 * total[shown] / total.sum(), **style)
         top.axhline(0, **GUIDE)
         top.set_title(title)
-        bottom.set(xlabel="Confidence", ylim=(0, None))
-    grid[0, 0].set_ylabel("Accuracy − confidence (points)")
-    grid[1, 0].set_ylabel("Examples (%)")
+        bottom.set_xlabel("Confidence")
+    grid[0, 0].set_ylabel("Confidence − accuracy (points)")
+    grid[1, 0].set(ylabel="Examples (%)", ylim=(0, None))  # Only now, as it ends the autoscaling.
+    shared_legend(figure, styles)
+    return figure
+
+
+def learning_curves(study: Study) -> Figure | None:
+    """The training loss, and the measures on validation, after each epoch. Means over seeds.
+
+    Mixed labels raise the training loss, so it does not compare across methods.
+    """
+    titles = ["Training loss", "Accuracy (%)", "NLL", "Confidence − accuracy (points)"]
+
+    def read(line: dict[str, Any]) -> list[float]:
+        found = line["validation"]
+        return [line["loss"], 100 * found["accuracy"], found["nll"], 100 * found["confidence_gap"]]
+
+    curves = {row.label(): each for row in study.rows if (each := row.curve(read)) is not None}
+    if not curves:
+        return None
+    figure, styles = Figure(figsize=(8, 5.4)), line_styles(curves)
+    panels = figure.subplots(2, 2, sharex=True).ravel()
+    for index, (axes, title) in enumerate(zip(panels, titles, strict=True)):
+        for label, curve in curves.items():
+            epochs, every = np.arange(len(curve)) + 1, max(len(curve) // 6, 1)
+            axes.plot(epochs, curve[:, index], markevery=every, **styles[label])
+        axes.set(ylabel=title, xlabel="Epoch" * (index > 1))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    panels[-1].axhline(0, **GUIDE)
     shared_legend(figure, styles)
     return figure
 

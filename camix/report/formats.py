@@ -4,7 +4,8 @@ import csv
 import dataclasses
 import io
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 _LATEX = {
@@ -17,19 +18,27 @@ _LATEX = {
     "[": "{[}",
     "*": "{*}",
     "±": r"$\pm$",
-    "Δ": r"$\Delta$",
+    "−": "$-$",
+    "×": r"$\times$",
 } | {character: "\\" + character for character in "&%$#_{}"}
+for _letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ":  # pdfLaTeX has Greek only in formulas.
+    _name = unicodedata.name(_letter).split()[-1].replace("LAMDA", "LAMBDA")
+    _LATEX[_letter] = rf"$\{_name.title() if _letter.isupper() else _name.lower()}$"
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A table of text. The first column names the rows, and `name` is that of its files."""
+    """A table of text. The first column names the rows, and `name` is that of its files.
+
+    `best` has the places (row, column) of the cells that LaTeX and the page set in bold.
+    """
 
     name: str
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
+    best: Collection[tuple[int, int]] = ()
 
     def text(self) -> str:
         """The title and the table, aligned for a terminal."""
@@ -53,25 +62,30 @@ class Table:
         )
 
     def latex(self) -> str:
-        """A LaTeX `table`, with the title and the note as its caption."""
-        header, *rows = (
-            " & ".join(map(_latex, cells)) + r" \\" for cells in (self.header, *self.rows)
-        )
+        """A LaTeX `table` with the label `tab:NAME`, and the title and the note as its caption."""
+
+        def line(cells: Sequence[str], row: int) -> str:
+            texts = enumerate(map(_latex, cells))
+            marked = (rf"\textbf{{{x}}}" if (row, i) in self.best else x for i, x in texts)
+            return " & ".join(marked) + r" \\"
+
+        header, *rows = (line(x, row) for row, x in enumerate([self.header, *self.rows], -1))
+        caption = f"{self.title}. {self.note}" + " The best of a column is bold." * bool(self.best)
         return "\n".join(
             [
-                r"% Needs \usepackage{booktabs,adjustbox}.",
+                r"% Needs \usepackage{booktabs,graphicx}.",
                 r"\begin{table}",
                 r"\centering",
-                rf"\caption{{{_latex(self.title)}. {_latex(self.note)}}}",
-                r"\begin{adjustbox}{max width=\linewidth}",
+                rf"\caption{{{_latex(caption)}}}",
+                rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', self.name)}}}",
+                r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
                 rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}",
                 r"\toprule",
                 header,
                 r"\midrule",
                 *rows,
                 r"\bottomrule",
-                r"\end{tabular}",
-                r"\end{adjustbox}",
+                r"\end{tabular}}",
                 r"\end{table}",
                 "",
             ]
@@ -101,4 +115,5 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return printable(text).translate(str.maketrans(_LATEX))
+    signed = re.sub(r"(?<![\w.-])-(?=\d)", "−", printable(text))
+    return re.sub("-(?=-)", "-{}", signed.translate(str.maketrans(_LATEX)))

@@ -1,7 +1,9 @@
 """The tables of a study that say how much of each figure is chance."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import collections
+import functools
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,20 +11,23 @@ from camix.data.corruptions import TYPES
 from camix.metrics import Predictions, intervals
 from camix.metrics.intervals import Estimate
 from camix.metrics.metric import METRICS
+from camix.posthoc import Temperature
 from camix.report.formats import Table
 from camix.report.study import Row, Study
 
-_COVERAGE = (
-    "95% intervals for what these trained models would average on unlimited data; "
-    "they leave out variation between seeds."
+COVERAGE = (
+    "The 95% intervals cover the choice of examples and, where a row has more than one seed, the "
+    "variation between seeds."
 )
+MOST_ROWS_IN_ALL_PAIRS = 20
 _MEANS = ("accuracy", "confidence_gap", "nll")  # The metrics that are means over examples.
 
 
 class Examples(NamedTuple):
-    """A row's results on each example, by seed: top labels, and each of `_MEANS` as `[N]`."""
+    """A row's results on each example, by seed: top labels, and each mean's terms `[N]`."""
 
     row: Row
+    split: str
     fingerprint: str
     top_labels: dict[int, Predictions]
     values: dict[int, dict[str, np.ndarray]]
@@ -32,69 +37,87 @@ def examples_of(row: Row | None, split: str) -> Examples | None:
     """None for a row with no results, or whose data changed between its seeds."""
     if not row or len(fingerprints := {run.data["fingerprint"] for run in row.finished}) != 1:
         return None
-    found = Examples(row, fingerprints.pop(), {}, {})
+    found = Examples(row, split, fingerprints.pop(), {}, {})
     for run in row.finished:
         predictions = run.predictions(split)
         found.top_labels[run.seed] = predictions.top_labels()
         found.values[run.seed] = {name: METRICS[name].compute(predictions) for name in _MEANS}
+        scaled = Temperature(run.value("temperature")).apply(predictions)
+        found.values[run.seed]["scaled.nll"] = METRICS["nll"].compute(scaled)
     return found
 
 
-def contrast(metric: str, *terms: tuple[float, Examples], with_seeds: bool = False) -> Estimate:
-    """Σ weight · (a row's mean of `metric`), with a 95% interval that is paired by example.
+def contrast(metric: str, *terms: tuple[float, Examples]) -> Estimate:
+    """Σ weight · (a row's mean of `metric`), with a 95% interval over examples and seeds.
 
-    `with_seeds` takes only the seeds that all rows have, and covers the variation between them too.
+    It is paired by example, and by seed among the rows that have the same seeds.
     """
-    shared = sorted(set.intersection(*(set(each.values) for _, each in terms)))
-    seeds = [shared if with_seeds else list(each.values) for _, each in terms]
-    parts = [
-        (weight / len(own), each, seed)
-        for (weight, each), own in zip(terms, seeds, strict=True)
-        for seed in own
-    ]
+    parts = [(w / len(each.values), each, seed) for w, each in terms for seed in each.values]
     if metric == "ece":
         models = [each.top_labels[seed] for _, each, seed in parts]
         estimate = intervals.ece_contrast(models, np.array([weight for weight, *_ in parts]))
     else:
         values = [weight * np.float64(each.values[seed][metric]) for weight, each, seed in parts]
         estimate = intervals.mean_interval(np.sum(values, axis=0))
-    if not with_seeds:
-        return estimate
-    of_seeds = [sum(w * METRICS[metric](x.top_labels[seed]) for w, x in terms) for seed in shared]
-    return intervals.with_seeds(estimate, np.array(of_seeds))
+    return _with_seeds(estimate, [(w, each.row, f"{each.split}.{metric}") for w, each in terms])
+
+
+def _with_seeds(estimate: Estimate, terms: list[tuple[float, Row, str]]) -> Estimate:
+    """Widens the `estimate` of Σ weight · (a row's mean at a path) by its seeds' variation."""
+    sums: dict[tuple[int, ...], Any] = collections.defaultdict(float)
+    for weight, row, path in terms:
+        found = {run.seed: x for run in row.finished if (x := run.value(path)) is not None}
+        seeds = tuple(sorted(found))
+        sums[seeds] += weight * np.array([found[seed] for seed in seeds])
+    return functools.reduce(intervals.with_seeds, sums.values(), estimate)
 
 
 def interval_tables(study: Study) -> list[Table]:
     """How sure each ECE is, and the differences between rows, clean and under shift."""
     rows = [each for row in study.rows if (each := examples_of(row, study.split))]
-    pairs = [(own, base) for i, own in enumerate(rows) for base in _baselines(own, rows[:i])]
-    tables = [_ece_intervals(rows), _differences(pairs)]
-    return tables + [_shift_differences(pairs)] * study.shift
+    pairs, which = _pairs(rows, study.baseline)
+    tables = [_ece_intervals(rows), _differences(pairs, which)]
+    return tables + ([_shift_differences(pairs)] if study.shift else [])
+
+
+def _pairs(rows: list[Examples], baseline: str) -> tuple[list[tuple[Examples, Examples]], str]:
+    """Each row with the baseline, or else with every earlier row; and a sentence that says so."""
+    bases = [each for each in rows if each.row.label() == baseline]
+    if bases or len(rows) > MOST_ROWS_IN_ALL_PAIRS:
+        base, which = [*bases, *rows][0], "Each row is compared with one, which --baseline chooses."
+        pairs = [(own, base) for own in rows if own is not base]
+    else:
+        pairs = [(own, base) for base, own in itertools.combinations(rows, 2)]
+        which = "Every pair of rows on the same data is compared, unless --baseline chooses one."
+    return [(own, base) for own, base in pairs if own.fingerprint == base.fingerprint], which
 
 
 def _ece_intervals(rows: list[Examples]) -> Table:
     def line(each: Examples) -> list[str]:
-        seeds = list(each.top_labels.values())
-        floor = np.mean([intervals.noise_floor(seed.confidence).value for seed in seeds])
-        return [each.row.label(), shown(intervals.ece_interval(seeds), ".2f"), f"{100 * floor:.2f}"]
+        confidences = (seed.confidence for seed in each.top_labels.values())
+        floor = np.mean([intervals.noise_floor(confidence).value for confidence in confidences])
+        ece = Estimate(*np.clip(contrast("ece", (1, each)), 0, 1))
+        return [each.row.label(), shown(ece, ".2f"), f"{100 * floor:.2f}"]
 
     note = (
-        f"{_COVERAGE} The noise floor is the ECE that a perfectly calibrated model would show on "
+        f"{COVERAGE} The noise floor is the ECE that a perfectly calibrated model would show on "
         "as many examples."
     )
     header = ["Method", "ECE %", "Noise floor %"]
     return Table("intervals", "How sure the ECE is", header, [*map(line, rows)], note)
 
 
-def _differences(pairs: list[tuple[Examples, Examples]]) -> Table:
+def _differences(pairs: list[tuple[Examples, Examples]], which: str) -> Table:
     def line(own: Examples, base: Examples) -> list[str]:
-        metrics = ("accuracy", "ece", "confidence_gap", "nll")
-        *shares, nll = (contrast(metric, (1, own), (-1, base)) for metric in metrics)
-        return [own.row.label(), base.row.label(), *map(shown, shares), shown(nll, "+.3f", 1)]
+        metrics = ("accuracy", "ece", "confidence_gap", "nll", "scaled.nll")
+        *shares, nll, scaled = (contrast(metric, (1, own), (-1, base)) for metric in metrics)
+        cells = [*map(shown, shares), *(shown(each, "+.3f", 1) for each in (nll, scaled))]
+        return [own.row.label(), base.row.label(), *cells]
 
     lines = [line(*pair) for pair in pairs]
-    header = ["Method", "Minus", "Δ accuracy %", "Δ ECE %", "Δ gap %", "Δ NLL"]
-    return Table("differences", "Differences, paired by example", header, lines, _COVERAGE)
+    header = ["Method", "Minus", "Δ accuracy %", "Δ ECE %", "Δ gap %", "Δ NLL", "Δ scaled NLL"]
+    note = f"{which} {COVERAGE}"
+    return Table("differences", "Differences, paired by example", header, lines, note)
 
 
 def _shift_differences(pairs: list[tuple[Examples, Examples]]) -> Table:
@@ -104,7 +127,10 @@ def _shift_differences(pairs: list[tuple[Examples, Examples]]) -> Table:
     def line(own: Row, base: Row) -> list[str]:
         compared = [("accuracy", "accuracy"), ("ece", "ece"), ("ece", "scaled.ece"), ("nll", "nll")]
         *shares, nll = (
-            intervals.mean_interval(per_type(own, ours) - per_type(base, theirs))
+            _with_seeds(
+                intervals.mean_interval(per_type(own, ours) - per_type(base, theirs)),
+                [(1, own, f"shift.mean.{ours}"), (-1, base, f"shift.mean.{theirs}")],
+            )
             for ours, theirs in compared
         )
         return [own.label(), base.label(), *map(shown, shares), shown(nll, "+.3f", scale=1)]
@@ -116,24 +142,11 @@ def _shift_differences(pairs: list[tuple[Examples, Examples]]) -> Table:
     ]
     header = ["Method", "Minus", "Δ accuracy %", "Δ ECE %", "Δ ECE %, from scaled", "Δ NLL"]
     note = (
-        "Means over seeds and severities, with 95% intervals over the 15 types: they show whether "
-        "a difference holds across types of corruption, and leave out variation between seeds. "
-        "From scaled is the method's ECE minus the other's after temperature scaling."
+        "Means over seeds and severities. The 95% intervals cover the choice of the 15 types of "
+        "corruption and, where a row has more than one seed, the variation between seeds. From "
+        "scaled is the method's ECE minus the other's after temperature scaling."
     )
     return Table("shift_differences", "Differences, paired by corruption", header, lines, note)
-
-
-def _baselines(own: Examples, earlier: list[Examples]) -> Iterator[Examples]:
-    """For each setting, the first row that differs in it alone; for the last, the nearest too."""
-    settings = own.row.settings
-    for place, key in enumerate(reversed(list(settings))):
-        alike = [
-            other
-            for other in earlier
-            if other.fingerprint == own.fingerprint
-            and {**other.row.settings, key: settings[key]} == settings
-        ]
-        yield from alike[:1] + (alike[1:][-1:] if place == 0 else [])
 
 
 def shown(estimate: Estimate, form: str = "+.2f", scale: float = 100) -> str:

@@ -1,6 +1,7 @@
 """Finds a study: from an experiment's `runs.json`, or among loose run folders."""
 
 import collections
+import dataclasses
 import json
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,11 +14,11 @@ from camix.errors import InputError
 from camix.metrics.metric import find_metric
 from camix.posthoc import find_calibrator
 from camix.report import labels
+from camix.report.setup import used_settings
 from camix.report.study import Analysis, Row, Run, Study
 from camix.runs import identity, schema
 from camix.runs.folder import RERUN, RunFolder
 from camix.runs.seams import KIND, LOSS, MODEL, POLICY
-from camix.training.learner import Learner
 
 MANIFEST = "runs.json"
 Additions = Mapping[str, Sequence[str]]  # Further "metrics", "calibrators" and "figures", by name.
@@ -36,12 +37,20 @@ def read_study(directory: epath.Path, additions: Additions | None = None) -> Stu
     """The study whose manifest is in `directory`, beside the folder `runs`."""
     try:
         manifest = json.loads((directory / MANIFEST).read_bytes())
-        entries = [(each, directory.parent / "runs" / each["name"]) for each in manifest["runs"]]
-    except (ValueError, KeyError, TypeError) as error:
+        return study_of(directory, manifest, additions)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{directory / MANIFEST} is damaged, or is not camix's ({error!r}). Repeat the "
             "experiment's command, which writes it again."
         ) from error
+
+
+def study_of(
+    directory: epath.Path, manifest: Mapping[str, Any], additions: Additions | None = None
+) -> Study:
+    """The study that the contents of a `runs.json` in `directory` describe."""
     names = {
         key: [*dict.fromkeys([*manifest.get(key, []), *(additions or {}).get(key, [])])]
         for key in ("metrics", "calibrators", "figures", "tables")
@@ -49,26 +58,25 @@ def read_study(directory: epath.Path, additions: Additions | None = None) -> Stu
     analysis = analysis_of(
         manifest["splits"], *(_at_hand(names[k]) for k in ("metrics", "calibrators"))
     )
-    rows = [
-        Row(
-            each["row"],
-            [
-                Run(
-                    RunFolder(path),
-                    each["seed"],
-                    analysis,
-                    each["failure"],
-                    each.get("changed", ""),
-                )
-            ],
-            each.get("titles", {}),
-            each.get("label", ""),
-        )
-        for each, path in entries
-    ]
+
+    def row(entry: Mapping[str, Any]) -> Row:
+        folder = RunFolder(directory.parent / "runs" / entry["name"])
+        run = Run(folder, entry["seed"], analysis, entry["failure"], entry.get("changed", ""))
+        naming = entry.get("titles", {}), entry.get("label", "")
+        return Row(entry["row"], [run], *naming, tuned=entry.get("tuned", ()))
+
+    rows = _merged([*map(row, manifest["runs"])])
     shown = _at_hand(names["figures"]), _at_hand(names["tables"])
     rest = (manifest[key] for key in ("rank_by", "shift", "command"))
-    return Study(directory, manifest["title"], _merged(rows), analysis, *shown, *rest)
+    study = Study(directory, manifest["title"], rows, analysis, *shown, *rest)
+    return dataclasses.replace(study, baseline=manifest.get("baseline", ""))
+
+
+def check_baseline(label: str, studies: Sequence[Study]) -> None:
+    """Refuses a `label` that no row of these studies has."""
+    known = [*dict.fromkeys(row.label() for study in studies for row in study.rows)]
+    if label not in known:
+        raise InputError(f"--baseline must be a row's label: {'; '.join(known)}. It is {label!r}.")
 
 
 def analysis_of(
@@ -109,7 +117,7 @@ def _study_of_loose_runs(directory: epath.Path, additions: Additions) -> Study:
     if not configs:
         raise InputError(" ".join(notes) or f"There are no runs in {directory}. Give a --workdir.")
 
-    used = {folder: _used_settings(folder, config) for folder, config in configs.items()}
+    used = {folder: used_settings(folder, config) for folder, config in configs.items()}
     effective = (key for config in configs.values() for key in identity.effective_settings(config))
     varied = {
         key
@@ -130,14 +138,6 @@ def _study_of_loose_runs(directory: epath.Path, additions: Additions) -> Study:
     shift = any(folder.has("shift.json") for folder in configs)
     title = f"Runs in {directory.name}"
     return Study(directory / "report", title, rows, analysis, figures, shift=shift, notes=notes)
-
-
-def _used_settings(folder: RunFolder, config: Any) -> dict[str, Any]:
-    flat, titles = schema.flatten(config), folder.read("run.json").get("titles")
-    unused = identity.unused_keys(flat)
-    if titles and KIND.key not in titles:  # A user's learner, which only its run could tell.
-        unused |= {key for key in flat if key.startswith(tuple(Learner.ignores(flat)))}
-    return {key: value for key, value in flat.items() if key not in unused}
 
 
 def _drop_copies(row: Row) -> list[str]:

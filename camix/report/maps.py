@@ -1,14 +1,14 @@
 """Figures that show each row of a study as an image. Each docstring is its figure's caption."""
 
 import math
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from camix.errors import InputError
 from camix.metrics.ensemble import ensemble_log_probs
-from camix.report.study import Run, Study
+from camix.report.study import Row, Study
 from camix.report.style import line_styles, shared_legend
 
 MOST_CLASSES_SHOWN = 30
@@ -50,43 +50,49 @@ def mixed_classes(study: Study) -> Figure | None:
     Rows whose mixing never varied are left out. Of more than 30 classes, the 15 most and
     the 15 least mixed are shown.
     """
-    schedules = {}
-    for row in study.rows:
-        of_seeds = [schedule for run in row.finished if (schedule := _schedule(run)) is not None]
-        of_seeds = [each for each in of_seeds if len(each) == max(map(len, of_seeds))]
-        if of_seeds and np.ptp(of_seeds):
-            schedules[row.label()] = np.mean(of_seeds, axis=0), row.finished[0].class_names
-    if not schedules:
+
+    def read(line: dict[str, Any]) -> np.ndarray | None:
+        table = line["policy"].get("probability")
+        return np.mean(table, axis=0) if np.ndim(table) == 2 else None
+
+    curves = [(row, x) for row in study.rows if (x := row.curve(read)) is not None and np.ptp(x)]
+    return _by_class_and_epoch(curves, "Share mixed", cmap="cividis", vmin=0, vmax=1)
+
+
+def class_gaps(study: Study) -> Figure | None:
+    """Each true class's confidence minus accuracy on validation, as a mean over members and seeds.
+
+    CAMixup mixes a class where a member's gap is at least 0. Of more than 30 classes, the 15
+    highest and the 15 lowest are shown.
+    """
+    logged = ((row, row.curve(lambda line: line.get("member_class_gap"))) for row in study.rows)
+    curves = [(row, 100 * gaps.mean(1)) for row, gaps in logged if gaps is not None]
+    reach = max((np.abs(gaps).max() for _, gaps in curves), default=0)
+    title = "Confidence − accuracy (points)"
+    return _by_class_and_epoch(curves, title, cmap="RdBu_r", vmin=-reach, vmax=reach)
+
+
+def _by_class_and_epoch(
+    curves: list[tuple[Row, np.ndarray]], title: str, **colours: Any
+) -> Figure | None:
+    """A panel for each row, of its values `[epochs, K]`."""
+    if not curves:
         return None
-    tallest = min(max(len(names) for _, names in schedules.values()), MOST_CLASSES_SHOWN)
-    figure = Figure(figsize=(1.2 + 3 * len(schedules), 1.1 + 0.18 * tallest))
-    panels = figure.subplots(1, len(schedules), squeeze=False)[0]
-    for axes, (title, (schedule, names)) in zip(panels, schedules.items(), strict=True):
+    tallest = min(max(values.shape[1] for _, values in curves), MOST_CLASSES_SHOWN)
+    across, down = min(len(curves), 3), math.ceil(len(curves) / 3)
+    figure = Figure(figsize=(1.2 + 3 * across, down * (1.1 + 0.18 * tallest)))
+    for place, (row, values) in enumerate(curves, 1):
+        axes, names = figure.add_subplot(down, across, place), row.finished[0].class_names
         shown = np.arange(len(names))
         if len(names) > MOST_CLASSES_SHOWN:
-            ranked, half = np.argsort(-schedule.mean(0)), MOST_CLASSES_SHOWN // 2
+            ranked, half = np.argsort(-values.mean(0)), MOST_CLASSES_SHOWN // 2
             shown = np.concatenate([ranked[:half], ranked[-half:]])
-        extent = (0.5, len(schedule) + 0.5, len(shown) - 0.5, -0.5)
+        extent = (0.5, len(values) + 0.5, len(shown) - 0.5, -0.5)
         image = axes.imshow(
-            schedule.T[shown],
-            "cividis",
-            vmin=0,
-            vmax=1,
-            aspect="auto",
-            extent=extent,
-            interpolation="none",
+            values.T[shown], aspect="auto", extent=extent, interpolation="none", **colours
         )
         axes.set_yticks(range(len(shown)), [names[index] for index in shown])
-        axes.set(title=title, xlabel="Epoch")
+        axes.set(title=row.label(), xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    figure.colorbar(image, ax=panels, label="Share mixed")
+    figure.colorbar(image, ax=figure.axes, label=title, shrink=1 / down)
     return figure
-
-
-def _schedule(run: Run) -> np.ndarray | None:
-    """`[epochs, K]`, if the run's policy logged a table."""
-    try:
-        tables = [line["policy"].get("probability") for line in run.folder.history()]
-    except InputError:  # A damaged log costs this figure one seed, and not the whole report.
-        return None
-    return np.mean(tables, axis=1) if np.ndim(tables) == 3 else None

@@ -34,7 +34,7 @@ def describe_shift(shift: dict[str, Any], test_size: int) -> str:
     """The metrics of `shift.json`. Each of its sets corrupts the same `test_size` images."""
     rows = {f"{each['corruption']} {each['severity']}": each for each in shift["sets"]}
     means = shift["by_corruption"] | {f"severity {s}": x for s, x in shift["by_severity"].items()}
-    title = f"Under {shift['source']} corruptions"
+    title = f"Under {shift['source']} corruptions of the {shift.get('split', 'test')} split"
     tables = [(title, rows), (f"{title}: means", means | {"all": shift["mean"]})]
     size, columns = {"n": shift["sets"][0].get("n", test_size)}, metric_columns("", "n")
     texts = [_text(name, {k: size | x for k, x in own.items()}, columns) for name, own in tables]

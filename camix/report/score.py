@@ -68,7 +68,7 @@ def describe(
 
 
 def reliability_diagram(names: list[str], cards: list[Card], file_format: str) -> bytes:
-    """Accuracy against confidence for each scorecard, above its examples in each bin."""
+    """Accuracy against confidence for each scorecard, with 95% bars, above its bins' counts."""
     with style.styled():
         figure = Figure(figsize=(4.6, 5.6))
         top, bottom = figure.subplots(2, sharex=True, height_ratios=[3, 1])
@@ -81,7 +81,8 @@ def reliability_diagram(names: list[str], cards: list[Card], file_format: str) -
             counts, accuracy, confidence = (
                 np.array(card[f"bin_{x}"]) for x in ("count", "accuracy", "confidence")
             )
-            top.plot(confidence[counts > 0], accuracy[counts > 0], **styles[label])
+            x, y, n = (each[counts > 0] for each in (confidence, accuracy, counts))
+            top.errorbar(x, y, style.accuracy_bars(y, n), elinewidth=0.7, **styles[label])
             edges = np.linspace(0, 1, len(counts) + 1)
             bottom.stairs(counts, edges, fill=True, alpha=0.5, color=styles[label]["color"])
         top.plot([0, 1], [0, 1], **style.GUIDE)

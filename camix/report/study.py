@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from camix.posthoc import Calibrator, Temperature
 from camix.report import labels
 from camix.report.formats import printable
 from camix.runs.folder import RunFolder
+
+COSTS = ("parameters", "training_seconds", "prediction_seconds")  # Keys of a run's result.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,9 @@ class Run:
         except InputError as error:
             self.failure = str(error)
             return {}
+        # From the median epoch, which leaves out compiling and holds for a run that was resumed.
+        epochs = [line["seconds"] for line in self.history if "seconds" in line]
+        result["training_seconds"] = len(epochs) * np.median(epochs) if epochs else None
         for split, predictions in saved.items():
             scaled = Temperature(result["temperature"]).apply(predictions)
             for metric in self.analysis.metrics:
@@ -63,6 +68,14 @@ class Run:
                 calibrated = calibrator.fit(validation).apply(predictions)  # type: ignore[arg-type]
                 result[split][name] = measure(calibrated, self.analysis.metrics)
         return result
+
+    @functools.cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """The line that each epoch logged. A damaged log gives none, and spoils nothing else."""
+        try:
+            return self.folder.history()
+        except InputError:
+            return []
 
     @property
     def status(self) -> str:
@@ -104,6 +117,7 @@ class Row:
         titles: what to call the methods among the settings, by key.
         name: the label that the experiment gave it, if any.
         suffix: what tells it from other rows that would have its label.
+        tuned: the keys among the settings whose values were chosen on the holdout.
     """
 
     settings: Mapping[str, Any]
@@ -111,6 +125,7 @@ class Row:
     titles: Mapping[str, str] = dataclasses.field(default_factory=dict)
     name: str = ""
     suffix: str = ""
+    tuned: Sequence[str] = ()
 
     @property
     def finished(self) -> list[Run]:
@@ -120,6 +135,13 @@ class Row:
     def values(self, path: str) -> np.ndarray:
         """`[seeds, ...]`: each finished run's value at a dotted path, such as `test.ece`."""
         return np.array([v for run in self.finished if (v := run.value(path)) is not None])
+
+    def curve(self, read: Callable[[dict[str, Any]], Any]) -> np.ndarray | None:
+        """`[epochs, ...]`: the mean over seeds of what `read` finds in each epoch's logged line."""
+        curves = [[*map(read, run.history)] for run in self.finished]
+        whole = [each for each in curves if each and not any(x is None for x in each)]
+        longest = [each for each in whole if len(each) == max(map(len, whole))]
+        return np.mean(longest, axis=0) if longest else None
 
     def label(self, without: str = "") -> str:
         """Its own name, or the paper's words, such as "BatchEnsemble, AugCAMixup", less one key."""
@@ -147,6 +169,7 @@ class Study:
     shift: bool = False
     command: str = ""
     notes: Sequence[str] = ()
+    baseline: str = ""  # The label of the row that the others are compared with.
 
     @property
     def split(self) -> str:

@@ -3,19 +3,24 @@
 import contextlib
 import io
 import itertools
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import matplotlib
 import matplotlib.font_manager
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+
+from camix.metrics.intervals import accuracy_interval
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers differ as well.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = "os^DvPX*"
 GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.8, "linestyle": "--", "zorder": 0}
+_LEGEND_LINE = 0.19  # In inches.
 _FONTS_FOR_CJK = ["Noto Sans CJK JP", "WenQuanYi Zen Hei", "PingFang SC", "Microsoft YaHei"]
 _SETTINGS: dict[Any, Any] = {
     "font.size": 9,
@@ -49,10 +54,18 @@ def line_styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
 
 
 def shared_legend(figure: Figure, styles: dict[str, dict[str, Any]]) -> None:
-    """One legend of `line_styles` below all panels."""
+    """One legend of `line_styles` below all panels. The figure grows to make room for it."""
     handles = [Line2D([], [], **style) for style in styles.values()]
     columns = max(int(figure.get_figwidth() / (0.075 * max(map(len, styles)) + 0.7)), 1)
+    lines = math.ceil(len(styles) / columns)
+    figure.set_figheight(figure.get_figheight() + _LEGEND_LINE * max(lines - 2, 0))
     figure.legend(handles, list(styles), loc="outside lower center", ncols=columns)
+
+
+def accuracy_bars(accuracy: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """How far Wilson's 95% interval reaches below and above each bin's accuracy, `[2, bins]`."""
+    value, low, high = np.reshape([*map(accuracy_interval, accuracy, counts)], (-1, 3)).T
+    return np.maximum([value - low, high - value], 0)
 
 
 def render(figure: Figure, file_format: str) -> bytes:

@@ -11,13 +11,14 @@ from camix.metrics.intervals import accuracy_interval
 from camix.metrics.metric import HEADLINE, METRICS
 from camix.report.formats import Table, to_csv
 from camix.report.intervals import interval_tables
-from camix.report.study import Row, Study
+from camix.report.study import COSTS, Row, Study
 
 
 class Column(NamedTuple):
     """A heading, the dotted path of its values in a run's result, and how to print them.
 
     With a `size`, the path of the number of examples, it shows the accuracy's interval instead.
+    With a `cost`, which is lowest for the best value, the best row is marked.
     """
 
     heading: str
@@ -25,6 +26,7 @@ class Column(NamedTuple):
     format: str = ".2f"
     scale: float = 100
     size: str = ""
+    cost: Callable[[float], float] | None = None
 
 
 def column(metric: Metric | str, prefix: str, before: str = "") -> Column:
@@ -32,7 +34,8 @@ def column(metric: Metric | str, prefix: str, before: str = "") -> Column:
     metric = METRICS[metric] if isinstance(metric, str) else metric
     heading = f"{before} {metric.heading or metric.name}{' %' * metric.percent}".strip()
     form = "+" * metric.signed + (".2f" if metric.percent else ".3f")
-    return Column(heading, prefix + metric.name, form, 100 if metric.percent else 1)
+    scale = 100 if metric.percent else 1
+    return Column(heading, prefix + metric.name, form, scale, cost=metric.cost)
 
 
 def metric_columns(prefix: str, size: str, more: Sequence[Metric] = ()) -> list[Column]:
@@ -65,7 +68,7 @@ def all_tables(study: Study) -> list[Table]:
         columns[-1:] = [
             Column(f"{s.title()} interval", f"{s}.accuracy", size=f"{s}.n") for s in splits
         ]
-    note = f"Mean ± standard deviation over seeds, on the {split} split. {LEGEND}"
+    note = f"{describe_seeds(study)}, on the {split} split. {LEGEND}"
     details = [
         column("brier", f"{split}."),
         Column("Temperature", "temperature", ".2f", 1),
@@ -90,7 +93,30 @@ def _table(study: Study, name: str, title: str, columns: Sequence[Column], note:
     rows = [
         [row.label(), seeds(row), *(cell(row.values, c) for c in columns)] for row in study.rows
     ]
-    return Table(name, title, ["Method", "Seeds", *(c.heading for c in columns)], rows, note)
+    header = ["Method", "Seeds", *(c.heading for c in columns)]
+    return Table(name, title, header, rows, note, best_cells(study.rows, columns, first=2))
+
+
+def describe_seeds(study: Study) -> str:
+    """What a cell of a table is, as the start of a sentence."""
+    is_one = max((len(row.finished) for row in study.rows), default=0) < 2
+    return "One seed" if is_one else "Mean ± standard deviation over seeds"
+
+
+def best_cells(rows: Sequence[Row], columns: Sequence[Column], first: int) -> set[tuple[int, int]]:
+    """Each column's best cells as they are printed, if any is worse. Columns count from `first`."""
+    best = set()
+    for place, column in enumerate(columns, first):
+        costs = {
+            index: column.cost(float(format(column.scale * values.mean(), column.format)))
+            for index, row in enumerate(rows)
+            if column.cost
+            and (values := row.values(column.path)).size
+            and np.isfinite(values).all()
+        }
+        if len(set(costs.values())) > 1:
+            best |= {(index, place) for index, x in costs.items() if x == min(costs.values())}
+    return best
 
 
 def cell(look_up: Callable[[str], Any], column: Column) -> str:
@@ -143,7 +169,7 @@ def results_csv(study: Study) -> bytes:
     if study.shift:
         paths["shift.source"] = "shift.source"
         paths |= {f"shift.{p}": f"shift.mean.{p}" for p in [*HEADLINE, "scaled.nll", "scaled.ece"]}
-    paths |= {"temperature": "temperature", "seconds": "seconds"}
+    paths |= {key: key for key in ("temperature", "seconds", *COSTS)}
     keys = list(dict.fromkeys(key for row in study.rows for key in row.settings))
     header = ["run", "method", *keys, "seed", "status", *(name.replace(".", "_") for name in paths)]
     lines = (

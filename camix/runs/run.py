@@ -215,10 +215,12 @@ class Run:
                 predict = learner.fit(*task)
             else:
                 predict, known["validation"] = learner.cross_validate(*task)
-            saved = summary.predict_splits(predict, dataset, learner.predicts_training_set, known)
+            with_train = learner.predicts_training_set
+            saved, pace = summary.predict_splits(predict, dataset, with_train, known)
 
         def finish() -> None:
             result = summary.provenance(device_count, time.monotonic() - started)
+            result |= {"parameters": learner.count_parameters(dataset), "prediction_seconds": pace}
             result |= summary.summarize(saved, has_folds=bool(known))
             folder.remove(*DERIVED)
             for name, arrays in (saved | summary.mistakes(saved["test"], dataset)).items():

@@ -22,11 +22,12 @@ from camix.runtime.progress import say, tell_watcher
 _RESULT, _PROGRESS = SHIFT_FILES
 
 
-def check(config: ConfigDict, dataset: Dataset) -> Reader:
+def check(config: ConfigDict, dataset: Dataset, split: str = "test", limit: int = 0) -> Reader:
     """Refuses a run that keeps no model, or corruptions that cannot be had. Gives their reader."""
     if not fine_tunes(config):
         assemble.architecture(schema.flatten(config))
-    return corrupted_sets(config.data.name, config.data.dir, config.data.corruptions, dataset)
+    data = config.data
+    return corrupted_sets(data.name, data.dir, data.corruptions, dataset, split, limit)
 
 
 def is_current(folder: RunFolder, config: ConfigDict) -> bool:
@@ -56,6 +57,20 @@ def evaluate_shift(
         _score_all(
             [each for each in folders if again or not is_current(each, config)], read, source
         )
+
+
+def evaluate_part(
+    folder: RunFolder, config: ConfigDict, dataset: Dataset, split: str, limit: int | None
+) -> dict[str, Any]:
+    """What `shift.json` would hold for another split, or for `limit` images. Nothing is saved."""
+    read, classifier = check(config, dataset, split, limit or 0), load(folder.path)
+    source, sets = origin(config.data.name, config.data.corruptions), []
+    for done, name in enumerate(TYPES):
+        say(f"Shift {done + 1}/{len(TYPES)}: {name} ({source})")
+        for severity in SEVERITIES:
+            found = score(classifier, read(name, severity))
+            sets.append({"corruption": name, "severity": severity} | found)
+    return {"source": source, "split": split, **summarize(sets)}
 
 
 def _score_all(folders: Sequence[RunFolder], read: Reader, source: str) -> None:

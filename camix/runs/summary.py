@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from camix.data.images import Framing
 from camix.errors import InputError
 from camix.evaluation.classifier import checked_logits
 from camix.metrics import Predictions
-from camix.metrics.bins import reliability
+from camix.metrics.bins import class_gaps, reliability
 from camix.metrics.metric import METRICS, measure
 from camix.posthoc import Temperature
 from camix.runs.folder import FORMAT
@@ -29,15 +30,18 @@ Arrays = dict[str, np.ndarray]
 
 def predict_splits(
     predict: Predict, dataset: Dataset, with_train: bool, known: Arrays
-) -> dict[str, Arrays]:
+) -> tuple[dict[str, Arrays], float]:
     """`logits [M, N, K]` and `labels [N]` of each split; for points in a plane, a "map" too.
 
-    `known` has the logits of the splits that are not for `predict`.
+    `known` has the logits of the splits that are not for `predict`. It also returns the seconds
+    that the test split took for each example.
     """
-    classes = len(dataset.info.class_names)
+    classes, seconds = len(dataset.info.class_names), {}
 
     def logits(inputs: Any, name: str) -> np.ndarray:
+        started = time.perf_counter()
         found = np.asarray(known[name] if name in known else predict(inputs), np.float32)
+        seconds[name] = (time.perf_counter() - started) / len(inputs)
         if found.ndim not in (2, 3) or found.shape[-2:] != (len(inputs), classes):
             raise InputError(
                 f"A learner must predict logits [M, N, K] or [N, K], with N = {len(inputs)} and "
@@ -57,7 +61,7 @@ def predict_splits(
         grid = np.stack(np.meshgrid(x, y), axis=-1).reshape(-1, 2).astype(np.float32)
         saved["map"] = {"logits": logits(grid, "map"), "x": x, "y": y}
         saved["map"] |= {"points": points, "labels": dataset.train.labels}
-    return saved
+    return saved, seconds["test"]
 
 
 def mistakes(test: Arrays, dataset: Dataset) -> dict[str, Arrays]:
@@ -88,9 +92,8 @@ def summarize(saved: Mapping[str, Arrays], has_folds: bool = False) -> dict[str,
     calibrator = Temperature() if is_faultless else Temperature().fit(splits["validation"])
     summary: dict[str, Any] = {"temperature": calibrator.temperature}
     for name, predictions in splits.items():
-        labels, classes = predictions.labels, len(predictions.class_names)
-        sizes = np.bincount(labels, minlength=classes)
-        gaps = np.bincount(labels, predictions.gaps, classes) / np.maximum(sizes, 1)
+        sizes = np.bincount(predictions.labels, minlength=len(predictions.class_names))
+        gaps = class_gaps(predictions)
         arrays = reliability(predictions)._asdict() | {"class_count": sizes, "class_gap": gaps}
         summary[name] = {
             "n": len(predictions),

@@ -30,7 +30,8 @@ class Experiment:
     Attributes:
         title: the heading of its report.
         rows: the overrides of each row of its table, with dotted keys. The key "label" gives a row
-            its label.
+            its label. The key "tune" maps config keys to lists of values: the first seed is trained
+            with each, and the row takes the one with the lowest scaled NLL on `data.holdout`.
         figures: functions from the `Study` to a matplotlib figure.
         config: the base config, unless `--config` gives another.
         settings: overrides for all rows, which the user's own replace.
@@ -41,6 +42,7 @@ class Experiment:
         metrics: further columns of the table.
         calibrators: further ways of calibrating, each fitted on validation, to show beside scaling.
         tables: functions from the `Study` to a further `Table`.
+        baseline: the label of the row that the others are compared with; by default, all pairs are.
     """
 
     title: str
@@ -55,6 +57,7 @@ class Experiment:
     metrics: Sequence[Any] = ()
     calibrators: Sequence[Any] = ()
     tables: Sequence[Any] = ()
+    baseline: str = ""
 
     @staticmethod
     def grid(axes: Mapping[str, Sequence[Any]]) -> list[Row]:

@@ -12,13 +12,14 @@ from camix.files import as_path
 from camix.metrics.metric import METRICS
 from camix.posthoc import CALIBRATORS
 from camix.report.build import FIGURES, TABLES, find_all, write_report
-from camix.report.manifest import MANIFEST, analysis_of, read_study
+from camix.report.manifest import MANIFEST, analysis_of, check_baseline, read_study, study_of
 from camix.report.study import Study
 from camix.runs import identity
 from camix.runs.config import ConfigSource
 from camix.runs.folder import FORMAT, SPLITS, RunFolder
 from camix.runs.run import describe_change
 from camix.runtime import hosts, process
+from camix.sweep import tuning
 from camix.sweep.experiment import Experiment
 from camix.sweep.jobs import run_in_jobs
 from camix.sweep.ray_tune import RayOptions, run_on_ray
@@ -45,13 +46,21 @@ class Request:
     ray: RayOptions | None = None
     command: str = ""
     jobs: int = 1
+    baseline: str = ""
 
 
 def list_runs(experiment: Experiment, request: Request) -> dict[str, str]:
-    """The state of each of the experiment's runs, by its name. Nothing is written."""
+    """The state of each of the experiment's runs, by its name. Nothing is written.
+
+    A tuned row's later seeds are listed once its tuning has finished.
+    """
     runner, states = Runner(as_path(request.workdir), experiment.shift), {}
     _presentation(experiment)
-    for trial in expand(experiment, request.config, request.overrides, request.seeds):
+    trials = expand(experiment, request.config, request.overrides, request.seeds)
+    candidates = tuning.candidates(trials)
+    is_tuned = all(runner.folder(trial).finished for trial in candidates)
+    rest = tuning.chosen(trials, runner.folder) if is_tuned else [t for t in trials if not t.tune]
+    for trial in [*candidates, *rest]:
         folder = runner.folder(trial)
         begun = "begun" if folder.has_progress() else "to do"
         states[trial.name] = (
@@ -66,35 +75,71 @@ def run_experiment(name: str, experiment: Experiment, request: Request) -> tuple
     Returns the study and, on the host that writes, the summary to print.
     """
     trials = expand(experiment, request.config, request.overrides, request.seeds)
-    presentation = _presentation(experiment) | {"command": request.command}
-    if "holdout" in experiment.splits and not all(trial.config.data.holdout for trial in trials):
-        raise InputError("The experiment shows the holdout, so data.holdout must be above 0.")
-    runner = Runner(as_path(request.workdir), experiment.shift)
-    folder = RunFolder(runner.workdir / name)
+    shown = _presentation(experiment) | {"command": request.command}
+    uses_holdout = "holdout" in experiment.splits
+    if not all(trial.config.data.holdout for trial in trials if uses_holdout or trial.tune):
+        use = "shows" if uses_holdout else "tunes on"
+        raise InputError(
+            f"The experiment {use} the holdout, so data.holdout must be above 0, as with "
+            "--config.data.holdout=0.1."
+        )
+    workdir = as_path(request.workdir)
+    if request.baseline:
+        shown["baseline"] = request.baseline
+        planned = study_of(workdir / name, _manifest(shown, trials, Outcomes()))
+        check_baseline(request.baseline, [planned])
     process.drop_unshared_cache()
+    runner, summaries = _checked_runner(trials, experiment.shift, request), []
+    if candidates := tuning.candidates(trials):
+        tuner = _checked_runner(candidates, False, request)
+    if request.rerun:
+        hosts.on_writer(lambda: runner.ask_for_rerun(tuning.every_variant(trials)))
+    if candidates:
+        about = _presentation(tuning.as_experiment(experiment)) | {"command": request.command}
+        summaries.append(_complete(f"{name}_tuning", about, candidates, tuner, request)[1])
+        trials = tuning.chosen(trials, runner.folder)
+        runner = _checked_runner(
+            trials, experiment.shift, dataclasses.replace(request, rerun=False)
+        )
+    study, summary = _complete(name, shown, trials, runner, request)
+    return study, "\n".join(filter(None, [*summaries, summary]))
+
+
+def _checked_runner(trials: list[Trial], with_shift: bool, request: Request) -> Runner:
+    runner = Runner(as_path(request.workdir), with_shift)
     if workers := "Ray's workers" if request.ray else "The jobs of --jobs" * (request.jobs > 1):
         refuse_objects(trials, workers)
     runner.check(trials, request.rerun, on_these_devices=not workers)
+    return runner
+
+
+def _complete(
+    name: str, shown: dict[str, Any], trials: list[Trial], runner: Runner, request: Request
+) -> tuple[Study, str]:
+    """Trains the `trials`, and reports on them in the folder `name`."""
+    folder = RunFolder(runner.workdir / name)
 
     def write_manifest() -> None:
-        runs = [_entry(trial, runner.outcomes) for trial in trials]
-        folder.write(MANIFEST, {"format": FORMAT, **presentation, "runs": runs})
+        folder.write(MANIFEST, _manifest(shown, trials, runner.outcomes))
 
-    if request.rerun:
-        hosts.on_writer(lambda: runner.ask_for_rerun(trials))
     hosts.on_writer(write_manifest)  # Now, so that `camix report` can show a sweep as it runs.
+    distinct = list({trial.name: trial for trial in trials}.values())  # Tuned rows can coincide.
     if request.ray:
-        runner.outcomes = run_on_ray(runner, trials, request.ray)
+        runner.outcomes = run_on_ray(runner, distinct, request.ray)
     elif request.jobs > 1:
-        run_in_jobs(runner, trials, request.jobs)
+        run_in_jobs(runner, distinct, request.jobs)
     else:
-        runner.run_all(trials)
+        runner.run_all(distinct)
     hosts.on_writer(write_manifest)
     for changed in ("data", "code"):
         if names := [name for name, what in runner.outcomes.changes.items() if what == changed]:
             warnings.warn(describe_change(changed, names), stacklevel=1)
     study = read_study(folder.path)
     return study, f"{write_report(study)}\n" if hosts.is_writer() else ""
+
+
+def _manifest(shown: dict[str, Any], trials: list[Trial], outcomes: Outcomes) -> dict[str, Any]:
+    return {"format": FORMAT, **shown, "runs": [_entry(trial, outcomes) for trial in trials]}
 
 
 def _presentation(experiment: Experiment) -> dict[str, Any]:
@@ -109,7 +154,7 @@ def _presentation(experiment: Experiment) -> dict[str, Any]:
     for split in set(experiment.splits) - set(SPLITS):
         raise unknown("split", split, SPLITS)
     return names | {
-        key: getattr(experiment, key) for key in ("title", "splits", "rank_by", "shift")
+        key: getattr(experiment, key) for key in ("title", "splits", "rank_by", "shift", "baseline")
     }
 
 
@@ -118,6 +163,7 @@ def _entry(trial: Trial, outcomes: Outcomes) -> dict[str, Any]:
         "name": trial.name,
         "row": trial.row,
         "label": trial.label,
+        "tuned": list(trial.tune),
         "titles": identity.titles(trial.config),
         "seed": trial.config.seed,
         "failure": outcomes.failures.get(trial.name),

@@ -8,6 +8,7 @@ from camix.metrics.metric import find_metric
 from camix.runs import identity, schema
 from camix.runs.config import ConfigSource, load_config
 from camix.sweep.experiment import Experiment, Row
+from camix.sweep.trials import NEVER_SEARCHED
 
 DEFAULT_HOLDOUT = 0.1
 
@@ -23,7 +24,7 @@ def search_experiment(
             raise InputError(f"--grid takes KEY=A,B, as in mixing.alpha=0.2,1; it got {item!r}.")
         if key in axes or key in overrides:
             raise InputError(f"{key} is given twice. Give all its values in one --grid {key}=A,B.")
-        if key in ("seed", "data.holdout", "data.validation", "data.test"):
+        if key in NEVER_SEARCHED:
             raise InputError(
                 f"{key} cannot be searched: rows are compared on the same seeds and examples."
             )

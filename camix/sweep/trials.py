@@ -2,7 +2,8 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
@@ -19,15 +20,27 @@ _OF_THE_PAPER = {
     POLICY.key: ("none", "mixup", "camixup"),
     KIND.key: ("single", "batch", "dropout", "deep"),
 }
+NEVER_SEARCHED = ("seed", "data.holdout", "data.validation", "data.test")
 
 
 class Trial(NamedTuple):
-    """One run of an experiment: a row at a seed. `label` is empty unless the row has its own."""
+    """One run of an experiment: a row at a seed. `label` is empty unless the row has its own.
+
+    `tune` has the values that are tried for some keys of `row`.
+    """
 
     name: str
     row: Row
     config: ConfigDict
     label: str = ""
+    tune: Row = MappingProxyType({})
+
+    def with_settings(self, settings: Row) -> "Trial":
+        """The same row and seed, with other values for some of its keys."""
+        config = load_config(self.config, settings)
+        return self._replace(
+            name=identity.run_name(config), row={**self.row, **settings}, config=config
+        )
 
 
 def refuse_objects(trials: Sequence[Trial], workers: str) -> None:
@@ -47,7 +60,8 @@ def expand(
     source = experiment.config if source is None else source
     overrides = _checked(overrides)
     settings = _checked(experiment.settings) | overrides
-    base, given = load_config(source, settings), [*map(_checked, experiment.rows)]
+    base = load_config(source, settings)
+    given = [_checked_row(row, overrides) for row in experiment.rows]
     rows: Sequence[Row] = given
     for key, usual in _OF_THE_PAPER.items():
         rows = rows if base[key] in usual else _with_own_method(rows, key, base[key])
@@ -55,26 +69,44 @@ def expand(
         known = (*_OF_THE_PAPER.get(key, [value]), *(row.get(key) for row in given))
         rows = _narrowed(rows, key, value) if value in known else rows
 
-    configs = [load_config(source, settings | _without_label(row)) for row in rows]
+    configs = [load_config(source, settings | _settings_of(row)) for row in rows]
     _drop_unused_options(rows, configs)
-    trials: dict[str, Trial] = {}
+    trials: dict[tuple[str, str], Trial] = {}
     for offset, index in itertools.product(range(seeds or experiment.seeds), range(len(rows))):
         row, config = (
             rows[index],
             load_config(configs[index], {"seed": configs[index].seed + offset}),
         )
-        trial = Trial(identity.run_name(config), _shown(row, config), config, row.get("label", ""))
-        _check_is_no_namesake(trial, trials.setdefault(trial.name, trial))
+        own = row.get("label", ""), row.get("tune", {})
+        trial = Trial(identity.run_name(config), _shown(row, config), config, *own)
+        _check_is_no_namesake(trial, trials.setdefault((trial.name, repr({**trial.tune})), trial))
     return list(trials.values())
 
 
 def _checked(row: Row) -> dict[str, Any]:
     """With each object replaced by its name, once and not for every seed."""
-    return {key: str(x) if key == "label" else schema.checked(key, x) for key, x in row.items()}
+    return {key: schema.checked(key, value) for key, value in row.items()}
 
 
-def _without_label(row: Row) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if key != "label"}
+def _checked_row(row: Row, overrides: Row) -> dict[str, Any]:
+    """A row to `tune` starts at its first values. A key that the user has set is not tuned."""
+    own = _checked(_settings_of(row)) | ({"label": str(row["label"])} if "label" in row else {})
+    if not (tune := row.get("tune")):
+        return own
+    lists = tune.values() if isinstance(tune, Mapping) else [None]
+    if not (row.get("label") and all(isinstance(x, list | tuple) and x for x in lists)):
+        raise InputError(
+            'A row to tune needs a "label", and a list of values for each key, as in '
+            '{"label": "Mixup", "tune": {"mixing.alpha": [0.4, 1, 2]}}.'
+        )
+    if fixed := set(tune) & set(NEVER_SEARCHED):
+        raise InputError(f"{min(fixed)} cannot be tuned: values are compared on the same examples.")
+    tune = {k: [schema.checked(k, x) for x in xs] for k, xs in tune.items() if k not in overrides}
+    return own | {key: values[0] for key, values in tune.items()} | {"tune": tune}
+
+
+def _settings_of(row: Row) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if key not in ("label", "tune")}
 
 
 def _with_own_method(rows: Sequence[Row], key: str, method: str) -> list[Row]:
@@ -85,14 +117,14 @@ def _with_own_method(rows: Sequence[Row], key: str, method: str) -> list[Row]:
     last = list(dict.fromkeys(compared))[-1]
     extended: list[Row] = []
     for row in rows:
-        extended += [row, *[_without_label(row) | {key: method}] * (row.get(key) == last)]
+        extended += [row, *[_settings_of(row) | {key: method}] * (row.get(key) == last)]
     return extended
 
 
 def _narrowed(rows: Sequence[Row], key: str, value: Any) -> list[Row]:
     """The rows that agree with a user's override; if none does, all rows with it applied."""
     agreeing = [row for row in rows if row.get(key, value) == value]
-    return agreeing or [_without_label(row) | {key: value} for row in rows]
+    return agreeing or [_settings_of(row) | {key: value} for row in rows]
 
 
 def _drop_unused_options(rows: Sequence[Row], configs: list[ConfigDict]) -> None:
@@ -120,7 +152,7 @@ def _drop_unused_options(rows: Sequence[Row], configs: list[ConfigDict]) -> None
 def _shown(row: Row, config: ConfigDict) -> dict[str, Any]:
     """The settings that its label speaks of: the row's own, as far as they are true of the run."""
     flat, used = schema.flatten(config), identity.titles(config)
-    shown = {key: flat.get(key, row[key]) for key in _without_label(row)}
+    shown = {key: flat.get(key, row[key]) for key in _settings_of(row)}
     if KIND.key in shown and KIND.key not in used:
         shown = {MODEL.key: flat[MODEL.key]} | {k: x for k, x in shown.items() if k != KIND.key}
     if POLICY.key in shown and POLICY.key not in used:

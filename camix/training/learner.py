@@ -56,6 +56,10 @@ class Learner(abc.ABC):
             raise InputError(f"{type(self).__name__} trains in one process, not on several hosts.")
         return 1
 
+    def count_parameters(self, dataset: Dataset) -> int | None:
+        """How many numbers it learns, if it can tell."""
+        return None
+
     def work(self, dataset: Dataset) -> float:
         """A number in proportion to its training time, for an experiment's estimate."""
         return len(dataset.train)

@@ -12,6 +12,7 @@ import scipy.special
 
 from camix.errors import InputError, TrainingError
 from camix.metrics import Predictions
+from camix.metrics.bins import class_gaps
 from camix.metrics.ensemble import average_members
 from camix.metrics.intervals import accuracy_interval
 from camix.metrics.metric import measure
@@ -72,11 +73,14 @@ def _line(plan: Plan, state: TrainState, logits: np.ndarray, epoch: int) -> dict
     validation = plan.dataset.held_out["validation"]
     loss_sum, policy = unreplicate((state.loss_sum, state.policy))
     _check_finite((loss_sum, logits), "The loss", epoch)
+    predictions = Predictions.from_logits(logits, validation.labels)
     return {
         "epoch": epoch,
         "loss": float(loss_sum) / plan.steps_per_epoch,
         "learning_rate": float(_rate(plan.spec.optimizer, epoch * plan.steps_per_epoch - 1)),
-        "validation": measure(Predictions.from_logits(logits, validation.labels)),
+        "validation": measure(predictions),
+        "class_gap": class_gaps(predictions).tolist(),
+        "member_class_gap": [class_gaps(member).tolist() for member in predictions.members],
         "policy": {k: np.asarray(v).tolist() for k, v in plan.policy.describe(policy).items()},
     }
 

@@ -202,6 +202,12 @@ class NeuralNetwork(Learner):
             memory.check_fits("Training this model, on each device,", each, remedy, limit)
         return len(devices)
 
+    def count_parameters(self, dataset: Dataset) -> int:
+        """Those of all members, without any frozen pretrained weights."""
+        return sum(
+            x.size for x in jax.tree.leaves(self.architecture.shapes(dataset.info)["params"])
+        )
+
     def work(self, dataset: Dataset) -> float:
         """How many rows go through the network in training."""
         steps = self.epochs * (len(dataset.train) // self.architecture.batch_size)

@@ -12,6 +12,7 @@ from camix.data.dataset import Dataset
 from camix.data.source import Split
 from camix.data.sources import folders
 from camix.data.sources.download import data_directory
+from camix.data.splits import stratified_order
 from camix.errors import InputError
 
 Reader = Callable[[str, int], Split]  # From a corruption's name and severity.
@@ -31,10 +32,33 @@ def origin(name: str, choice: str) -> str:
     return choice if choice != "auto" else "published" if name in PUBLISHED else "generated"
 
 
-def corrupted_sets(name: str, directory: str, choice: str, dataset: Dataset) -> Reader:
-    """Checks that all 75 sets can be had, and returns the function that loads one of them."""
+def corrupted_sets(
+    name: str, directory: str, choice: str, dataset: Dataset, split: str = "test", limit: int = 0
+) -> Reader:
+    """Checks that all 75 sets can be had, and returns the function that loads one of them.
+
+    They corrupt `split`, cut to a stratified `limit` images if that is not 0.
+    """
+    if split not in dataset.held_out:
+        raise InputError(f"This run has no {split}. Train it with --config.data.{split}=0.1.")
+    if split != "test" and dataset.resize:
+        raise InputError("With a pretrained model, only the test split can be corrupted.")
     if origin(name, choice) == "generated":
-        return _generated(dataset)
+        return _generated(dataset, split, limit)
+    if split != "test":
+        raise InputError(
+            f"The published corruptions are of the test split. For the {split}, pass "
+            "--config.data.corruptions=generated."
+        )
+    read = _published(name, directory, dataset)
+    return (lambda *which: _cut(read(*which), limit)) if limit else read
+
+
+def _cut(split: Split, limit: int) -> Split:
+    return split.take(np.sort(stratified_order(split.labels)[:limit])) if limit else split
+
+
+def _published(name: str, directory: str, dataset: Dataset) -> Reader:
     title, record = PUBLISHED[name]
     home = data_directory(directory)
     roots = (parent / form for parent in (home, home.parent) for form in (title, title.lower()))
@@ -53,8 +77,8 @@ def _test_images(dataset: Dataset) -> Any:
     return dataset.originals if dataset.resize else dataset.held_out["test"].inputs
 
 
-def _generated(dataset: Dataset) -> Reader:
-    images, labels = _test_images(dataset), dataset.held_out["test"].labels
+def _generated(dataset: Dataset, split: str, limit: int) -> Reader:
+    images: Any = _test_images(dataset) if split == "test" else dataset.held_out[split].inputs
     is_array = isinstance(images, np.ndarray)
     is_image = is_array and images.dtype == np.uint8 and images.shape[-1] in (1, 3)
     if not is_image or max(images.shape[1:]) > LARGEST_GENERATED_SIDE:
@@ -63,7 +87,9 @@ def _generated(dataset: Dataset) -> Reader:
             "Corruptions can be generated for grey or RGB uint8 images in memory, of up to "
             f"{LARGEST_GENERATED_SIDE} pixels a side. This data is {found}."
         )
-    return lambda name, severity: Split(corrupt(images, name, severity), labels)
+    clean = _cut(Split(images, dataset.held_out[split].labels), limit)
+    images = np.asarray(clean.inputs)
+    return lambda name, severity: Split(corrupt(images, name, severity), clean.labels)
 
 
 def _arrays(root: Path, dataset: Dataset) -> Reader:

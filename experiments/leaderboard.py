@@ -1,0 +1,61 @@
+"""Later rivals beside the paper's methods and ours, each tuned alike, clean and corrupted."""
+
+from typing import Any
+
+from camix import Experiment
+
+ALPHA = {"mixing.alpha": [1.0, 0.4, 4.0]}
+DECAY = {"train.weight_decay": [0.01, 0.1, 1.0]}
+RATE = {"train.rank1_learning_rate_factor": [1.0, 0.25, 4.0]}
+CUTMIX = {"mixing.blend": "cutmix"}
+
+
+def kind(label: str, name: str, tune: dict[str, Any]) -> dict[str, Any]:
+    """A kind of ensemble without mixing. `tune` has three values of its main setting."""
+    return {"label": label, "ensemble.method": name, "mixing.method": "none", "tune": tune}
+
+
+def policy(label: str, name: str) -> dict[str, Any]:
+    """A Deep Ensemble with this mixing policy."""
+    return kind(f"Deep Ensemble, {label}", "deep", ALPHA) | {"mixing.method": name}
+
+
+def loss(label: str, name: str, option: str, values: list[float]) -> dict[str, Any]:
+    """A Deep Ensemble with this loss."""
+    tune = {f"train.loss_options.{option}": values}
+    return kind(f"Deep Ensemble, {label}", "deep", tune) | {"train.loss": name}
+
+
+EXPERIMENT = Experiment(
+    title="Leaderboard",
+    rows=[
+        kind("Single", "single", DECAY),
+        kind("SNGP", "sngp", {"ensemble.options.mean_field": [25.0, 5.0, 100.0]}),
+        kind("MC-Dropout", "dropout", {"ensemble.dropout_rate": [0.1, 0.2, 0.3]}),
+        kind("MIMO", "mimo", {"ensemble.options.input_repetition": [0.0, 0.4, 0.8]}),
+        kind("BatchEnsemble", "batch", RATE),
+        kind("TabM", "tabm", RATE),
+        kind("Rank-1 BNN", "rank1", {"ensemble.options.prior_deviation": [0.1, 0.3, 1.0]}),
+        kind("Packed-Ensembles", "packed", {"ensemble.options.alpha": [2.0, 1.0, 3.0]}),
+        kind("Deep Ensemble", "deep", DECAY),
+        loss("focal loss", "focal", "gamma", [3.0, 1.0, 5.0]),
+        loss("RegMixup", "regmixup", "alpha", [20.0, 1.0, 5.0]),
+        loss("MIT", "mit", "alpha", [0.5, 1.0, 2.0]),
+        policy("Mixup", "mixup"),
+        policy("CAMixup", "camixup"),
+        policy("feedback", "feedback"),
+        policy("steered labels", "steered"),
+        policy("CutMix", "mixup") | CUTMIX,
+        policy("CutMix, steered labels", "steered") | CUTMIX,
+    ],
+    figures=["nll_against_cost", "error_and_ece"],
+    tables=["leaderboard"],
+    metrics=["aurc"],
+    config="cifar10_6k",
+    seeds=3,
+    shift=True,
+    baseline="Deep Ensemble, Mixup",
+)
+
+if __name__ == "__main__":
+    EXPERIMENT.main(__file__)
