@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 
 TFDS = ["tensorflow-datasets>=4.9.10", "importlib_resources"]
 RAY = ["ray[tune]>=2.52"]  # The first with token authentication.
-EXPORT = ["jax2onnx>=0.17"]
+EXPORT = ["jax2onnx>=0.17", "onnxruntime"]
 
 setup(
     name="camix",

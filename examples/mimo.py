@@ -44,7 +44,7 @@ class MIMO(Kind):
 
     def __call__(self, network: Network, x: jax.Array) -> jax.Array:
         """Logits `[M, B, K]` from `x [M, B, ..., C]`, in one pass over `[B, ..., M · C]`."""
-        logits = network(jnp.concatenate(x, axis=-1))
+        logits = network(jnp.concatenate(list(x), axis=-1))
         return jnp.stack(jnp.split(logits, self.size, axis=-1))
 
     def objective(self, losses: jax.Array) -> jax.Array:

@@ -5,14 +5,15 @@ from typing import Any
 from camix import Experiment
 
 ALPHA = {"mixing.alpha": [1.0, 0.4, 4.0]}
-DECAY = {"train.weight_decay": [0.01, 0.1, 1.0]}
+DECAY = {"train.weight_decay": lambda own: [own, 10 * own, 100 * own]}
 RATE = {"train.rank1_learning_rate_factor": [1.0, 0.25, 4.0]}
 CUTMIX = {"mixing.blend": "cutmix"}
 
 
 def kind(label: str, name: str, tune: dict[str, Any]) -> dict[str, Any]:
     """A kind of ensemble without mixing. `tune` has three values of its main setting."""
-    return {"label": label, "ensemble.method": name, "mixing.method": "none", "tune": tune}
+    plain = {"mixing.method": "none", "mixing.blend": "mixup", "train.loss": "cross_entropy"}
+    return {"label": label, "ensemble.method": name, **plain, "tune": tune}
 
 
 def policy(label: str, name: str) -> dict[str, Any]:

@@ -192,6 +192,7 @@ FAST = {"model__name": "airbench", "model__width": 4, "model__depth": 1, "model_
         ({"ensemble__method": "batch", **CONVNET}, "temperature"),
         ({"ensemble__method": "deep"}, "isotonic"),
         ({"data__name": "five_clusters", "ensemble__method": "lora"}, None),
+        *[({"ensemble__method": kind}, None) for kind in ("mimo", "packed", "sngp", "tabm")],
     ],
 )
 def test_onnx_runtime_gives_what_predict_does(settings, method, tmp_path, monkeypatch, cli):
@@ -207,6 +208,18 @@ def test_onnx_runtime_gives_what_predict_does(settings, method, tmp_path, monkey
         probs, metadata = run_exported(inputs[:count])
         assert np.abs(probs - wanted.probs[:count]).max() < 1e-4
     assert json.loads(metadata["class_names"]) == list(classifier.class_names)
+
+
+def test_a_mistranslated_model_is_not_written(tmp_path, cli, monkeypatch):
+    import jax2onnx
+
+    camix.train(tiny_config(ensemble__method="single", train__epochs=1), tmp_path)
+    convert = jax2onnx.to_onnx
+    monkeypatch.setattr(
+        jax2onnx, "to_onnx", lambda f, *rest, **more: convert(lambda x: 1 - f(x), *rest, **more)
+    )
+    assert "mistranslated" in cli("export", tmp_path, f"--out={tmp_path}/m.onnx", status=2)
+    assert not (tmp_path / "m.onnx").exists()
 
 
 def test_exported_photos_need_only_the_manuals_code(photos, cli, tmp_path, request):

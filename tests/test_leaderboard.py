@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,15 +82,44 @@ def test_a_row_takes_the_holdouts_best_value_and_tuning_shows_no_test_figure(stu
 def test_a_key_that_the_user_sets_is_not_tuned_and_mistakes_are_refused(cli, tmp_path):
     trials = expand(BOARD, None, {"mixing.alpha": 0.3}, 1)
     assert len(trials) == 3 and not tuning.candidates(trials)
-    for row in [{"tune": {"mixing.alpha": [1]}}, {"label": "A", "tune": {"mixing.alpha": 1}}]:
-        with pytest.raises(InputError, match='needs a "label", and a list'):
+    for row in [{"tune": ["mixing.alpha"]}, {"tune": {"mixing.alpha": 1}}]:
+        with pytest.raises(InputError, match="gives each key a list"):
             expand(Experiment("", [row]), None, {}, 1)
+    with pytest.raises(InputError, match="has no effect"):
+        expand(Experiment("", [{"tune": {"mixing.alpha": [1, 2]}}]), None, {}, 1)
     with pytest.raises(InputError, match="seed cannot be tuned"):
         expand(Experiment("", [{"label": "A", "tune": {"seed": [1, 2]}}]), None, {}, 1)
     flags = ["reproduce", "leaderboard", "--config=digits", f"--workdir={tmp_path}/none"]
     assert "data.holdout" in cli(*flags, status=2)
     assert "SNGP; MC-Dropout" in cli(*flags, "--config.data.holdout=0.1", "--baseline=x", status=2)
     assert not (tmp_path / "none").exists()
+
+
+def test_an_override_narrows_or_joins_the_board_and_mislabels_no_row():
+    def board(config=None, **overrides):
+        return expand(find_experiment("leaderboard")[1], config, overrides, 1)
+
+    assert [t.label for t in board(**{"train.loss": "focal"})] == ["Deep Ensemble, focal loss"]
+    assert ["CutMix" in t.label for t in board(**{"mixing.blend": "cutmix"})] == [True] * 2
+    mine = f"{Path(__file__).parents[1]}/examples/regmixup.py:RegMixup"
+    (joined,) = [t for t in board(**{"train.loss": mine}) if t.config.train.loss == mine]
+    assert not (joined.label or joined.tune or joined.config.train.loss_options)
+    others = [t for t in board(**{"mixing.method": "forgetting"}) if not t.label]
+    assert [list(t.tune) for t in others] == [["mixing.alpha"]] * 2
+    assert board("cifar10_fast")[0].tune["train.weight_decay"][0] == 0.00133
+
+
+def test_a_failed_trial_loses_and_is_reported(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import camix\n"
+        "rows = [{'ensemble.method': 'single', 'tune': {'train.learning_rate': [1e30, 0.02]}}]\n"
+        "settings = {'data.holdout': 0.2, 'model.width': 32, 'train.epochs': 3}\n"
+        "EXPERIMENT = camix.Experiment('Mine', rows, settings=settings, seeds=1)"
+    )
+    assert "non-finite" in cli("reproduce", tmp_path / "mine.py", f"--workdir={tmp_path}", status=1)
+    (run,) = read_csv(tmp_path / "mine")
+    assert (run["method"], run["train.learning_rate"]) == ("Single", "0.02")
+    assert "Tuning left out" in (tmp_path / "mine/report.html").read_text()
 
 
 def test_the_shipped_leaderboard_runs(cli, tmp_path):

@@ -117,12 +117,17 @@ def test_a_cluster_retries_a_killed_trial_to_the_same_numbers(isolated, tmp_path
 
 
 def test_a_local_ray_listens_on_loopback_only_and_stops(isolated, tmp_path):
+    """The experiment is tuned, so it starts one Ray for that and another for its seeds."""
+    (tmp_path / "forest.py").write_text(
+        "import camix\n"
+        "rows = [{'model.name': 'forest', 'tune': {'forest.depth': [3, 5]}}]\n"
+        "EXPERIMENT = camix.Experiment('F', rows, settings={'data.holdout': 0.1}, seeds=2)"
+    )
     result = isolated(
         f"""
         (while sleep 0.5; do ss -ltnH >> sockets; done) &
         trap "kill $!; sleep 1" EXIT
-        {CAMIX} reproduce forest --config=digits --ray=local \
-            --config.forest.depth=5 --config.forest.trees=10
+        {CAMIX} reproduce forest.py --ray=local
         """
     )
     assert result.returncode == 0, result.stderr

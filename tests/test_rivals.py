@@ -15,6 +15,7 @@ import scipy.special
 import scipy.stats
 from conftest import interrupted, saved_logits, tiny_config
 from test_step import CONVNET, assert_close, one_step, plan_for
+from tiny_models import write_model
 
 import camix
 from camix.augment.policies import POLICIES
@@ -180,8 +181,8 @@ def test_rank1s_penalty_is_the_annealed_kl_divergence():
     kind = KINDS["rank1"](size=2, prior_deviation=0.2)
     params = started(lambda x, layers: x, kind, (2,))[1]["params"]
     layer = params["network_0"]["Linear_0"]
-    np.testing.assert_allclose(rank1.deviation(layer["r_spread"]), 0.03, rtol=1e-5)
-    layer["s_spread"] += GENERATOR.normal(size=layer["s_spread"].shape)
+    np.testing.assert_allclose(rank1.deviation(layer["r_spread"]["r"]), 0.03, rtol=1e-5)
+    layer["s_spread"]["s"] += GENERATOR.normal(size=layer["s_spread"]["s"].shape)
 
     def divergence(mean, spread):
         posterior = scipy.stats.norm(float(mean), float(rank1.deviation(spread)))
@@ -189,7 +190,7 @@ def test_rank1s_penalty_is_the_annealed_kl_divergence():
         ratio = posterior.logpdf(x) - scipy.stats.norm.logpdf(x, 1, 0.2)
         return np.trapezoid(posterior.pdf(x) * ratio, x)
 
-    total = sum(sum(map(divergence, layer[x].flat, layer[f"{x}_spread"].flat)) for x in "rs")
+    total = sum(sum(map(divergence, layer[x].flat, layer[f"{x}_spread"][x].flat)) for x in "rs")
     for progress, share in [(0.0, 0), (0.4, 0.5), (0.9, 1)]:
         assert kind.penalty(params, progress, 50) == pytest.approx(share * total / 50, rel=1e-4)
 
@@ -197,13 +198,30 @@ def test_rank1s_penalty_is_the_annealed_kl_divergence():
 def test_rank1_samples_each_row_from_its_members_posterior():
     model, variables = started(lambda x, layers: x, KINDS["rank1"](size=2), (1,), classes=1)
     layer = variables["params"]["network_0"]["Linear_0"]
-    layer["r_spread"][0] += 2
+    layer["r_spread"]["r"][0] += 2
     logits = model.apply(variables, np.ones((2, 20_000, 1)), rngs={"dropout": jax.random.key(1)})
     (r, s), weight = (layer[name].ravel() for name in "rs"), layer["kernel"].item()
-    of_r, of_s = (np.ravel(rank1.deviation(layer[f"{name}_spread"])) for name in "rs")
+    of_r, of_s = (np.ravel(rank1.deviation(layer[f"{name}_spread"][name])) for name in "rs")
     variance = (r**2 + of_r**2) * (s**2 + of_s**2) - (r * s) ** 2
     np.testing.assert_allclose(logits.mean((1, 2)), weight * r * s, rtol=0.01)
     np.testing.assert_allclose(logits.var((1, 2)), weight**2 * variance, rtol=0.05)
+
+
+def test_rank1s_posteriors_are_spared_weight_decay():
+    plan = plan_for(ensemble__method="rank1", train__optimizer="sgd")
+    state = plan.initial_state()
+    ones, zeros = (jax.tree.map(make, state.params) for make in (np.ones_like, np.zeros_like))
+    layer = plan.spec.optimizer.build({}).update(zeros, state.optimizer, ones)[0]["network_0"]
+    first = layer["Linear_0"]
+    assert first["kernel"].all() and not (first["r"].any() or first["r_spread"]["r"].any())
+
+
+@pytest.mark.parametrize("kind", ["mimo", "packed", "sngp"])
+def test_a_kind_that_changes_kernels_refuses_to_fine_tune(kind, cli, tmp_path, own_cache):
+    flags = [f"--config.model.pretrained={write_model(tmp_path / 'model')}"]
+    flags += ["--config.model.finetune=adapters", f"--config.ensemble.method={kind}"]
+    assert "model.finetune=frozen" in cli("train", *flags, f"--workdir={tmp_path}/run", status=2)
+    assert not (tmp_path / "run").exists()
 
 
 def test_tabm_starts_with_signs_in_its_first_factor_alone():

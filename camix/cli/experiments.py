@@ -38,7 +38,9 @@ def report_command(args: argparse.Namespace) -> int:
     studies = find_studies(as_path(args.workdir), _additions(args))
     if args.baseline:
         check_baseline(args.baseline, studies)
-        studies = [dataclasses.replace(study, baseline=args.baseline) for study in studies]
+        for study in studies:
+            if args.baseline in (row.label() for row in study.rows):
+                study.baseline = args.baseline
     print("\n\n".join(map(write_report, studies)))
     return int(any(not run.result for study in studies for run in study.runs))
 
@@ -71,7 +73,10 @@ def _run(name: str, experiment: Experiment, args: argparse.Namespace) -> int:
     start(args)
     study, summary = run_experiment(name, experiment, request)
     print(summary, end="")
-    failed = [run for run in study.runs if not run.result or run.failure]
-    for run in failed:
-        say(f"camix: error: {run.folder.path.name} failed: {run.failure}")
+    failed = {
+        run.folder.path.name: run.failure for run in study.runs if not run.result or run.failure
+    }
+    failed |= study.tuning_failures
+    for run, reason in failed.items():
+        say(f"camix: error: {run} failed: {reason}")
     return int(bool(failed))

@@ -23,6 +23,7 @@ from camix.posthoc.calibrator import Scaling
 from camix.training.predict import views_for
 
 OPSET = 21
+LARGEST_DIFFERENCE = 0.01  # Far above rounding, even behind a steep calibrator.
 LARGEST_BYTES = 2**31 - 2**24  # A protocol buffer holds under 2 GiB.
 
 
@@ -48,11 +49,12 @@ def to_onnx(model: Model, calibration: Calibration | None, order: np.ndarray) ->
     if (size := sum(np.asarray(x).nbytes for x in one.consts)) > LARGEST_BYTES:
         raise InputError(f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds 2.")
 
+    batched = jax.vmap(lambda x: jax.core.eval_jaxpr(one.jaxpr, one.consts, x)[0])
     for talker in ("jax2onnx", "onnx_ir"):  # They warn of each shape that they leave unannotated.
         logging.getLogger(talker).setLevel(logging.ERROR)
     try:
         exported = jax2onnx.to_onnx(
-            jax.vmap(lambda x: jax.core.eval_jaxpr(one.jaxpr, one.consts, x)[0]),
+            batched,
             [jax.ShapeDtypeStruct(("N", *shape), dtype)],
             model_name="camix",
             opset=OPSET,
@@ -63,7 +65,28 @@ def to_onnx(model: Model, calibration: Calibration | None, order: np.ndarray) ->
         raise InputError(f"This model has an operation that cannot be exported: {error}") from error
     for key, value in _metadata(model, calibration).items():
         exported.metadata_props.add(key=key, value=value)
-    return exported.SerializeToString()
+    content = exported.SerializeToString()
+    _check_agrees(content, batched, model, dtype)
+    return content
+
+
+def _check_agrees(content: bytes, function: Callable, model: Model, dtype: np.dtype) -> None:
+    """The converter has been known to mistranslate an operation without a word."""
+    import onnxruntime
+
+    info, generator, shape = model.info, np.random.default_rng(0), (4, *model.framing.shape)
+    if dtype == np.uint8:
+        inputs = generator.integers(0, 256, shape, np.uint8)
+    else:
+        inputs = generator.normal(info.mean, info.std, shape).astype(dtype)
+    (found,) = onnxruntime.InferenceSession(content).run(None, {"inputs": inputs})
+    with jax.default_matmul_precision("float32"):
+        difference = np.abs(found - function(inputs)).max()
+    if not difference < LARGEST_DIFFERENCE:
+        raise InputError(
+            f"The converter mistranslated this model: probabilities are off by {difference:.2g} "
+            "on random inputs. Nothing was written. Write any layers of your own in another way."
+        )
 
 
 def _probabilities(model: Model, calibration: Calibration | None, order: np.ndarray) -> Callable:

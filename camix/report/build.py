@@ -111,6 +111,11 @@ def _notes(study: Study) -> list[str]:
     if statuses["unfinished"]:
         notes.append(f"The tables leave out the unfinished runs: {statuses['unfinished']}.")
     notes += [f"{run.folder.path.name} failed: {run.failure}" for run in study.runs if run.failure]
+    notes += [
+        f"Tuning left out {name}, which failed: {x}" for name, x in study.tuning_failures.items()
+    ]
+    if study.baseline and study.baseline not in (row.label() for row in study.rows if row.finished):
+        notes.append(f"The baseline, {study.baseline}, has no results here to compare with.")
     fits = [
         (run.value("temperature"), run.value("validation.n")) for run in study.runs if run.result
     ]

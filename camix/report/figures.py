@@ -78,8 +78,8 @@ def learning_curves(study: Study) -> Figure | None:
     titles = ["Training loss", "Accuracy (%)", "NLL", "Confidence − accuracy (points)"]
 
     def read(line: dict[str, Any]) -> list[float]:
-        found = line["validation"]
-        return [line["loss"], 100 * found["accuracy"], found["nll"], 100 * found["confidence_gap"]]
+        scales = {"accuracy": 100, "nll": 1, "confidence_gap": 100}  # A learner need not log all.
+        return [line["loss"], *(x * line["validation"].get(k, np.nan) for k, x in scales.items())]
 
     curves = {row.label(): each for row in study.rows if (each := row.curve(read)) is not None}
     if not curves:

@@ -31,18 +31,24 @@ def leaderboard(study: Study) -> Table:
     columns = [*measures(f"{study.split}.", ""), column("aurc", f"{study.split}.")]
     columns += measures("shift.mean.", "Corrupted") * study.shift + _COSTS
     rows = _ranked(study)
-    lines = [[row.label(), _chosen(row), *(mean(row, each) for each in columns)] for row in rows]
-    header = ["Method", "Chosen", *(each.heading for each in columns)]
+    lines = [
+        [row.label(), _chosen(row), str(len(row.finished)), *(mean(row, each) for each in columns)]
+        for row in rows
+    ]
+    header = ["Method", "Chosen", "Seeds", *(each.heading for each in columns)]
     note = (
         f"Means over seeds on the {study.split} split, in order of scaled NLL. Scaled is after "
         "temperature scaling on validation. Chosen settings had the lowest scaled NLL on the "
         "holdout. Times are those of the machine that trained each run, and leave out compiling."
     )
-    return Table("leaderboard", "Ranking", header, lines, note, best_cells(rows, columns, first=2))
+    return Table("leaderboard", "Ranking", header, lines, note, best_cells(rows, columns, first=3))
 
 
 def nll_against_cost(study: Study) -> Figure | None:
-    """NLL after temperature scaling against three costs. Towards the lower left is better."""
+    """NLL after temperature scaling against three costs. Towards the lower left is better.
+
+    A row is missing from a panel if its runs did not record that cost.
+    """
     rows = [row for row in study.rows if any(row.values(cost.path).size for cost in _COSTS)]
     if not rows:
         return None
@@ -66,4 +72,7 @@ def _ranked(study: Study) -> list[Row]:
 
 
 def _chosen(row: Row) -> str:
-    return ", ".join(labels.word(key, row.settings[key], row.titles) for key in row.tuned)
+    return (
+        ", ".join(labels.word(key, row.settings[key], row.titles) for key in row.tuned)
+        or "not tuned"
+    )

@@ -69,7 +69,8 @@ def study_of(
     shown = _at_hand(names["figures"]), _at_hand(names["tables"])
     rest = (manifest[key] for key in ("rank_by", "shift", "command"))
     study = Study(directory, manifest["title"], rows, analysis, *shown, *rest)
-    return dataclasses.replace(study, baseline=manifest.get("baseline", ""))
+    later = {key: manifest[key] for key in ("baseline", "tuning_failures") if key in manifest}
+    return dataclasses.replace(study, **later)
 
 
 def check_baseline(label: str, studies: Sequence[Study]) -> None:

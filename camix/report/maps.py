@@ -1,5 +1,6 @@
 """Figures that show each row of a study as an image. Each docstring is its figure's caption."""
 
+import functools
 import math
 from typing import Any
 
@@ -62,11 +63,20 @@ def mixed_classes(study: Study) -> Figure | None:
 def class_gaps(study: Study) -> Figure | None:
     """Each true class's confidence minus accuracy on validation, as a mean over members and seeds.
 
-    CAMixup mixes a class where a member's gap is at least 0. Of more than 30 classes, the 15
+    CAMixup mixes a class where this is at least 0. For a row that decides from the members' mean
+    prediction, as MC-Dropout does, the gap is that prediction's. Of more than 30 classes, the 15
     highest and the 15 lowest are shown.
     """
-    logged = ((row, row.curve(lambda line: line.get("member_class_gap"))) for row in study.rows)
-    curves = [(row, 100 * gaps.mean(1)) for row, gaps in logged if gaps is not None]
+
+    def read(row: Row, line: dict[str, Any]) -> np.ndarray | None:
+        if (members := line.get("member_class_gap")) is None:
+            return None
+        are_samples = len(line["policy"].get("probability", members)) != len(members)
+        by_mean = are_samples or row.settings.get("mixing.decide_by") == "ensemble"
+        return 100 * np.mean([line["class_gap"]] if by_mean else members, axis=0)
+
+    logged = ((row, row.curve(functools.partial(read, row))) for row in study.rows)
+    curves = [(row, gaps) for row, gaps in logged if gaps is not None]
     reach = max((np.abs(gaps).max() for _, gaps in curves), default=0)
     title = "Confidence − accuracy (points)"
     return _by_class_and_epoch(curves, title, cmap="RdBu_r", vmin=-reach, vmax=reach)

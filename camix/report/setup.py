@@ -24,6 +24,7 @@ _TERMS = {
     "ensemble.size": "Members",
     "mixing.alpha": "Mixing's α",
     "mixing.blend": "Blend",
+    "train.loss": "Loss",
     "train.epochs": "Epochs",
     "train.batch_size": "Batch",
     "train.optimizer": "Optimiser",

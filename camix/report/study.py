@@ -145,7 +145,9 @@ class Row:
 
     def label(self, without: str = "") -> str:
         """Its own name, or the paper's words, such as "BatchEnsemble, AugCAMixup", less one key."""
-        shown = {key: value for key, value in self.settings.items() if key != without}
+        shown = {
+            key: value for key, value in self.settings.items() if key not in (without, *self.tuned)
+        }
         return printable((self.name or labels.describe(shown, self.titles)) + self.suffix)
 
     @property
@@ -170,6 +172,7 @@ class Study:
     command: str = ""
     notes: Sequence[str] = ()
     baseline: str = ""  # The label of the row that the others are compared with.
+    tuning_failures: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By run's name.
 
     @property
     def split(self) -> str:

@@ -66,6 +66,11 @@ def architecture(settings: Settings, pretrained: Pretrained | None = None) -> Ar
     else:
         backbone = make(MODEL, settings)
     kind = make(KIND, settings)
+    if isinstance(backbone, FineTuned) and not kind.keeps_kernels:
+        raise InputError(
+            f"{plugins.plain_name(settings[KIND.key])} reshapes or rescales kernels, so "
+            "it cannot start from pretrained ones. Set model.finetune=frozen, or use another kind."
+        )
     if not isinstance(backbone, Backbone):
         name = plugins.plain_name(settings[MODEL.key])
         raise InputError(f"A run of {name} keeps only its predictions, and no model to apply.")

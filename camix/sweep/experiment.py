@@ -31,7 +31,8 @@ class Experiment:
         title: the heading of its report.
         rows: the overrides of each row of its table, with dotted keys. The key "label" gives a row
             its label. The key "tune" maps config keys to lists of values: the first seed is trained
-            with each, and the row takes the one with the lowest scaled NLL on `data.holdout`.
+            with each, and the row takes the one with the lowest scaled NLL on `data.holdout`. In
+            place of a list, a function can make one from the config's own value.
         figures: functions from the `Study` to a matplotlib figure.
         config: the base config, unless `--config` gives another.
         settings: overrides for all rows, which the user's own replace.

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from camix.errors import InputError
 
 CONNECT_SECONDS = 20
+_TOKEN = secrets.token_hex(32)  # One for the process: Ray keeps its first, and tuning starts two.
 
 
 @contextlib.contextmanager
@@ -27,7 +28,7 @@ def connected(address: str) -> Iterator[Any]:
         # Ray reads this at import. Despite its name, it binds Ray to loopback on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",  # Not the default before Ray 2.59.
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Or Ray would keep one in the home folder.
+        "RAY_AUTH_TOKEN": _TOKEN,  # Or Ray would keep one in the home folder.
     }
     variables = quiet | (private if address == "local" else {})
     with _environment(**variables), tempfile.TemporaryDirectory() as scratch:

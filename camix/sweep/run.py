@@ -97,6 +97,7 @@ def run_experiment(name: str, experiment: Experiment, request: Request) -> tuple
     if candidates:
         about = _presentation(tuning.as_experiment(experiment)) | {"command": request.command}
         summaries.append(_complete(f"{name}_tuning", about, candidates, tuner, request)[1])
+        shown["tuning_failures"] = tuner.outcomes.failures
         trials = tuning.chosen(trials, runner.folder)
         runner = _checked_runner(
             trials, experiment.shift, dataclasses.replace(request, rerun=False)

@@ -12,13 +12,14 @@ from camix.errors import InputError
 from camix.plugins import objects
 from camix.runs import identity, schema
 from camix.runs.config import ConfigSource, load_config, unused_options
-from camix.runs.seams import KIND, LOSS, MODEL, POLICY
+from camix.runs.seams import KIND, LOSS, MODEL, POLICY, SEAMS
 from camix.sweep.experiment import Experiment, Row
 
 # A config that names one of these means it as a default. Any other is meant to join the table.
 _OF_THE_PAPER = {
     POLICY.key: ("none", "mixup", "camixup"),
     KIND.key: ("single", "batch", "dropout", "deep"),
+    LOSS.key: ("cross_entropy",),
 }
 NEVER_SEARCHED = ("seed", "data.holdout", "data.validation", "data.test")
 
@@ -61,7 +62,7 @@ def expand(
     overrides = _checked(overrides)
     settings = _checked(experiment.settings) | overrides
     base = load_config(source, settings)
-    given = [_checked_row(row, overrides) for row in experiment.rows]
+    given = [_checked_row(row, source, settings, overrides) for row in experiment.rows]
     rows: Sequence[Row] = given
     for key, usual in _OF_THE_PAPER.items():
         rows = rows if base[key] in usual else _with_own_method(rows, key, base[key])
@@ -77,9 +78,10 @@ def expand(
             rows[index],
             load_config(configs[index], {"seed": configs[index].seed + offset}),
         )
-        own = row.get("label", ""), row.get("tune", {})
+        own = row["label"], row["tune"]
         trial = Trial(identity.run_name(config), _shown(row, config), config, *own)
         _check_is_no_namesake(trial, trials.setdefault((trial.name, repr({**trial.tune})), trial))
+        _check_tuning_matters(trial)
     return list(trials.values())
 
 
@@ -88,21 +90,35 @@ def _checked(row: Row) -> dict[str, Any]:
     return {key: schema.checked(key, value) for key, value in row.items()}
 
 
-def _checked_row(row: Row, overrides: Row) -> dict[str, Any]:
+def _checked_row(row: Row, source: ConfigSource, settings: Row, overrides: Row) -> dict[str, Any]:
     """A row to `tune` starts at its first values. A key that the user has set is not tuned."""
-    own = _checked(_settings_of(row)) | ({"label": str(row["label"])} if "label" in row else {})
-    if not (tune := row.get("tune")):
-        return own
-    lists = tune.values() if isinstance(tune, Mapping) else [None]
-    if not (row.get("label") and all(isinstance(x, list | tuple) and x for x in lists)):
-        raise InputError(
-            'A row to tune needs a "label", and a list of values for each key, as in '
-            '{"label": "Mixup", "tune": {"mixing.alpha": [0.4, 1, 2]}}.'
-        )
-    if fixed := set(tune) & set(NEVER_SEARCHED):
-        raise InputError(f"{min(fixed)} cannot be tuned: values are compared on the same examples.")
-    tune = {k: [schema.checked(k, x) for x in xs] for k, xs in tune.items() if k not in overrides}
-    return own | {key: values[0] for key, values in tune.items()} | {"tune": tune}
+    own, tune = _checked(_settings_of(row)), {}
+    given = row.get("tune", {})
+    for key, values in given.items() if isinstance(given, Mapping) else [("", None)]:
+        if callable(values):
+            start = schema.flatten(load_config(source, {**settings, **own})).get(key)
+            values = values(schema.checked(key, start))
+        if not (isinstance(values, list | tuple) and values):
+            raise InputError('"tune" gives each key a list, as in {"mixing.alpha": [0.4, 1, 2]}.')
+        if key in NEVER_SEARCHED:
+            raise InputError(f"{key} cannot be tuned: values are compared on the same examples.")
+        if key not in overrides:
+            tune[key] = [schema.checked(key, value) for value in values]
+    own |= {key: values[0] for key, values in tune.items()}
+    return own | {"label": str(row.get("label", "")), "tune": tune}
+
+
+def _with_method(row: Row, key: str, value: Any) -> dict[str, Any]:
+    """`row` with another value, less its label and whatever it tuned of the replaced method."""
+    options = (SEAMS[key].options,) if key in SEAMS else ()
+    tune = {k: values for k, values in row["tune"].items() if not k.startswith(options)}
+    kept = {k: x for k, x in _settings_of(row).items() if k in tune or k not in row["tune"]}
+    return kept | {key: value, "label": "", "tune": tune}
+
+
+def _check_tuning_matters(trial: Trial) -> None:
+    for key in trial.tune.keys() & identity.unused_keys(schema.flatten(trial.config)):
+        raise InputError(f"{key} is tuned in a row on which it has no effect: {trial.name}.")
 
 
 def _settings_of(row: Row) -> dict[str, Any]:
@@ -117,14 +133,14 @@ def _with_own_method(rows: Sequence[Row], key: str, method: str) -> list[Row]:
     last = list(dict.fromkeys(compared))[-1]
     extended: list[Row] = []
     for row in rows:
-        extended += [row, *[_settings_of(row) | {key: method}] * (row.get(key) == last)]
+        extended += [row, *[_with_method(row, key, method)] * (row.get(key) == last)]
     return extended
 
 
 def _narrowed(rows: Sequence[Row], key: str, value: Any) -> list[Row]:
     """The rows that agree with a user's override; if none does, all rows with it applied."""
     agreeing = [row for row in rows if row.get(key, value) == value]
-    return agreeing or [_settings_of(row) | {key: value} for row in rows]
+    return agreeing or [_with_method(row, key, value) for row in rows]
 
 
 def _drop_unused_options(rows: Sequence[Row], configs: list[ConfigDict]) -> None:

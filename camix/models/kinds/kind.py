@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import jax
 import numpy as np
@@ -24,6 +24,8 @@ class Kind(abc.ABC):
     every member on the same B examples, and minimise the mean of the members' losses. A field
     called `size` is given `ensemble.size`, and any other is set by `ensemble.options.NAME`.
     """
+
+    keeps_kernels: ClassVar[bool] = True  # Whether a pretrained network's can be its own.
 
     @abc.abstractmethod
     def members(self, train: bool) -> int:

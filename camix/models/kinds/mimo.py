@@ -23,6 +23,7 @@ class MIMO(Kind):
     batch_repetitions: int = 4
     input_repetition: float = 0.0
     title = "MIMO"
+    keeps_kernels = False
 
     def __post_init__(self) -> None:
         if self.batch_repetitions < 1:
@@ -40,7 +41,8 @@ class MIMO(Kind):
 
     def __call__(self, network: Network, x: jax.Array) -> jax.Array:
         """Logits `[M, B, K]` from `x [M, B, ..., C]`, in one pass over `[B, ..., M·C]`."""
-        return jnp.stack(jnp.split(network(jnp.concatenate(x, axis=-1)), self.size, axis=-1))
+        stacked = jnp.concatenate(list(x), axis=-1)  # The ONNX converter misreads an array here.
+        return jnp.stack(jnp.split(network(stacked), self.size, axis=-1))
 
     def as_rows(self, examples: jax.Array) -> jax.Array:
         """`[n, ..., M·C]`: each of `examples [n, ..., C]` beside M − 1 others."""

@@ -29,6 +29,7 @@ class PackedEnsemble(Kind):
     alpha: float = 2.0
     gamma: int = 2
     title = "Packed-Ensembles"
+    keeps_kernels = False
 
     def __post_init__(self) -> None:
         if not 0 < self.alpha < math.inf or self.gamma < 1:

@@ -4,16 +4,16 @@ import dataclasses
 import math
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from camix.models import layers
 from camix.models.kinds.batch import BatchEnsemble
-from camix.models.layers import RANK1, Layers, normal_around_one
+from camix.models.layers import Layers, normal_around_one
 
 FIRST_DEVIATION = 0.03  # Of each factor's posterior.
-_SPREADS = tuple(f"{name}_spread" for name in RANK1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,16 +40,12 @@ class Rank1BNN(BatchEnsemble):
     def penalty(self, params: Any, progress: jax.Array, examples: int) -> Any:
         """The annealed KL(posterior ‖ prior) of all factors, in nats for each example."""
         flat, divergence = flatten_dict(params), jnp.zeros(())
-        for (*layer, name), spread in flat.items():
-            if name in _SPREADS:
-                mean = flat[*layer, name.removesuffix("_spread")]
+        for (*layer, part, name), spread in flat.items():
+            if part == f"{name}_spread":
+                mean = flat[*layer, name]
                 shift, ratio = (x / self.prior_deviation for x in (mean - 1, deviation(spread)))
                 divergence += ((shift**2 + ratio**2 - 1) / 2 - jnp.log(ratio)).sum()
         return jnp.minimum(progress / self.annealing, 1) * divergence / examples
-
-    def rate_factors(self) -> dict[str, float]:
-        """The factor for r and s, and for their spreads."""
-        return dict.fromkeys((*RANK1, *_SPREADS), self.rank1_learning_rate_factor)
 
 
 def deviation(spread: jax.Array) -> jax.Array:
@@ -64,6 +60,14 @@ class Linear(layers.Linear):
         """A sample `[rows, size]`, each row's from its member's posterior."""
         shape = (self.members or 1, 1, size)
         mean = self.param(name, normal_around_one, shape)
-        spread = self.param(f"{name}_spread", jax.nn.initializers.zeros, shape)
+        spread = _Spread(name=f"{name}_spread")(name, shape)
         noise = jax.random.normal(self.make_rng("dropout"), (shape[0], rows // shape[0], size))
         return (mean + deviation(spread) * noise).reshape(rows, size)
+
+
+class _Spread(nn.Module):
+    """It has its factor's name, so that it has the factor's rate and is spared weight decay."""
+
+    @nn.compact
+    def __call__(self, name: str, shape: tuple[int, ...]) -> jax.Array:
+        return self.param(name, nn.initializers.zeros, shape)

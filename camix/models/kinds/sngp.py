@@ -32,6 +32,7 @@ class SNGP(Kind):
     random_features: int = 1024
     mean_field: float = 25.0
     title = "SNGP"
+    keeps_kernels = False
 
     def __post_init__(self) -> None:
         if not (self.bound > 0 and self.random_features >= 1 and self.mean_field >= 0):
@@ -126,7 +127,7 @@ def _orthogonal_features(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
     (size, count), (blocks_key, lengths_key) = shape, jax.random.split(key)
     blocks = jax.random.orthogonal(blocks_key, size, (-(-count // size),))
     lengths = jnp.linalg.norm(jax.random.normal(lengths_key, shape), axis=0)
-    return FREQUENCY * lengths * jnp.concatenate(blocks, axis=1)[:, :count]
+    return FREQUENCY * lengths * jnp.concatenate(list(blocks), axis=1)[:, :count]
 
 
 def _length(x: jax.Array) -> jax.Array:

@@ -46,7 +46,7 @@ class FineTuned(Backbone):
                 if array.shape[-1:] != random.shape[-1:] or array.size > random.size:
                     return array  # The caller says how it does not fit.
                 return np.broadcast_to(array, random.shape) if path[-1] == "bias" else array
-            if path[1] in layers and path[-1] in RANK1:
+            if path[-2] in layers and path[-1] in RANK1:
                 return 1 + _SPREAD * (random - 1)
             is_head = path[0] == "params" and path[-1] == "kernel"
             return random / 10 if is_head else random
