@@ -1,6 +1,7 @@
 """Tuning on the holdout, the leaderboard, and what a report gives an author."""
 
 import csv
+import dataclasses
 import json
 import re
 import shutil
@@ -170,8 +171,8 @@ def test_each_classs_validation_gap_is_logged_and_drawn(study):
     np.testing.assert_allclose(drawn, 100 * np.mean([*map(gaps, runs)], (0, 1)), atol=1e-3)
 
 
-def test_reliability_has_the_tables_sign_bars_and_no_clipping(study):
-    top, bottom = figures.reliability(study).axes
+def test_reliability_has_the_tables_sign_and_error_bars(study):
+    top, _ = figures.reliability(study).axes
     row, (line, _, (bars,)) = study.rows[0], top.containers[0]
     counts, accuracy, confidence = (
         row.values(f"test.bin_{name}")[:, -1] for name in ("count", "accuracy", "confidence")
@@ -183,10 +184,19 @@ def test_reliability_has_the_tables_sign_bars_and_no_clipping(study):
         assert abs(accuracy - end) == pytest.approx(
             1.96 * np.sqrt(end * (1 - end) / counts.mean()), abs=1e-5
         )
-    assert bottom.get_ylim()[1] > max(max(each.get_ydata()) for each in bottom.lines)
 
 
-def test_no_panel_is_clipped_and_a_long_legend_covers_none(study):
+def test_no_lower_panel_of_reliability_is_clipped(study):
+    plain, mixed, _ = study.rows
+    rows = [
+        dataclasses.replace(row, settings={"ensemble.method": kind})
+        for row, kind in [(plain, "batch"), (mixed, "single")] * 3
+    ]
+    first, second = figures.reliability(dataclasses.replace(study, rows=rows)).axes[2:]
+    assert first.dataLim.y1 * 1.1 < second.dataLim.y1 < second.get_ylim()[1]
+
+
+def test_a_long_legend_covers_no_panel():
     labels = [f"Deep Ensemble, a method with a long name, number {i}" for i in range(40)]
     with style.styled():
         figure = Figure(figsize=(5.5, 4.4))

@@ -3,16 +3,12 @@
 import contextlib
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from camix import plugins
 from camix.errors import InputError
 from camix.report.formats import printable
 from camix.report.study import Study
-from camix.runs import identity, schema, seams
-from camix.runs.folder import RunFolder
-from camix.runs.seams import KIND
-from camix.training.learner import Learner
+from camix.runs import schema, seams
+from camix.runs.record import used_settings
 
 _TERMS = {
     "data.name": "Data",
@@ -45,15 +41,6 @@ def describe_setup(study: Study) -> dict[str, str]:
             rows.append({key: sizes.get(key, value) for key, value in used.items()})
     values = {term: [row[key] for row in rows if row.get(key)] for key, term in _TERMS.items()}
     return {term: ", ".join(dict.fromkeys(map(_shown, x))) for term, x in values.items() if x}
-
-
-def used_settings(folder: RunFolder, config: ConfigDict) -> dict[str, Any]:
-    """The settings of the run's `config` that could affect it, by dotted key."""
-    flat, titles = schema.flatten(config), folder.read("run.json").get("titles")
-    unused = identity.unused_keys(flat)
-    if titles and KIND.key not in titles:  # A user's learner, which only its run could tell.
-        unused |= {key for key in flat if key.startswith(tuple(Learner.ignores(flat)))}
-    return {key: value for key, value in flat.items() if key not in unused}
 
 
 def _shown(value: Any) -> str:

@@ -108,7 +108,7 @@ def best_cells(rows: Sequence[Row], columns: Sequence[Column], first: int) -> se
     best = set()
     for place, column in enumerate(columns, first):
         costs = {
-            index: column.cost(float(format(column.scale * values.mean(), column.format)))
+            index: column.cost(_as_printed(values.mean(), column))
             for index, row in enumerate(rows)
             if column.cost
             and (values := row.values(column.path)).size
@@ -117,6 +117,10 @@ def best_cells(rows: Sequence[Row], columns: Sequence[Column], first: int) -> se
         if len(set(costs.values())) > 1:
             best |= {(index, place) for index, x in costs.items() if x == min(costs.values())}
     return best
+
+
+def _as_printed(value: float, column: Column) -> float:
+    return float(format(column.scale * value, column.format.replace(",", "")))
 
 
 def cell(look_up: Callable[[str], Any], column: Column) -> str:

@@ -12,6 +12,8 @@ from camix.errors import InputError
 from camix.models.pretrained.weights import Pretrained
 from camix.runs import identity, schema, seams
 from camix.runs.folder import FORMAT, RunFolder
+from camix.runs.seams import KIND
+from camix.training.learner import Learner
 
 
 class OtherRun(InputError):
@@ -115,3 +117,12 @@ def _file_digests(config: ConfigDict) -> dict[str, Any]:
         files["train.init_from"] = Path(config.train.init_from, "result.json")
     found = {key: file for key, file in files.items() if file.is_absolute() and file.is_file()}
     return {key: hashlib.sha256(file.read_bytes()).hexdigest()[:16] for key, file in found.items()}
+
+
+def used_settings(folder: RunFolder, config: ConfigDict) -> dict[str, Any]:
+    """The settings of the run's `config` that could affect it, by dotted key."""
+    flat, titles = schema.flatten(config), folder.read("run.json").get("titles")
+    unused = identity.unused_keys(flat)
+    if titles and KIND.key not in titles:  # A user's learner, which only its run could tell.
+        unused |= {key for key in flat if key.startswith(tuple(Learner.ignores(flat)))}
+    return {key: value for key, value in flat.items() if key not in unused}
