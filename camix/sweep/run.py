@@ -89,9 +89,11 @@ def run_experiment(name: str, experiment: Experiment, request: Request) -> tuple
         planned = study_of(workdir / name, _manifest(shown, trials, Outcomes()))
         check_baseline(request.baseline, [planned])
     process.drop_unshared_cache()
-    runner, summaries = _checked_runner(trials, experiment.shift, request), []
+    runner, summaries = Runner(workdir, experiment.shift), []
+    tuner = runner.next_stage(with_shift=False)
+    _check(runner, trials, request)
     if candidates := tuning.candidates(trials):
-        tuner = _checked_runner(candidates, False, request)
+        _check(tuner, candidates, request)
     if request.rerun:
         hosts.on_writer(lambda: runner.ask_for_rerun(tuning.every_variant(trials)))
     if candidates:
@@ -99,19 +101,16 @@ def run_experiment(name: str, experiment: Experiment, request: Request) -> tuple
         summaries.append(_complete(f"{name}_tuning", about, candidates, tuner, request)[1])
         shown["tuning_failures"] = tuner.outcomes.failures
         trials = tuning.chosen(trials, runner.folder)
-        runner = _checked_runner(
-            trials, experiment.shift, dataclasses.replace(request, rerun=False)
-        )
+        runner = runner.next_stage(experiment.shift)
+        _check(runner, trials, dataclasses.replace(request, rerun=False))
     study, summary = _complete(name, shown, trials, runner, request)
     return study, "\n".join(filter(None, [*summaries, summary]))
 
 
-def _checked_runner(trials: list[Trial], with_shift: bool, request: Request) -> Runner:
-    runner = Runner(as_path(request.workdir), with_shift)
+def _check(runner: Runner, trials: list[Trial], request: Request) -> None:
     if workers := "Ray's workers" if request.ray else "The jobs of --jobs" * (request.jobs > 1):
         refuse_objects(trials, workers)
     runner.check(trials, request.rerun, on_these_devices=not workers)
-    return runner
 
 
 def _complete(

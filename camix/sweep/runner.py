@@ -39,6 +39,12 @@ class Runner:
         self._read_data = functools.lru_cache(maxsize=1)(assemble.dataset)
         self.pieces: dict[str, Piece] = {}  # The runs that `check` found still to do.
 
+    def next_stage(self, with_shift: bool) -> "Runner":
+        """A runner with no outcomes or work yet, which does not read the data again."""
+        other = Runner(self.workdir, with_shift)
+        other._read_data = self._read_data
+        return other
+
     def folder(self, trial: Trial) -> RunFolder:
         """Where the trial's run is kept."""
         return RunFolder(self.workdir / "runs" / trial.name)

@@ -22,6 +22,7 @@ _OF_THE_PAPER = {
     LOSS.key: ("cross_entropy",),
 }
 NEVER_SEARCHED = ("seed", "data.holdout", "data.validation", "data.test")
+_TUNE_TAKES = '"tune" gives each key a list, as in {"mixing.alpha": [0.4, 1, 2]}.'
 
 
 class Trial(NamedTuple):
@@ -81,7 +82,8 @@ def expand(
         own = row["label"], row["tune"]
         trial = Trial(identity.run_name(config), _shown(row, config), config, *own)
         _check_is_no_namesake(trial, trials.setdefault((trial.name, repr({**trial.tune})), trial))
-        _check_tuning_matters(trial)
+        if trial.tune and not offset:
+            _check_tuning_matters(trial)
     return list(trials.values())
 
 
@@ -93,13 +95,14 @@ def _checked(row: Row) -> dict[str, Any]:
 def _checked_row(row: Row, source: ConfigSource, settings: Row, overrides: Row) -> dict[str, Any]:
     """A row to `tune` starts at its first values. A key that the user has set is not tuned."""
     own, tune = _checked(_settings_of(row)), {}
-    given = row.get("tune", {})
-    for key, values in given.items() if isinstance(given, Mapping) else [("", None)]:
+    if not isinstance(given := row.get("tune", {}), Mapping):
+        raise InputError(_TUNE_TAKES)
+    for key, values in given.items():
         if callable(values):
             start = schema.flatten(load_config(source, {**settings, **own})).get(key)
             values = values(schema.checked(key, start))
         if not (isinstance(values, list | tuple) and values):
-            raise InputError('"tune" gives each key a list, as in {"mixing.alpha": [0.4, 1, 2]}.')
+            raise InputError(_TUNE_TAKES)
         if key in NEVER_SEARCHED:
             raise InputError(f"{key} cannot be tuned: values are compared on the same examples.")
         if key not in overrides:

@@ -51,7 +51,7 @@ def corrupted_sets(
             "--config.data.corruptions=generated."
         )
     read = _published(name, directory, dataset)
-    return (lambda *which: _cut(read(*which), limit)) if limit else read
+    return lambda corruption, severity: _cut(read(corruption, severity), limit)
 
 
 def _cut(split: Split, limit: int) -> Split:
