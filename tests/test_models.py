@@ -150,6 +150,10 @@ def test_bfloat16_keeps_weights_statistics_and_logits_in_float32():
         ((32, 31, 15, 16), 3, 1),  # Padded tiles of 4 and 5, in several chunks.
         ((61, 3, 3, 16), 3, 1),
         ((128, 1, 6, 16), 3, 1),
+        ((5, 8, 7, 6), 3, 2),  # These four are XLA's own, with our transposition for the gradient.
+        ((5, 6, 7, 6), 3, 1),
+        ((3, 12, 9, 3), 7, 2),
+        ((3, 9, 10, 5), 2, 3),
     ],
 )
 def test_the_cpus_convolutions_equal_the_plain_one(shape, window, stride):
@@ -159,7 +163,8 @@ def test_the_cpus_convolutions_equal_the_plain_one(shape, window, stride):
         y, backward = jax.vjp(lambda x, kernel: function(x, kernel, stride), x, kernel)
         return y, *backward(normal(*y.shape))
 
-    assert "conv_general" not in str(jax.make_jaxpr(convolve_on_cpu, 2)(x, kernel, stride))
+    ours, xlas = (jax.make_jaxpr(f, 2)(x, kernel, stride) for f in (convolve_on_cpu, convolve))
+    assert str(ours) != str(xlas)
     options = dict(choices_for(convolves=True).compiler_options)
     tuned, plain = (
         jax.jit(value_and_gradients, static_argnums=0, compiler_options=options)(f)

@@ -3,12 +3,17 @@
 docs/performance.md has the measurements. Accelerators keep `layers.convolve`.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from camix.models import winograd
 from camix.models.layers import convolve
+
+_Pair = tuple[jax.Array, jax.Array]
+_barrier = jax.lax.optimization_barrier
 
 
 def convolve_on_cpu(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -21,7 +26,7 @@ def convolve_on_cpu(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     worthwhile = min(channels, features) >= 16 and batch * height * width >= 512
     if window == 3 and stride == 1 and worthwhile and x.dtype == jnp.float32:
         return winograd.convolve(x, kernel)
-    return convolve(x, kernel, stride)
+    return _directly(x, kernel, stride)
 
 
 def _by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -35,3 +40,27 @@ def _by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     patches = jnp.concatenate(shifts, axis=-1)
     y = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(patches.shape[-1], -1)
     return y.reshape(*patches.shape[:3], -1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _directly(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """XLA's own convolution and gradients, less its slow way to transpose `x` for the kernel's."""
+    return convolve(x, kernel, stride)
+
+
+def _gradients(stride: int, saved: _Pair, gradient: jax.Array) -> _Pair:
+    """The kernel's is a convolution of x with the output's, in which images act as channels."""
+    x, kernel, gradient = _barrier((*saved, gradient))  # Or x would be transposed far too soon.
+    (of_x,) = jax.linear_transpose(lambda x: convolve(x, kernel, stride), x)(gradient)
+    sizes = zip(kernel.shape[:2], x.shape[1:3], gradient.shape[1:3], strict=True)
+    padding = [(k // 2, k - k // 2 + (after - 1) * stride - before) for k, before, after in sizes]
+    # One transposition would miss the cache at every value. Each of these three stays within it.
+    for order in [(1, 2, 0, 3), (0, 1, 3, 2), (2, 0, 1, 3)]:
+        x = _barrier(x.transpose(order))
+    layout = ("NHWC", "IHWO", "HWNC")
+    return of_x, jax.lax.conv_general_dilated(
+        x, gradient, (1, 1), padding, rhs_dilation=(stride,) * 2, dimension_numbers=layout
+    )
+
+
+_directly.defvjp(lambda x, kernel, stride: (convolve(x, kernel, stride), (x, kernel)), _gradients)
