@@ -53,6 +53,7 @@ EXPERIMENT = Experiment(
     tables=["leaderboard"],
     metrics=["aurc"],
     config="cifar10_6k",
+    settings={"data.corruption_limit": 1000},
     seeds=3,
     shift=True,
     baseline="Deep Ensemble, Mixup",

@@ -134,6 +134,12 @@ def test_the_shipped_leaderboard_runs(cli, tmp_path):
     assert len(list(tmp_path.glob("runs/*/shift.json"))) == 1
     assert "One seed" in printed and "±" not in (tmp_path / "leaderboard/table.md").read_text()
 
+    again = cli(*flags, "--config.data.corruption_limit=30")
+    (saved,) = tmp_path.glob("runs/*/shift.json")
+    assert {each["n"] for each in json.loads(saved.read_text())["sets"]} == {30}
+    assert "Each corrupted set has 30 test images" in again and "(n=30)" in again
+    assert len(list(tmp_path.glob("runs/*"))) == 3
+
 
 def test_the_ranking_has_each_rows_means_and_costs(study):
     rows, ranking = {row.label(): row for row in study.rows}, cells(study, "leaderboard")
@@ -146,6 +152,14 @@ def test_the_ranking_has_each_rows_means_and_costs(study):
     assert rows["Mixed"].values("parameters")[0] == 65 * 32 + 33 * 32 + 33 * 10
     run = rows["Mixed"].runs[0]
     assert run.value("training_seconds") == 3 * sorted(x["seconds"] for x in run.history)[1]
+
+
+def test_differences_compare_a_method_as_it_is_with_a_scaled_rival(study):
+    rows = {row.label(): row for row in study.rows}
+    for line in cells(study, "differences"):
+        own, base = rows[line["Method"]], rows[line["Minus"]]
+        wanted = own.values("test.nll").mean() - base.values("test.scaled.nll").mean()
+        assert float(line["Δ NLL, from scaled"].split()[0]) == pytest.approx(wanted, abs=6e-4)
 
 
 def test_the_page_says_what_was_trained(study):

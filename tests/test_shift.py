@@ -14,7 +14,10 @@ import camix
 from camix.data.corruptions import SEVERITIES, TYPES, corrupt
 from camix.data.corruptions import sets as shift
 from camix.data.dataset import load_dataset
+from camix.files import as_path
 from camix.runs import shift as evaluation
+from camix.runs.folder import RunFolder
+from camix.runs.shift import is_current
 
 PHOTO = np.asarray(Image.fromarray(load_sample_image("china.jpg")).resize((192, 128)))
 TILES = PHOTO.reshape(4, 32, 6, 32, 3).swapaxes(1, 2).reshape(-1, 32, 32, 3)
@@ -112,6 +115,16 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(tmp_path, cli, monke
     assert next(calls) - 1 == 20 + 3  # Only the third type's first three sets are done twice.
     assert (tmp_path / "shift.json").read_bytes() == whole
     assert not (tmp_path / "shift-progress.json").exists()
+
+
+def test_a_result_is_current_for_its_own_limit_and_one_without_is_of_the_whole_set(tmp_path):
+    folder = RunFolder(as_path(tmp_path))
+    for saved, limit in [({}, 0), ({"limit": 0}, 0), ({"limit": 50}, 50)]:
+        folder.write("shift.json", {"source": "generated", **saved})
+        asked = [
+            x for x in (0, 50, 60) if is_current(folder, tiny_config(data__corruption_limit=x))
+        ]
+        assert asked == [limit]
 
 
 def test_results_name_their_source_and_compile_once(published, tmp_path, cli, caplog):

@@ -21,13 +21,15 @@ from camix.runs.shift import evaluate_part, evaluate_shift
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
 
+_FREE_KEYS = ("data.dir", "data.corruptions", "data.corruption_limit")
+
 
 def evaluate_command(args: argparse.Namespace) -> None:
     """`camix evaluate`."""
     folder = RunFolder.of_finished_run(args.workdir)
-    if fixed := sorted(set(args.overrides) - {"data.dir", "data.corruptions"}):
+    if fixed := sorted(set(args.overrides).difference(_FREE_KEYS)):
         raise InputError(
-            f"{fixed[0]} is fixed by training. Only data.dir and data.corruptions can be set."
+            f"{fixed[0]} is fixed by training. Only {', '.join(_FREE_KEYS)} can be set."
         )
     if args.shift and (args.data or args.ood):
         raise InputError(

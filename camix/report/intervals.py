@@ -20,6 +20,8 @@ COVERAGE = (
     "variation between seeds."
 )
 MOST_ROWS_IN_ALL_PAIRS = 20
+_FROM_SCALED = "From scaled is the method's own figure minus the other's after temperature scaling."
+_NLL_HEADINGS = ("Δ NLL", "Δ NLL, from scaled", "Δ scaled NLL")
 _MEANS = ("accuracy", "confidence_gap", "nll")  # The metrics that are means over examples.
 
 
@@ -52,14 +54,22 @@ def contrast(metric: str, *terms: tuple[float, Examples]) -> Estimate:
 
     It is paired by example, and by seed among the rows that have the same seeds.
     """
-    parts = [(w / len(each.values), each, seed) for w, each in terms for seed in each.values]
-    if metric == "ece":
-        models = [each.top_labels[seed] for _, each, seed in parts]
-        estimate = intervals.ece_contrast(models, np.array([weight for weight, *_ in parts]))
-    else:
-        values = [weight * np.float64(each.values[seed][metric]) for weight, each, seed in parts]
-        estimate = intervals.mean_interval(np.sum(values, axis=0))
-    return _with_seeds(estimate, [(w, each.row, f"{each.split}.{metric}") for w, each in terms])
+    if metric != "ece":
+        return _contrast_of_means(*((weight, each, metric) for weight, each in terms))
+    parts = [(w / len(each.values), x) for w, each in terms for x in each.top_labels.values()]
+    estimate = intervals.ece_contrast([x for _, x in parts], np.array([w for w, _ in parts]))
+    return _with_seeds(estimate, [(w, each.row, f"{each.split}.ece") for w, each in terms])
+
+
+def _contrast_of_means(*terms: tuple[float, Examples, str]) -> Estimate:
+    """As `contrast`, where each term names its own metric, which is a mean over examples."""
+    values = [
+        weight / len(each.values) * np.float64(seed[metric])
+        for weight, each, metric in terms
+        for seed in each.values.values()
+    ]
+    paths = [(weight, each.row, f"{each.split}.{metric}") for weight, each, metric in terms]
+    return _with_seeds(intervals.mean_interval(np.sum(values, axis=0)), paths)
 
 
 def _with_seeds(estimate: Estimate, terms: list[tuple[float, Row, str]]) -> Estimate:
@@ -111,12 +121,13 @@ def _differences(pairs: list[tuple[Examples, Examples]], which: str) -> Table:
     def line(own: Examples, base: Examples) -> list[str]:
         metrics = ("accuracy", "ece", "confidence_gap", "nll", "scaled.nll")
         *shares, nll, scaled = (contrast(metric, (1, own), (-1, base)) for metric in metrics)
-        cells = [*map(shown, shares), *(shown(each, "+.3f", 1) for each in (nll, scaled))]
+        nlls = nll, _contrast_of_means((1, own, "nll"), (-1, base, "scaled.nll")), scaled
+        cells = [*map(shown, shares), *(shown(each, "+.3f", 1) for each in nlls)]
         return [own.row.label(), base.row.label(), *cells]
 
     lines = [line(*pair) for pair in pairs]
-    header = ["Method", "Minus", "Δ accuracy %", "Δ ECE %", "Δ gap %", "Δ NLL", "Δ scaled NLL"]
-    note = f"{which} {COVERAGE}"
+    header = ["Method", "Minus", "Δ accuracy %", "Δ ECE %", "Δ gap %", *_NLL_HEADINGS]
+    note = f"{which} {COVERAGE} {_FROM_SCALED}"
     return Table("differences", "Differences, paired by example", header, lines, note)
 
 
@@ -125,27 +136,28 @@ def _shift_differences(pairs: list[tuple[Examples, Examples]]) -> Table:
         return np.array([row.values(f"shift.by_corruption.{t}.{metric}").mean() for t in TYPES])
 
     def line(own: Row, base: Row) -> list[str]:
-        compared = [("accuracy", "accuracy"), ("ece", "ece"), ("ece", "scaled.ece"), ("nll", "nll")]
-        *shares, nll = (
+        compared = [("accuracy", "accuracy"), ("ece", "ece"), ("ece", "scaled.ece")]
+        compared += [("nll", "nll"), ("nll", "scaled.nll"), ("scaled.nll", "scaled.nll")]
+        found = [
             _with_seeds(
                 intervals.mean_interval(per_type(own, ours) - per_type(base, theirs)),
                 [(1, own, f"shift.mean.{ours}"), (-1, base, f"shift.mean.{theirs}")],
             )
             for ours, theirs in compared
-        )
-        return [own.label(), base.label(), *map(shown, shares), shown(nll, "+.3f", scale=1)]
+        ]
+        cells = [*map(shown, found[:3]), *(shown(each, "+.3f", 1) for each in found[3:])]
+        return [own.label(), base.label(), *cells]
 
     lines = [
         line(own.row, base.row)
         for own, base in pairs
         if own.row.values("shift.source").size and base.row.values("shift.source").size
     ]
-    header = ["Method", "Minus", "Δ accuracy %", "Δ ECE %", "Δ ECE %, from scaled", "Δ NLL"]
+    header = ["Method", "Minus", "Δ accuracy %", "Δ ECE %", "Δ ECE %, from scaled", *_NLL_HEADINGS]
     note = (
         "Means over seeds and severities. The 95% intervals cover the choice of the 15 types of "
-        "corruption and, where a row has more than one seed, the variation between seeds. From "
-        "scaled is the method's ECE minus the other's after temperature scaling."
-    )
+        "corruption and, where a row has more than one seed, the variation between seeds. "
+    ) + _FROM_SCALED
     return Table("shift_differences", "Differences, paired by corruption", header, lines, note)
 
 

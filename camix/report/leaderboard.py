@@ -41,6 +41,8 @@ def leaderboard(study: Study) -> Table:
         "temperature scaling on validation. Chosen settings had the lowest scaled NLL on the "
         "holdout. Times are those of the machine that trained each run, and leave out compiling."
     )
+    if study.shift and (sizes := sorted({n for row in rows for n in row.values("shift.n")})):
+        note += f" Each corrupted set has {' or '.join(f'{n:,}' for n in sizes)} test images."
     return Table("leaderboard", "Ranking", header, lines, note, best_cells(rows, columns, first=3))
 
 

@@ -52,7 +52,8 @@ class Run:
             saved = {split: self.predictions(split) for split in self.analysis.splits}
             validation = self.predictions("validation") if self.analysis.calibrators else None
             if self.folder.has("shift.json"):
-                result["shift"] = self.folder.read("shift.json")
+                shift, whole = self.folder.read("shift.json"), result["test"]["n"]
+                result["shift"] = shift | {"n": min(shift.get("limit") or whole, whole)}
         except InputError as error:
             self.failure = str(error)
             return {}

@@ -144,7 +144,7 @@ def _shift_tables(study: Study) -> list[Table]:
     note = f"Means over 15 types at five severities. {LEGEND}"
     by_severity = [Column(f"Severity {s}", f"shift.by_severity.{s}.ece") for s in SEVERITIES]
     return [
-        _table(study, "shift", f"Under {which}", metric_columns("shift.mean.", "test.n"), note),
+        _table(study, "shift", f"Under {which}", metric_columns("shift.mean.", "shift.n"), note),
         _table(
             study,
             "severity",

@@ -14,7 +14,7 @@ from camix.runs.seams import KIND, LOSS, MODEL, POLICY, SEAMS, Settings
 from camix.training.network import NeuralNetwork
 
 _TRAINING_CODE = ("augment", "data", "losses", "metrics", "models", "runtime", "training")
-_NEVER_COUNTED = ["data.dir", "data.corruptions", "data.layout"]
+_NEVER_COUNTED = ["data.dir", "data.corruptions", "data.corruption_limit", "data.layout"]
 PATH_KEYS = (*schema.METHOD_KEYS, "train.init_from", "model.pretrained")
 
 

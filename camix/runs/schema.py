@@ -54,6 +54,7 @@ SETTINGS = {
     "data.name": Setting("digits", bool, "a name or a path"),
     "data.dir": Setting(""),
     "data.corruptions": _one_of("auto", "published", "generated"),
+    "data.corruption_limit": _at_least(0, 0),
     "data.layout": _one_of("auto", "classes", "table"),
     "data.label_column": Setting(""),
     "data.train_limit": _at_least(0, 0),

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -11,6 +11,7 @@ from camix.data.corruptions import SEVERITIES, TYPES
 from camix.data.corruptions.sets import Reader, corrupted_sets, origin
 from camix.data.dataset import Dataset
 from camix.errors import InputError
+from camix.evaluation.classifier import Classifier
 from camix.evaluation.shift import score, summarize
 from camix.runs import assemble, schema
 from camix.runs.folder import FORMAT, SHIFT_FILES, RunFolder
@@ -26,15 +27,13 @@ def check(config: ConfigDict, dataset: Dataset, split: str = "test", limit: int 
     """Refuses a run that keeps no model, or corruptions that cannot be had. Gives their reader."""
     if not fine_tunes(config):
         assemble.architecture(schema.flatten(config))
-    data = config.data
+    data, limit = config.data, limit or config.data.corruption_limit
     return corrupted_sets(data.name, data.dir, data.corruptions, dataset, split, limit)
 
 
 def is_current(folder: RunFolder, config: ConfigDict) -> bool:
     """Whether the folder has results on the corruptions that `config` asks for."""
-    return _saved(folder, _RESULT).get("source") == origin(
-        config.data.name, config.data.corruptions
-    )
+    return _is_of(_saved(folder, _RESULT), _asked(config))
 
 
 def evaluate_shift(
@@ -45,7 +44,7 @@ def evaluate_shift(
     Progress is saved after each type of corruption, and a repeated call goes on from there. It
     waits for runs that are in use, and scores those that are current only `again`.
     """
-    read, source = check(config, dataset), origin(config.data.name, config.data.corruptions)
+    read, asked = check(config, dataset), _asked(config)
     with contextlib.ExitStack() as stack:
 
         def lock_all() -> None:
@@ -54,9 +53,7 @@ def evaluate_shift(
                 folder.settle(is_locked=True)
 
         hosts.on_writer(lock_all)
-        _score_all(
-            [each for each in folders if again or not is_current(each, config)], read, source
-        )
+        _score_all([each for each in folders if again or not is_current(each, config)], read, asked)
 
 
 def evaluate_part(
@@ -64,36 +61,52 @@ def evaluate_part(
 ) -> dict[str, Any]:
     """What `shift.json` would hold for another split, or for `limit` images. Nothing is saved."""
     read, classifier = check(config, dataset, split, limit or 0), load(folder.path)
-    source, sets = origin(config.data.name, config.data.corruptions), []
-    for done, name in enumerate(TYPES):
-        say(f"Shift {done + 1}/{len(TYPES)}: {name} ({source})")
-        for severity in SEVERITIES:
-            found = score(classifier, read(name, severity))
-            sets.append({"corruption": name, "severity": severity} | found)
+    source = _asked(config)["source"]
+    sets = [each for name in TYPES for [each] in _scores([classifier], read, name, source)]
     return {"source": source, "split": split, **summarize(sets)}
 
 
-def _score_all(folders: Sequence[RunFolder], read: Reader, source: str) -> None:
+def _asked(config: ConfigDict) -> dict[str, Any]:
+    """Which sets the config asks for, as `shift.json` records it."""
+    data = config.data
+    return {"source": origin(data.name, data.corruptions), "limit": data.corruption_limit}
+
+
+def _is_of(saved: dict[str, Any], asked: dict[str, Any]) -> bool:
+    """A file without a limit is of the whole test split."""
+    return (saved.get("source"), saved.get("limit", 0)) == (asked["source"], asked["limit"])
+
+
+def _scores(
+    classifiers: Sequence[Classifier], read: Reader, name: str, source: str
+) -> Iterator[list[dict[str, Any]]]:
+    """For each severity of the corruption `name`, every classifier's score."""
+    done = TYPES.index(name)
+    say(f"Shift {done + 1}/{len(TYPES)}: {name} ({source})")
+    for severity in SEVERITIES:
+        split, place = read(name, severity), {"corruption": name, "severity": severity}
+        yield [place | score(classifier, split) for classifier in classifiers]
+        tell_watcher((done + severity / len(SEVERITIES)) / len(TYPES))
+
+
+def _score_all(folders: Sequence[RunFolder], read: Reader, asked: dict[str, Any]) -> None:
     classifiers = {folder: load(folder.path) for folder in folders}
     begun = {folder: _saved(folder, _PROGRESS) for folder in folders}
     sets: dict[RunFolder, list[Any]] = {
-        f: each["sets"] if each.get("source") == source else [] for f, each in begun.items()
+        f: each["sets"] if _is_of(each, asked) else [] for f, each in begun.items()
     }
     for done, name in enumerate(TYPES):
         pending = [folder for folder in folders if len(sets[folder]) == done * len(SEVERITIES)]
         if not pending:
             continue
-        say(f"Shift {done + 1}/{len(TYPES)}: {name} ({source})")
-        for severity in SEVERITIES:
-            split, place = read(name, severity), {"corruption": name, "severity": severity}
-            for folder in pending:
-                sets[folder].append(place | score(classifiers[folder], split))
-            tell_watcher((done + severity / len(SEVERITIES)) / len(TYPES))
+        for found in _scores([classifiers[f] for f in pending], read, name, asked["source"]):
+            for folder, each in zip(pending, found, strict=True):
+                sets[folder].append(each)
         for folder in pending:
-            progress = {"source": source, "sets": sets[folder]}
+            progress = asked | {"sets": sets[folder]}
             hosts.on_writer(functools.partial(folder.write, _PROGRESS, progress))
     for folder in folders:
-        hosts.on_writer(functools.partial(_finish, folder, source, sets[folder]))
+        hosts.on_writer(functools.partial(_finish, folder, asked, sets[folder]))
 
 
 def _saved(folder: RunFolder, name: str) -> dict[str, Any]:
@@ -104,6 +117,6 @@ def _saved(folder: RunFolder, name: str) -> dict[str, Any]:
         return {}
 
 
-def _finish(folder: RunFolder, source: str, sets: list[dict[str, Any]]) -> None:
-    folder.write(_RESULT, {"format": FORMAT, "source": source, **summarize(sets)})
+def _finish(folder: RunFolder, asked: dict[str, Any], sets: list[dict[str, Any]]) -> None:
+    folder.write(_RESULT, {"format": FORMAT, **asked, **summarize(sets)})
     folder.remove(_PROGRESS)
