@@ -1,8 +1,10 @@
 """Two real processes on loopback."""
 
 import os
+import platform
 import socket
 import subprocess
+import sys
 import time
 
 import jax
@@ -170,3 +172,24 @@ def test_the_allocator_is_tuned_only_for_a_cpu(monkeypatch, platforms, plugins, 
     monkeypatch.setattr(process.importlib.metadata, "entry_points", lambda group: plugins)
     monkeypatch.setenv("CAMIX_KEEP_FREED_MEMORY", choice)
     assert process.keeps_freed_memory() == keeps
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It tunes glibc's heap.")
+def test_freed_memory_is_kept_until_the_heap_has_grown():
+    program = """
+import numpy as np
+from camix.runtime import heap
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * 4096 // 10**8
+
+heap.keep_freed_memory()
+before = resident()
+for _ in range(2):  # The second array takes the first one's place.
+    np.ones(5 * 10**7)
+    kept = resident() - before
+    heap.release_if_grown()
+    print(kept >= 3, resident() - before >= 3)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "False", "True", "True"], done.stderr

@@ -7,6 +7,7 @@ import functools
 from typing import NamedTuple
 
 import jax
+import joblib
 
 from camix.models.cpu_convolution import convolve_on_cpu
 from camix.models.layers import Convolve, convolve
@@ -51,7 +52,11 @@ def choices_for(convolves: bool) -> BackendChoices:
     choices = BackendChoices(convolve, 1, None, augmix_one_at_a_time=True, folds_rank1=True)
     if not _options_work():
         return choices
-    return choices._replace(convolve=convolve_on_cpu, compiler_options=_FOR_CPU_CONVOLUTIONS)
+    options = dict(_FOR_CPU_CONVOLUTIONS)
+    if jax.local_device_count() >= joblib.cpu_count():
+        # No core is spare, so a loop that is cut up among threads only waits for another device.
+        options["xla_disable_hlo_passes"] += ",cpu-parallel-task-assigner"
+    return choices._replace(convolve=convolve_on_cpu, compiler_options=tuple(options.items()))
 
 
 @functools.cache

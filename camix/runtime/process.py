@@ -1,17 +1,16 @@
 """Settings for the whole process. The command makes them; `import camix` never does."""
 
-import ctypes
 import importlib.metadata
 import importlib.util
 import os
-import platform
 
 import jax
 import joblib
 import pooch
 
+from camix.runtime import heap
+
 MOST_CPU_DEVICES = 8
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 def configure(cores: int | None = None) -> None:
@@ -32,13 +31,8 @@ def configure(cores: int | None = None) -> None:
     if jax.config.values["jax_num_cpu_devices"] < 1 and not devices_are_set:
         # XLA spreads one convolution over cores poorly; a share of the batch each does better.
         jax.config.update("jax_num_cpu_devices", min(cores or joblib.cpu_count(), MOST_CPU_DEVICES))
-    if keeps_freed_memory() and platform.libc_ver()[0] == "glibc":
-        # XLA frees its scratch memory after each step. By default glibc hands it back to the
-        # kernel, and the next step pays a page fault for every 4 KiB of it.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_ARENA_MAX, 1)
+    if keeps_freed_memory():
+        heap.keep_freed_memory()
 
 
 def keeps_freed_memory() -> bool:

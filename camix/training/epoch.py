@@ -10,6 +10,7 @@ import numpy as np
 
 from camix.data import batches
 from camix.data.source import EncodedImages
+from camix.runtime import heap
 from camix.runtime.devices import Devices, Options, own_share
 from camix.training.plan import Plan
 from camix.training.state import TrainState
@@ -66,11 +67,13 @@ class EpochRunner:
             while len(pending) > remaining:
                 steps, receipt = pending.popleft()
                 receipt.block_until_ready()
+                heap.release_if_grown()
                 advance(steps)
 
         for call, data, steps in feed:
             state, receipt = call(state, data)
             pending.append((steps, receipt))
+            heap.release_if_grown()
             wait_until(_IN_FLIGHT)
         wait_until(0)
         return state
