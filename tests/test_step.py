@@ -96,6 +96,7 @@ def test_one_update_matches_numpy():
     [
         {"mixing__method": "mixup", "augment__crop": 1, "augment__flip": True},
         {"mixing__method": "forgetting", "mixing__blend": "cutmix"},
+        {"mixing__method": "mixup", "mixing__blend": "both"},
         {"model__norm_group": 3, "augment__flip": True, "augment__alternate_flips": True},
     ],
 )
@@ -114,6 +115,23 @@ def test_the_same_update_on_1_2_and_4_devices(overrides):
     assert_close(one, two)
     assert_close(one, four)
     assert np.abs(one.collections["batch_stats"]["network_0"]["BatchNorm_0"]["mean"]).max() > 1e-3
+
+
+def test_both_blends_share_the_examples_and_each_label_follows_its_image():
+    plan = plan_for(ensemble__method="single", mixing__method="mixup", mixing__blend="both")
+    labels = np.arange(400) % 2
+    images = np.broadcast_to(np.uint8(labels)[:, None, None, None], (400, 8, 8, 1))
+    pairs, keys = Pairs.of(*[jnp.asarray(labels[None])] * 2), (jax.random.key(0),) * 2
+
+    def make(x):
+        return Views(plan.spec.augmentation, x, pairs, (1, 400), keys, None, None).blend(0.6)
+
+    view = unreplicate(plan.devices.map(make)(images[None, None]))
+    pixels = view.inputs.reshape(400, -1)
+    is_cut = np.isin(pixels, (0, 1)).all(1)
+    assert 160 < is_cut.sum() < 240
+    np.testing.assert_allclose(view.lam[0, ~is_cut], 0.6)
+    np.testing.assert_allclose(view.targets[0, :, 1], pixels.mean(1), atol=1e-6)
 
 
 def test_a_deep_ensembles_member_trains_as_it_would_alone():

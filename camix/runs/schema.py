@@ -78,7 +78,7 @@ SETTINGS = {
     "ensemble.dropout_rate": _fraction(0.1),
     "mixing.method": Setting("none"),
     "mixing.alpha": _positive(1.0),
-    "mixing.blend": _one_of("mixup", "cutmix"),
+    "mixing.blend": _one_of("mixup", "cutmix", "both"),
     "mixing.decide_by": _one_of("member", "ensemble"),
     "augment.crop": _at_least(0, 0),
     "augment.crop_fill": _one_of("black", "reflect"),

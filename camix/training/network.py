@@ -177,7 +177,7 @@ class NeuralNetwork(Learner):
             "augment.crop=0": augmentation.crop,
             "augment.flip=false": augmentation.flip,
             "augment.augmix=false": augmentation.augmix,
-            "mixing.blend=mixup": augmentation.blend == "cutmix",
+            "mixing.blend=mixup": augmentation.blend != "mixup",
         }
         remedies = " ".join(f"--config.{key}" for key, needed in need_images.items() if needed)
         if len(info.shape) == 1 and remedies:

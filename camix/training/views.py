@@ -65,11 +65,16 @@ class Views:
             others = own_share(augment.partners(whole_batch(own)))
         else:
             others = augment.partners(own)
-        if self.settings.blend == "cutmix":
+        inputs = augment.mix(share, own, others)
+        if self.settings.blend != "mixup":
             keys = self._each_key(self.keys[1], len(own))
-            inputs, share = _each_example(augment.cutmix)(keys, share, own, others)
-        else:
-            inputs = augment.mix(share, own, others)
+            pasted, kept = _each_example(augment.cutmix)(keys, share, own, others)
+            is_cut = jnp.ones(share.shape, bool)
+            if self.settings.blend == "both":  # A coin for each example.
+                coins = self._each_key(jax.random.fold_in(self.keys[1], 1), len(own))
+                is_cut = _each_example(jax.random.bernoulli)(coins)
+            inputs = jnp.where(is_cut[..., None, None, None], pasted, inputs)
+            share = jnp.where(is_cut, kept, share)
         return View(inputs, self._targets(share), share)
 
     def clean(self) -> View:
