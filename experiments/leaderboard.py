@@ -7,7 +7,6 @@ from camix import Experiment
 ALPHA = {"mixing.alpha": [1.0, 0.4, 4.0]}
 DECAY = {"train.weight_decay": lambda own: [own, 10 * own, 100 * own]}
 RATE = {"train.rank1_learning_rate_factor": [1.0, 0.25, 4.0]}
-CUTMIX = {"mixing.blend": "cutmix"}
 
 
 def kind(label: str, name: str, tune: dict[str, Any]) -> dict[str, Any]:
@@ -16,9 +15,10 @@ def kind(label: str, name: str, tune: dict[str, Any]) -> dict[str, Any]:
     return {"label": label, "ensemble.method": name, **plain, "tune": tune}
 
 
-def policy(label: str, name: str) -> dict[str, Any]:
+def policy(label: str, name: str, blend: str = "mixup") -> dict[str, Any]:
     """A Deep Ensemble with this mixing policy."""
-    return kind(f"Deep Ensemble, {label}", "deep", ALPHA) | {"mixing.method": name}
+    mixing = {"mixing.method": name, "mixing.blend": blend}
+    return kind(f"Deep Ensemble, {label}", "deep", ALPHA) | mixing
 
 
 def loss(label: str, name: str, option: str, values: list[float]) -> dict[str, Any]:
@@ -46,8 +46,9 @@ EXPERIMENT = Experiment(
         policy("CAMixup", "camixup"),
         policy("feedback", "feedback"),
         policy("steered labels", "steered"),
-        policy("CutMix", "mixup") | CUTMIX,
-        policy("CutMix, steered labels", "steered") | CUTMIX,
+        policy("CutMix", "mixup", "cutmix"),
+        policy("both blends", "mixup", "both"),
+        policy("both blends, steered labels", "steered", "both"),
     ],
     figures=["nll_against_cost", "error_and_ece"],
     tables=["leaderboard"],

@@ -335,13 +335,15 @@ def test_mits_lambdas_are_beta_draws_redrawn_until_they_have_the_margin():
     assert scipy.stats.ks_2samp(high - low, gaps[gaps >= 0.5]).pvalue > 0.01
 
 
-def test_steered_labels_follow_the_inputs_by_their_own_classs_softness():
-    policy = dataclasses.replace(steered(), draw=lambda *_: jnp.full((1, 64), 0.6))
+def test_steered_labels_follow_the_inputs_by_their_classs_softness_or_wholly_if_ambiguous():
+    lam = np.tile([[0.7], [0.7], [0.65], [0.65]], (16, 1))
+    policy = dataclasses.replace(steered(), draw=lambda *_: jnp.asarray(lam.T))
     plan, state, z, y = linear_model(mixing__method=policy)
     softness, other = np.linspace(0, 1, 10, dtype=np.float32), FIRST[0] ^ 1
     state = state._replace(policy=state.policy._replace(softness=softness))
-    partners = 0.4 * (y @ softness)[:, None]
-    expected = cross_entropy(0.6 * z + 0.4 * z[other], (1 - partners) * y + partners * y[other])
+    partners = np.where(lam == 0.7, 0.3 * (y @ softness)[:, None], 0.35)
+    targets = (1 - partners) * y + partners * y[other]
+    expected = cross_entropy(lam * z + (1 - lam) * z[other], targets)
     assert one_step(plan, state, FIRST).loss_sum == pytest.approx(expected.mean(), rel=1e-4)
 
 

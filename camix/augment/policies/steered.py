@@ -12,6 +12,7 @@ from camix.metrics.ensemble import average_members
 from camix.plugins import titled
 
 FIRST_SOFTNESS = 0.5
+AMBIGUOUS = 2 / 3  # An input with less than this share of its own has no right hard label.
 
 
 class Softness(NamedTuple):
@@ -27,8 +28,9 @@ def steered(alpha: float = 1.0) -> Policy:
 
     The softness s `[K]` is that of the example's own class: at 1 this is Mixup, and at 0 the label
     stays hard. It starts at ½, and follows the ensemble's confidence gap on validation by the rule
-    of `feedback`. Setting a label's softness from validation's calibration is the idea of
-    AutoLabel (Qin et al., 2023).
+    of `feedback`. An input that keeps less than two thirds of itself always has Mixup's label.
+    Setting a label's softness from validation's calibration, and letting it grow with the
+    distortion, are the ideas of AutoLabel (Qin et al., 2023).
     """
 
     def init(members: int, classes: int, examples: int) -> Softness:
@@ -42,7 +44,7 @@ def _draw(state: Softness, key: jax.Array, pairs: Pairs) -> jax.Array:
 
 
 def _label_lambda(state: Softness, pairs: Pairs, lam: jax.Array) -> jax.Array:
-    return 1 - state.softness[pairs.labels] * (1 - lam)
+    return jnp.where(lam < AMBIGUOUS, lam, 1 - state.softness[pairs.labels] * (1 - lam))
 
 
 def _update(state: Softness, probs: jax.Array, labels: jax.Array) -> Softness:
