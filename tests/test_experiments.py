@@ -55,10 +55,11 @@ def test_the_quickstart_shows_the_harm_and_the_mend(cli, tmp_path):
     for line, (base, own) in zip(differences, pairs, strict=True):
         method, minus, *cells = line.strip("| ").split(" | ")
         assert (method, minus) == (own["method"], base["method"])
-        scales = {"accuracy": 100, "ece": 100, "confidence_gap": 100, "nll": 1, "scaled_nll": 1}
-        for cell, (key, scale) in zip(cells, scales.items(), strict=True):
+        columns = [(key, key, 100) for key in ("accuracy", "ece", "confidence_gap")]
+        columns += [("nll", "nll", 1), ("nll", "scaled_nll", 1), ("scaled_nll", "scaled_nll", 1)]
+        for cell, (key, base_key, scale) in zip(cells, columns, strict=True):
             value = float(cell.split()[0])
-            expected = scale * (float(own[key]) - float(base[key]))
+            expected = scale * (float(own[key]) - float(base[base_key]))
             assert value == pytest.approx(expected, abs=0.006 if scale > 1 else 0.0006)
 
     def nll(row):
