@@ -6,7 +6,8 @@ from setuptools import find_packages, setup
 
 TFDS = ["tensorflow-datasets>=4.9.10", "importlib_resources"]
 RAY = ["ray[tune]>=2.52"]  # The first with token authentication.
-EXPORT = ["jax2onnx>=0.17", "onnxruntime"]
+# jax2onnx imports Flax's NNX, which in Flax 0.12.12 needs a private name that JAX 0.12 lacks.
+EXPORT = ["jax2onnx>=0.17", "onnxruntime", "jax<0.12"]
 HEIC = ["pillow-heif"]
 
 setup(

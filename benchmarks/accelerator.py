@@ -1,8 +1,8 @@
 """Measures camix on one accelerator, in about half an hour: python benchmarks/accelerator.py
 
 It checks the device against the CPU, times the step beside PyTorch's, profiles it, and trains the
-paper's main table. Each stage has ten minutes and is saved when it ends, so the command can be
-repeated to go on. The results are accelerator.json and, for the docs, accelerator.md.
+paper's main table. Each stage has ten minutes, and each timing is saved at once, so the command
+can be repeated to go on. The results are accelerator.json and, for the docs, accelerator.md.
 """
 
 import argparse
@@ -17,16 +17,17 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import accelerator_report
 import numpy as np
 import run
-from cases import ACCELERATOR_CASES, Case, against_pytorch
+from cases import ACCELERATOR_CASES, Case, against_pytorch, dispatches
 
 STAGE_SECONDS = 570
+_UNFINISHED = "It was interrupted."
 Stage = Callable[[], Any]
 
 
@@ -37,13 +38,14 @@ def stages(out: Path, machine: dict[str, Any], is_small: bool) -> dict[str, Stag
     work = {name: case.contenders[0].arguments for name, case in cases.items()}
     rates, rounds = machine["matmul_rate"], 2 if is_small else 5
     found: dict[str, Stage] = {}
-    for name in (name for name in cases if "augmix" not in name):
+    networks = [name for name, case in ACCELERATOR_CASES.items() if case.shared_work]
+    for name in (name for name in networks if "augmix" not in name):
         found[f"agreement/{name}"] = functools.partial(
             run.call, "inspection.against_the_cpu", work[name]
         )
     for name, case in cases.items():
         found[f"speed/{name}"] = functools.partial(run.measure, case, rates, rounds)
-    for name in cases:
+    for name in networks:
         found[f"profile/{name}"] = functools.partial(run.call, "inspection.profile", work[name])
     settings = small.get("cifar10_fast", {"train.dtype": "bfloat16"})
     return found | {"table": functools.partial(main_table, out, settings)}
@@ -64,6 +66,8 @@ def _small_size(out: Path) -> dict[str, dict[str, Any]]:
 
 def _sized(case: Case, small: dict[str, dict[str, Any]], machine: dict[str, Any]) -> Case:
     config, overrides = case.contenders[0].arguments
+    if not case.shared_work:  # It has no peer.
+        return dispatches(config, config, overrides | small[config]) if small else case
     if small:
         case = against_pytorch(case.title, case.target, config, overrides | small[config])
     if not machine["has_peer"]:
@@ -84,17 +88,25 @@ def main_table(out: Path, settings: dict[str, Any]) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def within_its_time(stage: Stage, seconds: float) -> dict[str, Any]:
-    """`{"result": ...}` or `{"failure": ...}`, from a process that ends with all its children."""
+def within_its_time(stage: Stage, seconds: float) -> Generator[dict[str, Any], None, None]:
+    """The stage's outcome so far, from a process that ends with all its children.
+
+    Each has a "result", a "failure" or both. A stage that yields keeps what it last yielded.
+    """
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process: Any = context.Process(target=_do, args=(stage, theirs))
     process.start()
     theirs.close()
+    deadline, outcome = time.monotonic() + seconds, {"failure": _UNFINISHED}
     try:
-        return ours.recv() if ours.poll(seconds) else {"failure": f"Over {seconds:.0f} s."}
+        while outcome.get("failure") == _UNFINISHED:
+            yield outcome
+            is_late = not ours.poll(max(deadline - time.monotonic(), 0))
+            outcome |= {"failure": f"Over {seconds:.0f} s."} if is_late else ours.recv()
+        yield {key: value for key, value in outcome.items() if value is not None}
     except EOFError:
-        return {"failure": "Its process died, perhaps for want of memory."}
+        yield outcome | {"failure": "Its process died, perhaps for want of memory."}
     finally:
         process.kill()  # It may not have made its group yet.
         with contextlib.suppress(ProcessLookupError):
@@ -107,7 +119,10 @@ def _do(stage: Stage, pipe: Any) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            pipe.send({"result": stage()})
+            found = stage()
+            for result in found if isinstance(found, Iterator) else [found]:
+                pipe.send({"result": result})
+            pipe.send({"failure": None})
     except Exception as error:
         traceback.print_exc()
         pipe.send({"failure": f"{type(error).__name__}: {error}"})
@@ -158,17 +173,17 @@ def main(argv: list[str] | None = None) -> int:
         run.in_child("ours.fetch_cifar10")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     for name in chosen:
-        if "result" not in (earlier := saved["stages"].get(name, {})):
+        earlier = saved["stages"].get(name, {"failure": _UNFINISHED, "seconds": 0})
+        if "failure" in earlier:
             print(f"{name} ...", file=sys.stderr, flush=True)
-            started, outcome = time.monotonic(), {"failure": "It was interrupted."}
-            try:
-                outcome = within_its_time(every[name], STAGE_SECONDS)
-            finally:  # An interrupted attempt's time counts too.
-                seconds = earlier.get("seconds", 0) + time.monotonic() - started
-                saved["stages"][name] = {**outcome, "seconds": seconds}
-                _save(saved, file)
+            started = time.monotonic() - earlier["seconds"]  # Earlier attempts count too.
+            kept = {key: earlier[key] for key in earlier.keys() & {"result"}}
+            with contextlib.closing(within_its_time(every[name], STAGE_SECONDS)) as outcomes:
+                for outcome in outcomes:
+                    saved["stages"][name] = kept | outcome | {"seconds": time.monotonic() - started}
+                    _save(saved, file)
     print(accelerator_report.markdown(saved))
-    return int(any("result" not in saved["stages"][name] for name in chosen))
+    return int(any("failure" in saved["stages"][name] for name in chosen))
 
 
 if __name__ == "__main__":

@@ -45,6 +45,25 @@ def against_pytorch(title: str, target: str, config: str, overrides: dict[str, A
     return Case(title, target, contenders, shared_work=work)
 
 
+def with_bfloat16(case: Case) -> Case:
+    """A case against PyTorch in float32, with each contender in bfloat16 too."""
+    if not case.shared_work or "train.dtype" in case.shared_work[1]:
+        return case
+    more = [
+        Contender(f"{name}, bfloat16", maker, (config, own | {"train.dtype": "bfloat16"}, *mode))
+        for name, maker, (config, own, *mode) in case.contenders
+    ]
+    return case._replace(contenders=[*case.contenders, *more])
+
+
+def dispatches(title: str, config: str, overrides: dict[str, Any]) -> Case:
+    contenders = [
+        Contender("many steps a dispatch", "ours.epoch", (config, overrides)),
+        Contender("one step a dispatch", "ours.epoch_step_by_step", (config, overrides)),
+    ]
+    return Case(f"the loop of steps, for {title}", "one step at 1 or more", contenders)
+
+
 def wide_resnet(depth: int, width: int, steps: int) -> dict[str, Any]:
     return {
         "model.depth": depth,
@@ -63,6 +82,7 @@ def deep_against_single(title: str, config: str, overrides: dict[str, Any]) -> C
     return Case(f"a Deep Ensemble of four {title}", "at most 1.1", contenders)
 
 
+DECODED = 1024
 _SMALL_WRN = wide_resnet(10, 1, steps=2) | {"mixing.method": "camixup"}
 _FULL_WRN = {"mixing.method": "camixup", "train.dtype": "bfloat16", "data.train_limit": 12_800}
 _FULL_FAST = {"mixing.method": "camixup", "train.dtype": "bfloat16"}
@@ -123,6 +143,17 @@ CPU_CASES = {
     ),
     "deep-mlp": deep_against_single("MLPs", "fashion_mnist", {"data.train_limit": 12_800}),
     "deep-convnet": deep_against_single("convnets", "cifar10_small", {"data.train_limit": 1280}),
+    "dispatch-mlp": dispatches("an MLP", "fashion_mnist", {"data.train_limit": 12_800}),
+    "decoding": Case(
+        f"random crops to 224 pixels of {DECODED:,} JPEG files of 640×427",
+        "as many times as fast as there are cores",
+        [
+            Contender("one core", "ours.decoding", (1, False)),
+            Contender("all cores, threads", "ours.decoding", (0, False)),
+            Contender("all cores, processes", "ours.decoding", (0, True)),
+        ],
+        rounds=5,
+    ),
     "features": Case(
         "DINOv2-small's features of 24 JPEG files of 640×427 pixels",
         "transformers at 1 or more",
@@ -156,6 +187,7 @@ ACCELERATOR_CASES = {
     "wrn-28-10-augmix": against_pytorch(
         "the same with AugCAMixup", _GPU_TARGET, "cifar10", _FULL_WRN | {"augment.augmix": True}
     ),
+    "dispatch": dispatches("cifar10_fast", "cifar10_fast", _FULL_FAST),
 }
 
 

@@ -29,23 +29,25 @@ def against_the_cpu(config: str, overrides: dict[str, Any]) -> dict[str, float]:
     x = np.stack([trainer.model.preprocess(jnp.asarray(train.inputs))] * tuned.members(train=True))
     labels = np.broadcast_to(train.labels, x.shape[:2])
 
-    def outputs(model: Any, device: Any, **options: str) -> list[np.ndarray]:
+    def outputs(model: Any, device: Any, precision: str | None, **options: str) -> list[np.ndarray]:
         def loss(params: Any) -> tuple[jax.Array, jax.Array]:
             logits = model.apply({"params": params, **state.collections}, x, True, mutable=True)[0]
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), logits
 
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision(precision):
             gradient = jax.jit(jax.grad(loss, has_aux=True), compiler_options=options)
             grads, logits = gradient(jax.device_put(state.params, device))
         return [np.asarray(logits), np.asarray(ravel_pytree(grads)[0])]
 
-    expected = outputs(tuned.clone(convolve=convolve, folds_rank1=False), jax.devices("cpu")[0])
-    errors = {}
-    for dtype in dict.fromkeys(["float32", jnp.dtype(trainer.model.dtype).name]):
+    plain, errors = tuned.clone(convolve=convolve, folds_rank1=False), {}
+    expected = outputs(plain, jax.devices("cpu")[0], "highest")
+    # Only the first must agree closely. The others are what a run computes.
+    ways = {"float32": ("float32", "highest"), "default float32": ("float32", None)}
+    for way, (dtype, precision) in (ways | {"bfloat16": ("bfloat16", None)}).items():
         options = dict(trainer.feed.choices.compiler_options)
-        found = outputs(tuned.clone(dtype=jnp.dtype(dtype)), jax.devices()[0], **options)
+        found = outputs(tuned.clone(dtype=jnp.dtype(dtype)), jax.devices()[0], precision, **options)
         for name, a, b in zip(("logits", "gradients"), found, expected, strict=True):
-            errors[f"{dtype} {name}"] = float(np.linalg.norm(a - b) / np.linalg.norm(b))
+            errors[f"{way} {name}"] = float(np.linalg.norm(a - b) / np.linalg.norm(b))
     logits, gradients = errors["float32 logits"], errors["float32 gradients"]
     if not (logits < LOGIT_TOLERANCE and gradients < GRADIENT_TOLERANCE):
         raise AssertionError(f"The device and the CPU differ: {errors}.")

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from camix.runtime.backend import has_bfloat16
+
 
 def describe() -> dict[str, Any]:
     """The backend, a description, and the best FLOP/s of a large product in JAX for each dtype.
@@ -31,5 +33,6 @@ def describe() -> dict[str, Any]:
         "backend": device.platform,
         "description": f"{device.device_kind}, {os.cpu_count()} cores; {versions}",
         "has_peer": has_peer,
+        "cpu_has_bfloat16": is_cpu and has_bfloat16(),
         "matmul_rate": {dtype: rate(dtype) for dtype in dtypes},
     }

@@ -1,17 +1,22 @@
 """camix's side of the benchmark: the path that `camix train` takes."""
 
 import itertools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
-from cases import photographs, probabilities
+import numpy as np
+from cases import DECODED, photographs, probabilities
 
 import camix
+from camix.data import decoding as workers
+from camix.data.batches import training_batches
 from camix.data.dataset import load_dataset, read_source
 from camix.data.encoder import Encoder
 from camix.data.image_files import ImageFiles
+from camix.data.images import Framing
 from camix.losses import Batch, CrossEntropy, View
 from camix.models.pretrained.weights import Pretrained
 from camix.runs import assemble, schema
@@ -21,6 +26,22 @@ Work = Callable[[], object]
 
 def epoch(config: str, overrides: dict[str, Any]) -> Work:
     return _epochs(trainer_for(config, overrides))
+
+
+def epoch_step_by_step(config: str, overrides: dict[str, Any]) -> Work:
+    trainer = trainer_for(config, overrides)
+    trainer.feed.choices = trainer.feed.choices._replace(steps_per_dispatch=1)
+    return _epochs(trainer)
+
+
+def decoding(cores: int, in_processes: bool) -> Work:
+    """On so many `cores`, or with 0 on all."""
+    if cores:
+        os.environ["LOKY_MAX_CPU_COUNT"] = str(cores)
+    workers.FEWEST_FOR_WORKERS = 0 if in_processes else DECODED + 1
+    files = ImageFiles(Path(), photographs())
+    ids = np.resize(np.arange(len(files)), (DECODED // 128, 1, 128))
+    return lambda: sum(map(len, training_batches(files, ids, Framing((224, 224, 3)), 0, 1)))
 
 
 def four_epochs(config: str, overrides: dict[str, Any]) -> Work:

@@ -20,7 +20,8 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 from unittest import mock
 
-from cases import ACCELERATOR_CASES, CPU_CASES, Case, Contender
+import numpy as np
+from cases import ACCELERATOR_CASES, CPU_CASES, Case, Contender, with_bfloat16
 
 PEER_SECONDS = 240  # For a peer's start and first epoch, which compiles.
 
@@ -39,21 +40,27 @@ def serve(contender: Contender, pipe: Connection) -> None:
     while pipe.recv():
         started = time.perf_counter()
         work()
-        pipe.send(time.perf_counter() - started)
-    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    pipe.send(side.peak_device_bytes() or on_host)
+        seconds = time.perf_counter() - started
+        pipe.send((seconds, side.peak_device_bytes() or peak_host_bytes()))
 
 
-def race(contenders: list[Contender], rounds: int) -> dict[str, Timing]:
-    """The timings by name. A peer that cannot get through its first epoch is left out."""
+def peak_host_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def race(contenders: list[Contender], rounds: int) -> Iterator[dict[str, Timing]]:
+    """The timings so far by name, whenever there are more: the last has all the rounds.
+
+    Until the rounds begin, a contender's second pass stands in for them. A peer that cannot get
+    through its first is left out.
+    """
     context = multiprocessing.get_context("spawn")
     pipes: dict[str, Any] = {}
-    processes, firsts = [], {}
+    processes, timings = [], {}
 
-    def ask(pipe: Any, more: bool = True) -> Any:
-        pipe.send(more)
+    def ask(pipe: Any) -> tuple[float, int]:
+        pipe.send(True)
         return pipe.recv()
 
     for contender in contenders:
@@ -65,19 +72,26 @@ def race(contenders: list[Contender], rounds: int) -> dict[str, Timing]:
             ours.send(True)
             if not ours.poll(PEER_SECONDS if pipes else None):
                 raise TimeoutError
-            firsts[contender.name] = ours.recv()
+            first, _ = ours.recv()
         except (EOFError, OSError):
             if not pipes:
                 raise
             processes[-1].kill()
             continue
         pipes[contender.name] = ours
-        ask(ours)  # Allocators and caches settle in the second pass.
-    times = [{name: ask(pipe) for name, pipe in pipes.items()} for _ in range(rounds)]
-    peaks = {name: ask(pipe, more=False) for name, pipe in pipes.items()}
+        second, peak = ask(ours)  # Allocators and caches settle in this pass.
+        timings[contender.name] = Timing(first, [second], peak)
+        yield timings
+    for number in range(rounds):
+        for name, pipe in pipes.items():
+            seconds, peak = ask(pipe)
+            first, earlier, _ = timings[name]
+            timings[name] = Timing(first, [*earlier[:number], seconds], peak)
+        yield timings
+    for pipe in pipes.values():
+        pipe.send(False)
     for process in processes:
         process.join()
-    return {name: Timing(firsts[name], [x[name] for x in times], peaks[name]) for name in pipes}
 
 
 def in_child(maker: str, *arguments: Any) -> Any:
@@ -101,24 +115,33 @@ def call(maker: str, arguments: tuple[Any, ...]) -> Any:
     return getattr(importlib.import_module(module), function)(*arguments)
 
 
-def measure(case: Case, matmul_rate: dict[str, float], rounds: int | None) -> dict[str, Any]:
-    """How closely the contenders agree, and each one's figures."""
+def measure(case: Case, matmul_rate: dict[str, float], rounds: int | None) -> Iterator[Any]:
+    """How closely the contenders agree, and each one's figures so far, whenever there are more."""
     agreement = in_child("agreement.compare", *case.shared_work) if case.shared_work else None
     with cold_caches():
-        timings = race(case.contenders, rounds or case.rounds)
-    rows: dict[str, Any] = dict.fromkeys(each.name for each in case.contenders)
-    firsts = timings[case.contenders[0].name].rounds
-    for name, timing in timings.items():
-        median = statistics.median(timing.rounds)
-        ratios = [own / first for own, first in zip(timing.rounds, firsts, strict=True)]
-        rows[name] = {
-            "seconds": median,
-            "ratio_quartiles": statistics.quantiles(ratios, method="inclusive"),
-            "compile_seconds": max(timing.first - median, 0),
-            "peak_bytes": timing.peak_bytes,
-            "of_matmul": agreement and agreement.flops / median / matmul_rate[agreement.dtype],
-        }
-    return {"agreement": agreement and agreement._asdict(), "contenders": rows}
+        for timings in race(case.contenders, rounds or case.rounds):
+            rows: dict[str, Any] = dict.fromkeys(each.name for each in case.contenders)
+            for name, timing in timings.items():
+                median = statistics.median(timing.rounds)
+                ratios = np.divide(timing.rounds, timings[case.contenders[0].name].rounds)
+                rate = agreement and agreement.flops / median / matmul_rate[agreement.dtype]
+                rows[name] = {
+                    "seconds": median,
+                    "ratio_quartiles": np.percentile(ratios, [25, 50, 75]).tolist(),
+                    "compile_seconds": max(timing.first - median, 0),
+                    "peak_bytes": timing.peak_bytes,
+                    "of_matmul": rate,
+                }
+            yield {"agreement": agreement and agreement._asdict(), "contenders": rows}
+
+
+def best_against_best(contenders: dict[str, Any]) -> float | None:
+    """The fastest PyTorch's median time over that of the fastest camix, if both are there."""
+    ours, theirs = (
+        [x["seconds"] for name, x in contenders.items() if x and name.startswith(side)]
+        for side in ("camix", "PyTorch")
+    )
+    return min(theirs) / min(ours) if ours and theirs else None
 
 
 def speed_table(measured: dict[str, dict[str, Any]]) -> str:
@@ -168,10 +191,13 @@ def main() -> None:
     print(describe(machine))
     for name in args.cases or (CPU_CASES if machine["backend"] == "cpu" else cases):
         print(f"\n{name}: {cases[name].title}. Target: {cases[name].target}.", flush=True)
-        measured = measure(cases[name], machine["matmul_rate"], args.rounds)
+        case = with_bfloat16(cases[name]) if machine["cpu_has_bfloat16"] else cases[name]
+        *_, measured = measure(case, machine["matmul_rate"], args.rounds)
         if errors := measured["agreement"]:
             print("Logits agree within {logits:.0e}, gradients {gradients:.0e}.".format(**errors))
         print(speed_table({name: measured}), flush=True)
+        if ratio := best_against_best(measured["contenders"]):
+            print(f"At each side's best, camix is {ratio:.2f} times as fast.", flush=True)
 
 
 if __name__ == "__main__":

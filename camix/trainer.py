@@ -42,7 +42,9 @@ from camix.runtime import devices
 from camix.runtime.backend import BackendChoices
 from camix.trained import Trained, Variables, fitted_to
 from camix.training import feed, states
+from camix.training.freezing import Freezing
 from camix.training.marks import blend_at_marks
+from camix.training.parts import gradient_in_parts
 from camix.training.recipe import Recipe
 from camix.training.states import TrainState
 
@@ -80,9 +82,7 @@ class Trainer:
         self.recipe, self.dataset, self.seed = recipe, dataset, seed
         self.steps_per_epoch = len(dataset.train) // recipe.batch_size
         self.model = recipe.model(info, choices)
-        self.devices = devices.Devices.for_batch(
-            recipe.batch_size, choices.most_cpu_devices, recipe.norm_group
-        )
+        self.devices = recipe.devices(choices)
         self.feed = feed.Feed(dataset, self.devices, choices, seed)
         self.predictor = recipe.predictor(info, dataset.framing, seed, self.devices)
 
@@ -116,11 +116,12 @@ class Trainer:
         return states.initial_state(self.recipe, self.dataset, self.seed, weights)
 
     def step(self, epoch: int) -> "Step":
-        """The step of an epoch, with what the backbone freezes in it."""
+        """The step of an epoch. All have the same, unless the backend `recompiles`."""
         recipe, shape = self.recipe, self.dataset.info.shape
         marks = count_marks(self.model, shape) if recipe.blend.acts_inside else 0
-        frozen = recipe.backbone.frozen(epoch)
-        return Step(recipe.for_step(), self.model, len(self.dataset.train), frozen, marks)
+        epochs = [epoch] if self.feed.choices.recompiles else range(1, recipe.epochs + 1)
+        freezing = Freezing(tuple(map(recipe.backbone.frozen, epochs)))
+        return Step(recipe.for_step(), self.model, len(self.dataset.train), freezing, marks)
 
     def order(self, epoch: int) -> np.ndarray:
         """The ids `[steps, 1 or M, B]` of an epoch's examples."""
@@ -183,6 +184,10 @@ class Keys(NamedTuple):
         own = jax.random.split(jax.random.fold_in(key, state.step), len(cls._fields) - 1)
         return cls(*own, run=jax.random.fold_in(key, _NO_STEP))  # type: ignore[misc]
 
+    def for_part(self, part: jax.Array | None) -> "Keys":
+        """Those of one part of a batch that is taken in parts."""
+        return self if part is None else Keys(*(jax.random.fold_in(key, part) for key in self))
+
 
 @dataclasses.dataclass(frozen=True)
 class Step:
@@ -191,7 +196,7 @@ class Step:
     recipe: Recipe
     model: Ensemble
     examples: int  # In the training set.
-    frozen: tuple[str, ...]  # The parameters that do not train.
+    freezing: Freezing
     marks: int  # How many places inside the network Manifold Mixup may blend at, or 0.
 
     def __call__(self, state: TrainState, batch: feed.Minibatch) -> tuple[TrainState, feed.Scalars]:
@@ -200,35 +205,36 @@ class Step:
         clock = Clock(
             state.step + 1, recipe.steps(self.examples), self.examples // recipe.batch_size
         )
-        pairs, views = self.views(state, batch)
-        inputs = self.model.preprocess(jnp.concatenate([view.inputs for view in views], axis=1))
-        at_mark = blend_at_marks(recipe.blend, views, keys.blend, networks=len(state.params))
+        epoch, (pairs, views) = self.epoch(state), self.views(state, batch)
 
-        def objective(params: Any) -> tuple[jax.Array, Any]:
+        def objective(params: Any, views: list[View], part: Any) -> tuple[jax.Array, Pass]:
+            own = keys.for_part(part)
+            at_mark = blend_at_marks(recipe.blend, views, own.blend, networks=len(params))
             logits, features, collections = self.model.outputs(
-                {"params": recipe.stop_frozen(params, self.frozen), **state.collections},
-                inputs,
-                devices.own_key(keys.dropout),
+                {"params": self.freezing.stop_gradients(params, epoch), **state.collections},
+                self.model.preprocess(jnp.concatenate([view.inputs for view in views], axis=1)),
+                devices.own_key(own.dropout),
                 train=True,
                 with_features=recipe.loss.needs_features,
                 at_mark=at_mark if self.marks else None,
             )
             losses, scalars = apply_loss(recipe.loss, views, logits, features)
             penalty = kind.penalty(params, state.step / clock.steps, self.examples)
-            return kind.objective(losses.mean(1)) + penalty, (scalars, logits, collections)
+            return kind.objective(losses.mean(1)) + penalty, Pass(scalars, logits, collections)
 
         def gradient(params: Any) -> tuple[Any, Pass]:
-            grads, (scalars, logits, collections) = jax.grad(objective, has_aux=True)(params)
-            grads, scalars = devices.mean_over_devices((grads, scalars))
-            return grads, Pass(scalars, logits, collections).logging(
-                gradient_norm=optax.tree.norm(grads)
-            )
+            of_part = functools.partial(jax.grad(objective, has_aux=True), params)
+            grads, found = gradient_in_parts(of_part, views, recipe.accumulate)
+            grads, scalars = devices.mean_over_devices((grads, found.scalars))
+            scalars["gradient_norm"] = optax.tree.norm(grads)
+            return grads, Pass(scalars, found.logits, state.collections | found.collections)
 
         rule = recipe.update_rule(state.collections, self.examples)
         updates, optimizer, (scalars, logits, collections) = rule.update(
             gradient, state.params, state.optimizer, keys.optimizer
         )
-        params = optax.apply_updates(state.params, recipe.scaled_updates(updates, self.frozen))
+        updates = self.freezing.stop_updates(recipe.scaled_updates(updates), epoch)
+        params = optax.apply_updates(state.params, updates)
         variables = {"params": params, **states.same_on_all_devices(collections, recipe.norm_group)}
         average = state.average
         if recipe.lookahead:
@@ -245,6 +251,10 @@ class Step:
                 state.posterior, states.without_frozen(variables), clock
             ),
         ), scalars
+
+    def epoch(self, state: TrainState) -> jax.Array:
+        """The epoch that the next step belongs to, from 0."""
+        return state.step // (self.examples // self.recipe.batch_size)
 
     def views(self, state: TrainState, batch: feed.Minibatch) -> tuple[Pairs, list[View]]:
         """The whole batch's pairs, and this device's part of each view that the loss asks for."""
@@ -312,7 +322,7 @@ class Views:
             )
             x = _each_example(crop)(self._image_keys(0, x), x)
         if recipe.flip and recipe.alternate_flips:
-            epoch = self.state.step // (self.step.examples // recipe.batch_size)
+            epoch = self.step.epoch(self.state)
             x = alternating_flips(self.keys.run, x, self.pairs.ids[: len(x)], epoch)
         elif recipe.flip:
             x = _each_example(augment.random_flip)(self._image_keys(1, x), x)

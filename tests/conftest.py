@@ -24,15 +24,23 @@ _home = Path(os.environ["CAMIX_TEST_SCRATCH"])
 os.environ["CAMIX_DATA_DIR"] = str(_home / "data")
 os.environ["XDG_STATE_HOME"] = str(_home / "state")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_home / "compiled")
-os.environ["JAX_PLATFORMS"] = "cpu"
 # The tests' models are tiny, so compiling takes longer than running.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # This halves it again. XLA aborts on a flag that it lacks.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
-jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
-camix.configure()
+
+
+def pytest_configure(config):
+    """`-m accelerator` runs its tests on the host's GPU or TPU. All else is for the CPU."""
+    if config.getoption("markexpr") != "accelerator":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")
+    else:
+        del os.environ["XLA_FLAGS"]
+    camix.configure()
+
 
 TINY = {"model.width": 32, "train.epochs": 3, "train.learning_rate": 0.02}
 TINY_FLAGS = [f"--config.{key}={value}" for key, value in TINY.items()]

@@ -114,6 +114,23 @@ def test_two_processes_stream_what_one_does(tmp_path, cli, start_pair):
     np.testing.assert_allclose(two, one, atol=1e-4)
 
 
+def test_each_host_reads_its_share_and_learns_of_anothers_failure():
+    program = f"""
+import sys, numpy as np, camix
+from camix.runtime import hosts
+hosts.join("127.0.0.1:{free_port()}", 2, me := int(sys.argv[1]), 100)
+print("RESULT", hosts.in_shares(lambda rows: np.array([[i, me] for i in rows]), 5).tolist())
+try:
+    hosts.in_shares(lambda rows: np.array([1 // me for _ in rows]), 5)
+except Exception as error:
+    print("RESULT", error)"""
+    commands = ([sys.executable, "-P", "-c", program, host] for host in "01")
+    pair = [subprocess.Popen(each, stdout=subprocess.PIPE, text=True) for each in commands]
+    first, second = (each.communicate(timeout=150)[0].split("RESULT ")[1:] for each in pair)
+    assert first[0] == second[0] == "[[0, 0], [1, 0], [2, 1], [3, 1], [4, 1]]\n"
+    assert "by zero" in first[1] and "Process 0 stopped" in second[1]
+
+
 def test_processes_with_different_configs_are_refused(tmp_path, start_pair):
     for each in start_pair(tmp_path, second=["--config.seed=1"]):
         assert "differ in config or data" in each.communicate(timeout=150)[1]

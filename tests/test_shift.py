@@ -119,6 +119,23 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(tmp_path, cli, monke
     assert not (tmp_path / "shift-progress.json").exists()
 
 
+def test_only_so_many_models_are_held_at_a_time(tmp_path, monkeypatch):
+    runs = [RunFolder(tmp_path / str(seed)) for seed in range(3)]
+    for seed, run in enumerate(runs):
+        camix.train(config := tiny_config(seed=seed), run.path)
+    monkeypatch.setattr(evaluation, "TYPES", evaluation.TYPES[:1])
+    held, score_all, found = [], evaluation._score_all, []
+    monkeypatch.setattr(
+        evaluation, "_score_all", lambda x, *y: (held.append(len(x)), score_all(x, *y))
+    )
+    one = 4 * runs[0].read("result.json")["parameters"]
+    for limit in (evaluation.MODEL_BYTES, 1.5 * one):
+        monkeypatch.setattr(evaluation, "MODEL_BYTES", limit)
+        evaluation.evaluate_shift(runs, config, load_dataset(**config.data))
+        found.append([run.read("shift.json") for run in runs])
+    assert held == [3, 2, 1] and found[0] == found[1] and found[0][0] != found[0][1]
+
+
 def test_a_result_is_current_for_its_own_limit_and_one_without_is_of_the_whole_set(tmp_path):
     folder = RunFolder(as_path(tmp_path))
     for saved, limit in [({}, 0), ({"limit": 0}, 0), ({"limit": 50}, 50)]:

@@ -78,7 +78,7 @@ def updates_for(trainer, state, grads, params):
     """What the optimiser and the factors on its rate make of these gradients."""
     rule = trainer.recipe.update_rule(state.collections, len(trainer.dataset.train))
     updates, *_ = rule.update(lambda _: (grads, None), params, state.optimizer, None)
-    return trainer.recipe.scaled_updates(updates, frozen=())["network_0"]
+    return trainer.recipe.scaled_updates(updates)["network_0"]
 
 
 def assert_close(a, b, atol=1e-5):

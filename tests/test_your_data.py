@@ -3,19 +3,22 @@
 import csv
 import importlib.util
 import json
+import os
+import re
+import subprocess
+import sys
 import tarfile
 import zipfile
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from conftest import TINY_FLAGS, interrupted, saved_logits, tiny_config
 from PIL import Image
 
 import camix
 from camix import InputError
-from camix.data import batches, images, limits
+from camix.data import batches, decoding, images, limits
 from camix.data.corruptions import SEVERITIES, TYPES
 from camix.data.dataset import load_dataset
 from camix.data.images import Framing
@@ -322,14 +325,44 @@ def test_tfrecord_is_read_with_tensorflow_and_explained_without(tfds_dir):
             load_dataset(name, str(tfds_dir / "tfrecord"))
 
 
-def test_1024_shards_are_read_with_few_open_files(tmp_path):
+@pytest.mark.parametrize(("hard", "kept_open"), [(1024, 256), (4096, 1024)])
+def test_1024_shards_stay_open_as_far_as_the_hard_limit_allows(tmp_path, hard, kept_open):
     writer = pytest.importorskip("array_record.python.array_record_module").ArrayRecordWriter
-    from tensorflow_datasets.core.utils.shard_utils import FileInstruction
-
     for index in range(1024):
         shard = writer(str(tmp_path / str(index)), "group_size:1")
         shard.write(b"a%d" % index), shard.write(b"b%d" % index), shard.close()
-    shards = tfds.Shards([FileInstruction(str(tmp_path / str(i)), 0, 2, 2) for i in range(1024)])
-    before, order = psutil.Process().num_fds(), np.random.default_rng(0).permutation(2048)
-    assert [shards[i] for i in order] == [b"%c%d" % (b"ab"[i % 2], i // 2) for i in order]
-    assert psutil.Process().num_fds() - before <= tfds.MOST_OPEN_SHARDS < 1024 / 3
+    program = f"""
+import resource, numpy as np, psutil
+from tensorflow_datasets.core.utils.shard_utils import FileInstruction
+from camix.data.sources import tfds
+resource.setrlimit(resource.RLIMIT_NOFILE, (512, {hard}))
+shards = tfds.Shards([FileInstruction(str(i), 0, 2, 2) for i in range(1024)])
+before, order = psutil.Process().num_fds(), np.random.default_rng(0).permutation(2048)
+assert [shards[i] for i in order] == [b"%c%d" % (b"ab"[i % 2], i // 2) for i in order]
+print(psutil.Process().num_fds() - before)"""
+    assert int(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)) == kept_open
+
+
+def test_workers_decode_what_threads_do_and_name_a_bad_file(tmp_path, monkeypatch):
+    encoded, framing = folders.read(write_tree(tmp_path)).train.inputs, Framing((6, 6, 3))
+    order = batches.epoch_order(0, 1, 52, 2, 5)
+
+    def both():
+        training = batches.training_batches(encoded, order, framing, 0, 1)
+        return [
+            np.stack([*x])
+            for x in (training, batches.evaluation_batches(encoded, order[:, 0], framing))
+        ]
+
+    in_threads = both()
+    monkeypatch.setattr(decoding, "FEWEST_FOR_WORKERS", 0)
+    monkeypatch.setattr(decoding.joblib, "cpu_count", lambda: 2)
+    np.testing.assert_equal(both(), in_threads)
+    np.testing.assert_array_equal(
+        in_threads[1][3, 2], images.framed(encoded, order[3, 0, 2], framing)
+    )
+    (ids,) = decoding.ahead(lambda _: lambda: np.array(os.getpid()), 8, 8)
+    assert os.getpid() not in ids
+    Path(bad := encoded.file(order[2, 0, 0])[0]).write_bytes(b"no image")
+    with pytest.raises(InputError, match=re.escape(bad)):
+        both()

@@ -20,7 +20,9 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: |
+            3.13
+            3.11
       - name: Make room for PyTorch, whose CUDA build takes several GB
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Install what .ci/run installs only as root

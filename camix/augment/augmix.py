@@ -24,9 +24,12 @@ def apply_operation(
     def whole(x: jax.Array) -> jax.Array:
         return x.astype(jnp.int32)
 
+    # Made here, since under `vmap` a `switch` copies its constants, of 2 MiB, for each image.
+    stretched = image_ops.autocontrast_table(image)
+
     def tone() -> jax.Array:
         tables = [
-            lambda: image_ops.autocontrast_table(image),
+            lambda: stretched,
             lambda: image_ops.equalize_table(image),
             lambda: image_ops.posterize_table(image, 4 - whole(0.4 * level)),
             lambda: image_ops.solarize_table(image, 256 - whole(25.6 * level)),

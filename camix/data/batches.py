@@ -1,11 +1,12 @@
 """The order of an epoch, and batches of images that are decoded as they are needed."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
+from typing import Any
 
-import joblib
 import numpy as np
 
-from camix.data import images
+from camix.data import decoding, images
 from camix.data.images import Framing
 from camix.data.source import EncodedImages
 
@@ -31,14 +32,13 @@ def training_batches(
     A crop depends on the seed, epoch, stream and example, and not on the host that makes it.
     """
 
-    def load(position: int) -> np.ndarray:
+    def task(position: int) -> decoding.Task:
         step, stream, row = np.unravel_index(position, ids.shape)
         example = int(ids[step, stream, row])
-        generator = np.random.default_rng([seed, epoch, int(stream), example])
-        image = images.decode(*encoded.file(example), framing.pixel_range)
-        return images.random_resized_crop(image, framing.shape, generator)
+        entropy = [seed, epoch, int(stream), example]
+        return functools.partial(_cropped, *decoding.file(encoded, example), framing, entropy)
 
-    for batch in _decode_ahead(load, ids.size, ids[0].size):
+    for batch in decoding.ahead(task, ids.size, ids[0].size):
         yield batch.reshape(*ids.shape[1:], *framing.shape)
 
 
@@ -49,19 +49,19 @@ def evaluation_batches(
     if isinstance(inputs, np.ndarray) and not framing.resize:
         return (inputs[batch] for batch in ids)
 
-    def load(position: int) -> np.ndarray:
-        return images.framed(inputs, ids.flat[position], framing)
+    def task(position: int) -> decoding.Task:
+        index = ids.flat[position]
+        if isinstance(inputs, np.ndarray):
+            return functools.partial(images.framed, inputs[index : index + 1], 0, framing)
+        return functools.partial(_framed, *decoding.file(inputs, index), framing)
 
-    return _decode_ahead(load, ids.size, ids.shape[1])
+    return decoding.ahead(task, ids.size, ids.shape[1])
 
 
-def _decode_ahead(
-    load: Callable[[int], np.ndarray], count: int, batch_size: int
-) -> Iterator[np.ndarray]:
-    """Runs `load` two batches ahead, on threads: Pillow decodes and resizes without the GIL."""
-    import grain
+def _cropped(file: Any, name: str, framing: Framing, entropy: list[int]) -> np.ndarray:
+    image = images.decode(file, name, framing.pixel_range)
+    return images.random_resized_crop(image, framing.shape, np.random.default_rng(entropy))
 
-    threads = joblib.cpu_count()
-    options = grain.ReadOptions(threads, prefetch_buffer_size=max(2 * batch_size, threads))
-    examples = grain.MapDataset.range(count).map(load).to_iter_dataset(options)
-    return iter(examples.batch(batch_size, batch_fn=np.stack))
+
+def _framed(file: Any, name: str, framing: Framing) -> np.ndarray:
+    return images.frame(images.decode(file, name, framing.pixel_range), framing)

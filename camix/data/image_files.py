@@ -98,21 +98,21 @@ def _suffixes() -> tuple[str, ...]:
 def survey(files: ImageFiles) -> np.ndarray:
     """The SHA-256 of each file, as uint8 `[N, 32]`. All of them must be readable.
 
-    One host reads them. For a large set the answer is cached until a name, size or time changes.
+    Each host reads its share. A large set's answer is cached until a name, size or time changes.
     """
 
-    def digests() -> np.ndarray:
-        stamp, size = hashlib.sha256(), 0
-        for path in (files.file(index)[0] for index in range(len(files))):
+    def digests(rows: range) -> np.ndarray:
+        stamp, size, own = hashlib.sha256(), 0, files.take(np.array(rows, int))
+        for path in (own.file(index)[0] for index in range(len(own))):
             with images.reading(path):
                 status = Path(path).stat()
             stamp.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}"))
             size += status.st_size
         home = pooch.os_cache("camix") if size > CACHE_SURVEY_ABOVE_BYTES else None
         read = joblib.Memory(home, verbose=0).cache(_read_all, ignore=["files"])
-        return read(files, stamp.hexdigest())
+        return read(own, stamp.hexdigest())
 
-    return hosts.from_writer(digests, like=np.zeros((len(files), 32), np.uint8))
+    return hosts.in_shares(digests, len(files))
 
 
 def _read_all(files: ImageFiles, stamp: str) -> np.ndarray:

@@ -209,6 +209,11 @@ def framed(images: EncodedImages | np.ndarray, index: int, framing: Framing) -> 
         image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
     else:
         image = decode(*images.file(index), framing.pixel_range)
+    return frame(image, framing)
+
+
+def frame(image: Image.Image, framing: Framing) -> np.ndarray:
+    """The image as uint8 in the framing's shape."""
     if framing.resize:
         return resize_and_crop(image, framing.shape, framing.resize)
     return fit(image, framing.shape, framing.share)

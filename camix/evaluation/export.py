@@ -30,9 +30,17 @@ LARGEST_BYTES = 2**31 - 2**24  # A protocol buffer holds under 2 GiB.
 
 
 def check_can_export() -> None:
-    """Refuses at once if the converter is missing."""
+    """Refuses at once if the converter is missing, or cannot run beside this JAX."""
+    remedy = "In the checkout: pip install '.[export]'"
     if not importlib.util.find_spec("jax2onnx"):
-        raise InputError("Exporting needs its extra: pip install 'camix[export]'.")
+        raise InputError(f"Exporting needs the [export] extra. {remedy}")
+    try:
+        importlib.import_module("flax.nnx")
+    except ImportError as error:
+        raise InputError(
+            f"The converter needs flax.nnx, which fails beside JAX {jax.__version__} ({error}). "
+            f"The [export] extra installs versions that fit. {remedy}"
+        ) from error
 
 
 def to_onnx(classifier: Classifier, calibration: Calibration | None, scaled: bool | None) -> bytes:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from camix.augment import sample_lambda
 from camix.losses.loss import Batch, Loss, View
 
 
@@ -28,7 +29,10 @@ class RegMixup(Loss):
 
     def views(self, key: jax.Array, batch: Batch) -> list[View]:
         """The run's own view, and the strong blend."""
-        return [batch.mixed(), batch.blend(jax.random.beta(key, self.alpha, self.alpha))]
+        lambda_key, coin_key = jax.random.split(key)
+        folded = sample_lambda(lambda_key, jnp.float32(self.alpha))
+        lam = jnp.where(jax.random.bernoulli(coin_key), folded, 1 - folded)
+        return [batch.mixed(), batch.blend(lam)]
 
     def __call__(self, logits: Sequence[jax.Array], views: Sequence[View]) -> jax.Array:
         """The loss `[M, b]` in nats, from the two views' `logits [M, b, K]`."""

@@ -37,7 +37,8 @@ class _Network(nn.Module):
             self.sow("intermediates", "features", features)
         has_bias = getattr(self.backbone, "head_has_bias", True)
         layers = self.layers if has_bias else dataclasses.replace(self.layers, dense_bias=False)
-        return self.kind.head(features.astype(jnp.float32), layers, self.num_classes)
+        with jax.default_matmul_precision("highest"):  # A GPU would take 11 bits, and a TPU 8.
+            return self.kind.head(features.astype(jnp.float32), layers, self.num_classes)
 
 
 class Outputs(NamedTuple):
@@ -65,6 +66,7 @@ class Ensemble(nn.Module):
             statistics over the devices.
         moments: the training set's mean and deviation of each channel, for `preprocess`.
         sows_features: whether each network's features go into the collection "intermediates".
+        parts: in how many passes a training step takes its batch.
 
     >>> from camix.models import BatchEnsemble, mlp
     >>> model, x = Ensemble(mlp, num_classes=10, kind=BatchEnsemble(4)), jnp.ones((4, 8, 64))
@@ -82,6 +84,7 @@ class Ensemble(nn.Module):
     norm_group: int = 0
     moments: tuple[Any, Any] = (0.0, 1.0)
     sows_features: bool = False
+    parts: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.kind, Kind):
@@ -108,6 +111,7 @@ class Ensemble(nn.Module):
             folds_rank1=self.folds_rank1,
             norm_group=self.norm_group,
             examples=x.shape[1],
+            parts=self.parts,
         )
         networks: dict[int, _Network] = {}
 

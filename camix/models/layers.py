@@ -34,7 +34,7 @@ def normal_around_one(
 
 def _per_row(vectors: jax.Array, x: jax.Array) -> jax.Array:
     """Repeats each member's vector `[M, C]` for its rows of `x [M·B, ..., C]`."""
-    rows = jnp.repeat(vectors.astype(x.dtype), len(x) // len(vectors), axis=0)
+    rows = jnp.repeat(vectors, len(x) // len(vectors), axis=0)
     return jnp.expand_dims(rows, range(1, x.ndim - 1))
 
 
@@ -79,21 +79,25 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel, product = self.make_kernel(x).astype(x.dtype), self.product
+        # The factors and the bias act in float32. In bfloat16 a factor of 1.003 would be 1, and
+        # their gradients would be summed in eight bits.
+        kernel = self.make_kernel(x)
+
+        def product(rows: jax.Array, kernel: jax.Array) -> jax.Array:
+            return self.product(rows.astype(x.dtype), kernel.astype(x.dtype))
+
         if not self.members:
             y = product(x, kernel)
         else:
             r = self.make_factor("r", len(x), x.shape[-1])
             s = self.make_factor("s", len(x), self.features)
             if self.window and self.folds_rank1 and (self.stride > 1 or x.shape[-1] <= 4):
-                kernels = (
-                    kernel * jnp.outer(*own).astype(x.dtype) for own in zip(r, s, strict=True)
-                )
+                kernels = (kernel * jnp.outer(*own) for own in zip(r, s, strict=True))
                 y = jnp.concatenate([*map(product, jnp.split(x, self.members), kernels)])
             else:
                 y = product(x * _per_row(r, x), kernel)
                 y *= _per_row(s, y)
-        return y + _per_row(self.make_bias(x), y) if self.use_bias else y
+        return (y + _per_row(self.make_bias(x), y) if self.use_bias else y).astype(x.dtype)
 
     @nn.nowrap
     def product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -142,6 +146,7 @@ class Layers:
         dense_bias: whether `dense` has a bias.
         norm_group: how many examples share BatchNorm's statistics, or 0 for the whole batch.
         examples: how many examples of each member the rows hold.
+        parts: in how many passes a step takes its batch, of which this is one.
         is_frozen: whether kernels, embeddings and BatchNorm's statistics are pretrained and fixed.
         linear: what makes the layers of `dense` and `conv`.
         mark: a backbone passes its rows through this wherever Manifold Mixup may blend them.
@@ -157,6 +162,7 @@ class Layers:
     dense_bias: bool = True
     norm_group: int = 0
     examples: int = 0
+    parts: int = 1
     is_frozen: bool = False
     linear: Callable[..., Linear] = Linear
     mark: Callable[[jax.Array], jax.Array] = unchanged

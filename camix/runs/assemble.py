@@ -47,7 +47,7 @@ def blueprint(settings: Settings) -> dict[str, Any]:
 def _model_blueprint(settings: Settings) -> dict[str, Any]:
     """All that a prediction needs."""
     keys = "train.dtype", "train.batch_size", "model.norm_group", "augment.test_time"
-    parts = _by_name(settings, *keys, "model.identity_init", "model.whiten")
+    parts = _by_name(settings, *keys, "train.accumulate", "model.identity_init", "model.whiten")
     if not fine_tunes(settings):
         return parts | {"backbone": MODEL.part(settings), "kind": KIND.part(settings)}
     kind = KIND.part(settings)  # `FineTuned` draws the published start's factors in towards 1.

@@ -151,6 +151,11 @@ def _check_combinations(flat: Mapping[str, Any]) -> None:
             f"model.norm_group={flat['model.norm_group']} must divide "
             f"train.batch_size={flat['train.batch_size']}.",
         ),
+        (
+            flat["train.batch_size"] % flat["train.accumulate"] == 0,
+            f"train.accumulate={flat['train.accumulate']} must divide "
+            f"train.batch_size={flat['train.batch_size']}.",
+        ),
     ]
     if flat["model.pretrained"]:
         rules += _rules_for_pretrained(flat)

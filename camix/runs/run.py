@@ -257,7 +257,7 @@ class RunJob:
         device_count = learner.count_devices(dataset)
         for line in filter(None, [dataset.reading, self._describe(device_count)]):
             say(line)
-        with _explain_exhaustion(self.config.train.batch_size):
+        with _explain_exhaustion(self.config.train):
             task, known = (dataset, self.config.seed, folder.journal()), {}
             if dataset.folds is None:
                 predict = learner.fit(*task)
@@ -291,7 +291,7 @@ class RunJob:
 
 
 @contextlib.contextmanager
-def _explain_exhaustion(batch_size: int) -> Iterator[None]:
+def _explain_exhaustion(train: ConfigDict) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
@@ -299,6 +299,6 @@ def _explain_exhaustion(batch_size: int) -> Iterator[None]:
         if not (isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)):
             raise
         raise InputError(
-            f"The device ran out of memory. Lower train.batch_size (now {batch_size}), or use a "
-            "smaller model or train.dtype=bfloat16."
+            f"The device ran out of memory. Raise train.accumulate (now {train.accumulate}), lower "
+            f"train.batch_size (now {train.batch_size}), or use a smaller model."
         ) from error

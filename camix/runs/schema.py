@@ -96,6 +96,7 @@ SETTINGS = {
     "augment.jensen_shannon": _at_least(0, 0.0),
     "train.epochs": _at_least(0, 15),
     "train.batch_size": _at_least(1, 128),
+    "train.accumulate": _at_least(1, 1),
     "train.label_smoothing": _fraction(0.0),
     "train.loss": Setting("cross_entropy"),
     "train.init_from": Setting(""),

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from camix.data.corruptions import SEVERITIES, TYPES
@@ -20,6 +21,7 @@ from camix.runs.registry import fine_tunes
 from camix.runtime import hosts
 from camix.runtime.progress import say, tell_watcher
 
+MODEL_BYTES = 2**31
 _RESULT, _PROGRESS = SHIFT_FILES
 
 
@@ -41,8 +43,9 @@ def evaluate_shift(
 ) -> None:
     """Scores runs on the data of `config`, holding one corrupted set in memory at a time.
 
-    Progress is saved after each type of corruption, and a repeated call goes on from there. It
-    waits for runs that are in use, and scores those that are current only `again`.
+    The runs share each set, as many at a time as hold `MODEL_BYTES` of weights. Progress is saved
+    after each type of corruption, and a repeated call goes on from there. It waits for runs that
+    are in use, and scores those that are current only `again`.
     """
     read, asked = check(config, dataset), _asked(config)
     with contextlib.ExitStack() as stack:
@@ -53,7 +56,13 @@ def evaluate_shift(
                 folder.settle(is_locked=True)
 
         hosts.on_writer(lock_all)
-        _score_all([each for each in folders if again or not is_current(each, config)], read, asked)
+        wanted = [each for each in folders if again or not is_current(each, config)]
+        held: dict[RunFolder, Classifier] = {}
+        for folder in wanted:
+            held[folder] = load(folder.path)
+            if folder is wanted[-1] or sum(map(_bytes_of, held.values())) >= MODEL_BYTES:
+                _score_all(held, read, asked)
+                held.clear()
 
 
 def evaluate_part(
@@ -89,8 +98,15 @@ def _scores(
         tell_watcher((done + severity / len(SEVERITIES)) / len(TYPES))
 
 
-def _score_all(folders: Sequence[RunFolder], read: Reader, asked: dict[str, Any]) -> None:
-    classifiers = {folder: load(folder.path) for folder in folders}
+def _bytes_of(classifier: Classifier) -> int:
+    trained = classifier.model.trained
+    return sum(x.nbytes for x in jax.tree.leaves([trained.variables, trained.samples]))
+
+
+def _score_all(
+    classifiers: dict[RunFolder, Classifier], read: Reader, asked: dict[str, Any]
+) -> None:
+    folders = [*classifiers]
     begun = {folder: _saved(folder, _PROGRESS) for folder in folders}
     sets: dict[RunFolder, list[Any]] = {
         f: each["sets"] if _is_of(each, asked) else [] for f, each in begun.items()

@@ -1,16 +1,17 @@
-"""What each backend does fastest. Every choice gives the same numbers, to float tolerance.
+"""What each backend does fastest. Every choice gives the same numbers, to its dtype's tolerance.
 
 The CPU's choices are measured in docs/performance.md.
 """
 
 import functools
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import joblib
 
 from camix.models.layers import Convolve, convolve
-from camix.runtime.cpu.convolution import convolve_on_cpu
+from camix.runtime.cpu.convolution import convolve_in_bfloat16, convolve_on_cpu
 from camix.runtime.devices import Options
 
 STEPS_PER_DISPATCH = 64
@@ -28,34 +29,57 @@ _FOR_CPU_CONVOLUTIONS = (
 
 
 class BackendChoices(NamedTuple):
-    """How to run a step. `most_cpu_devices` is None for no limit."""
+    """How to run a step.
+
+    Attributes:
+        convolve: the convolution.
+        steps_per_dispatch: about how many steps one call takes. The count divides an epoch's.
+        most_cpu_devices: None for no limit.
+        folds_rank1: whether a BatchEnsemble's convolutions make a kernel for each member.
+        compiler_options: XLA's.
+        dtype: of the activations, if not the recipe's.
+        recompiles: whether an epoch that freezes other parameters gets a step of its own, which
+            leaves out their gradients. Otherwise one step computes them all, and masks them.
+    """
 
     convolve: Convolve
     steps_per_dispatch: int
     most_cpu_devices: int | None
     folds_rank1: bool = False
     compiler_options: Options = ()
+    dtype: str | None = None
+    recompiles: bool = False
 
 
 PLAIN = BackendChoices(convolve, STEPS_PER_DISPATCH, None)
 
 
-def choices_for(convolves: bool) -> BackendChoices:
-    """The choices for this backend, and a model that has convolutions or has none."""
+def choices_for(convolves: bool, dtype: str = "float32") -> BackendChoices:
+    """The choices for this backend, a model that has convolutions or has none, and its `dtype`."""
     if jax.default_backend() != "cpu":
         return PLAIN
+    # XLA converts bfloat16 activations to float32 and back around each operation.
+    on_cpu = PLAIN._replace(dtype="float32", recompiles=True)
     if not convolves:
         # Its step is so short that averaging gradients over devices costs more than they save.
-        return BackendChoices(convolve, STEPS_PER_DISPATCH, 1)
+        return on_cpu._replace(most_cpu_devices=1)
     # A convolution's gradient is 14 to 25 times slower inside a loop (jax-ml/jax#12868).
-    choices = BackendChoices(convolve, 1, None, folds_rank1=True)
+    choices = on_cpu._replace(steps_per_dispatch=1, folds_rank1=True)
     if not _options_work():
         return choices
     options = dict(_FOR_CPU_CONVOLUTIONS)
     if jax.local_device_count() >= joblib.cpu_count():
         # No core is spare, so a loop that is cut up among threads only waits for another device.
         options["xla_disable_hlo_passes"] += ",cpu-parallel-task-assigner"
-    return choices._replace(convolve=convolve_on_cpu, compiler_options=tuple(options.items()))
+    own = convolve_in_bfloat16 if dtype == "bfloat16" and has_bfloat16() else convolve_on_cpu
+    return choices._replace(convolve=own, compiler_options=tuple(options.items()))
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    """Whether Linux lists instructions that multiply bfloat16 for this CPU, as for Zen 4 or AMX."""
+    described = Path("/proc/cpuinfo")
+    return described.exists() and "bf16" in described.read_text()
 
 
 @functools.cache

@@ -28,12 +28,14 @@ class Devices:
     all: tuple[Any, ...]
 
     @classmethod
-    def for_batch(cls, batch_size: int, most_cpus: int | None = None, group: int = 0) -> "Devices":
+    def for_batch(
+        cls, batch_size: int, most_cpus: int | None = None, group: int = 0, parts: int = 1
+    ) -> "Devices":
         """Every accelerator; or, of each host's CPU devices, as many as divide the batch.
 
-        Each device gets whole groups of `group` examples.
+        In each of a batch's `parts`, each device gets whole groups of `group` examples.
         """
-        unit = group or 1
+        unit = (group or 1) * parts
         hosts = [jax.local_devices(host) for host in range(jax.process_count())]
         per_host = min(map(len, hosts))
         if jax.default_backend() == "cpu":
@@ -44,10 +46,11 @@ class Devices:
         devices = cls(tuple(device for host in hosts for device in host[:per_host]))
         if batch_size % (multiple := len(devices) * unit):
             nearest = max(round(batch_size / multiple), 1) * multiple
-            groups = f" in groups of model.norm_group={group}" if group else ""
+            how = f" in groups of model.norm_group={group}" if group else ""
+            how += f" in train.accumulate={parts} parts" if parts > 1 else ""
             raise InputError(
                 f"train.batch_size={batch_size} cannot be divided among {len(devices)} devices"
-                f"{groups}. Use a multiple of {multiple}, such as {nearest}."
+                f"{how}. Use a multiple of {multiple}, such as {nearest}."
             )
         return devices
 
@@ -98,6 +101,15 @@ class Devices:
         """A copy of the host's arrays on each device."""
         count = len(self.local)
         return self._put(jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree))
+
+    def shapes(self, tree: Any) -> Any:
+        """What `replicate` would give for arrays of these shapes, for compiling ahead."""
+
+        def on_each(x: Any) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+            return jax.ShapeDtypeStruct((len(self), *x.shape), dtype, sharding=self.sharding)
+
+        return jax.tree.map(on_each, tree)
 
     def host_share(self, array: np.ndarray, axis: int) -> np.ndarray:
         """This host's part of a global batch."""

@@ -1,6 +1,7 @@
 """Several processes as one run, through `jax.distributed`."""
 
 import contextlib
+import math
 import os
 import re
 import signal
@@ -105,11 +106,27 @@ def on_writer(action: Callable[[], int | None]) -> int:
     return outcome
 
 
-def from_writer(compute: Callable[[], np.ndarray], like: np.ndarray) -> np.ndarray:
-    """An array in the shape and type of `like`, computed on the writer and sent to the others."""
-    found = [like]
-    on_writer(lambda: found.append(compute()))
-    return np.asarray(multihost_utils.broadcast_one_to_all(found[-1])) if has_peers() else found[-1]
+def in_shares(compute: Callable[[range], np.ndarray], count: int) -> np.ndarray:
+    """An array `[count, ...]`, of which each host computes the rows in its own range.
+
+    One host would take so long over a large data set that the others' wait would time out.
+    """
+    if not has_peers():
+        return compute(range(count))
+    size = math.ceil(count / jax.process_count())
+    # The last shares are moved back to be whole, so that all have one shape.
+    starts = [min(host * size, count - size) for host in range(jax.process_count())]
+    start, own = starts[jax.process_index()], None
+    try:
+        own = compute(range(start, start + size))
+    finally:
+        failures = multihost_utils.process_allgather(np.int32(own is None))
+    if failures.any():
+        raise TrainingError(f"Process {failures.argmax()} stopped with an error; see its output.")
+    whole = np.empty((count, *own.shape[1:]), own.dtype)
+    for start, share in zip(starts, multihost_utils.process_allgather(own), strict=True):
+        whole[start : start + size] = share
+    return whole
 
 
 @contextlib.contextmanager

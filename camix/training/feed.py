@@ -1,6 +1,7 @@
 """Runs the steps of one epoch, on data that stays on the devices or streams to them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -42,17 +43,24 @@ class Feed:
 
         Resident data needs one transfer, of that order, and it is made by this call.
         """
-        compiled = step, self.devices, self.choices.compiler_options
-        # A NaN is traced to its line by running its step again, so each is then a dispatch.
-        if finds_nans := jax.config.values["jax_debug_nans"]:
+        if jax.config.values["jax_debug_nans"]:
             streamed_step.cache_clear()  # A notebook may have compiled them without that.
             resident_steps.cache_clear()
-        if isinstance(self.dataset.train.inputs, EncodedImages):
-            return ((streamed_step(*compiled), each) for each in self.stream(order, epoch))
+        program, count = self._program(step, len(order))
+        if self._streams:
+            return ((program, batch) for batch in self.stream(order, epoch))
         data = (*self._resident, self.devices.replicate(order))
-        most = 1 if finds_nans else self.choices.steps_per_dispatch
-        counts = [min(most, len(order) - done) for done in range(0, len(order), most)]
-        return ((resident_steps(*compiled, count), data) for count in counts)
+        return itertools.repeat((program, data), len(order) // count)
+
+    def abstract_dispatch(self, step: Update, order: np.ndarray) -> tuple[Any, Any]:
+        """The first of `dispatches`, with shapes in place of its data."""
+        train, (program, _) = self.dataset.train, self._program(step, len(order))
+        data: Any = train.inputs, train.labels, order
+        if self._streams:
+            streams, size = order[0].shape
+            shape = streams, size // len(self.devices), *self.dataset.framing.shape
+            data = Minibatch(np.broadcast_to(np.uint8(0), shape), train.labels[order[0]], order[0])
+        return program, self.devices.shapes(data)
 
     def stream(self, order: np.ndarray, epoch: int) -> Iterator[Minibatch]:
         """Each step's examples, on the devices."""
@@ -66,6 +74,21 @@ class Feed:
         for ids, inputs in zip(order, decoded, strict=True):
             labels_and_ids = devices.replicate((train.labels[ids], ids))
             yield Minibatch(devices.shard(inputs, axis=1), *labels_and_ids)
+
+    def _program(self, step: Update, steps: int) -> tuple[Callable[..., Any], int]:
+        """The one program of an epoch of so many `steps`, and how many of them a call takes."""
+        compiled = step, self.devices, self.choices.compiler_options
+        if self._streams:
+            return streamed_step(*compiled), 1
+        # A NaN is traced to its line by running its step again, so each is then a dispatch.
+        wanted = 1 if jax.config.values["jax_debug_nans"] else self.choices.steps_per_dispatch
+        divisors = (count for count in range(1, steps + 1) if steps % count == 0)
+        count = min(divisors, key=lambda count: max(count / wanted, wanted / count))
+        return resident_steps(*compiled, count), count
+
+    @property
+    def _streams(self) -> bool:
+        return isinstance(self.dataset.train.inputs, EncodedImages)
 
     @functools.cached_property
     def _resident(self) -> Any:

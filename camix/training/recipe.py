@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, path_aware_map
@@ -62,6 +61,7 @@ class Recipe:
     augmix: AugMix = dataclasses.field(default_factory=AugMix)
     epochs: int = 15
     batch_size: int = 128
+    accumulate: int = 1
     crop: int = 0
     crop_fill: str = "black"
     flip: bool = False
@@ -97,11 +97,12 @@ class Recipe:
             self.backbone,
             len(info.class_names),
             self.kind,
-            dtype=jnp.dtype(self.dtype),
+            dtype=jnp.dtype(choices.dtype or self.dtype),
             axis_name=AXIS,
             convolve=choices.convolve,
             folds_rank1=choices.folds_rank1,
             norm_group=self.norm_group,
+            parts=self.accumulate,
             moments=(info.mean, info.std),
         )
 
@@ -111,16 +112,28 @@ class Recipe:
 
     def choices(self, info: DataInfo) -> BackendChoices:
         """What this backend does fastest for a model like this one."""
-        return choices_for(self.summary(info).convolves)
+        return choices_for(self.summary(info).convolves, self.dtype)
 
     def predictor(
         self, info: DataInfo, framing: Framing, seed: int, devices: Devices | None = None
     ) -> Predictor:
         """Predicts on `devices`, or on those that training would choose here."""
-        choices, groups = self.choices(info), self.batch_size // (self.norm_group or 1)
+        choices, size = self.choices(info), self.batch_size // self.accumulate
+        groups = size // (self.norm_group or 1)
         devices = devices or Devices.for_prediction(groups, choices.most_cpu_devices)
         model, options = self.model(info, choices), choices.compiler_options
-        return Predictor(model, framing, devices, self.batch_size, seed, self.test_time, options)
+        return Predictor(model, framing, devices, size, seed, self.test_time, options)
+
+    def devices(self, choices: BackendChoices) -> Devices:
+        """Those that share each batch here. A batch that they cannot divide is refused."""
+        most, parts = choices.most_cpu_devices, self.accumulate
+        devices = Devices.for_batch(self.batch_size, most, self.norm_group, parts)
+        if self.blend.acts_inside and parts > 1 and self.batch_size // (len(devices) * parts) % 2:
+            raise InputError(
+                f"With train.accumulate={parts}, a part would end between two examples that are "
+                "blended inside the network. Choose a value that leaves each device an even number."
+            )
+        return devices
 
     def update_rule(self, collections: dict[str, Any], examples: int) -> UpdateRule:
         """The optimiser, for a run on so many `examples`. It is passed what it has parameters for.
@@ -154,23 +167,15 @@ class Recipe:
             )
         return as_rule(self.optimizer(**wanted | bound))
 
-    def scaled_updates(self, updates: Any, frozen: tuple[str, ...]) -> Any:
+    def scaled_updates(self, updates: Any) -> Any:
         """Any optimiser's `updates`, with the kind's and the backbone's factors on the rate."""
         by_name, loaded = self.kind.rate_factors(), self.backbone.loaded()
 
         def scaled(path: tuple[Any, ...], update: Any) -> Any:
-            if in_network(path) in frozen:
-                return jnp.zeros_like(update)
             slowed = self.pretrained_rate_factor if in_network(path) in loaded else 1.0
             return update * (by_name.get(path[-1], 1.0) * slowed)
 
         return path_aware_map(scaled, updates)
-
-    def stop_frozen(self, params: Any, frozen: tuple[str, ...]) -> Any:
-        """`params`, with no gradient through those that are `frozen`."""
-        return path_aware_map(
-            lambda path, x: jax.lax.stop_gradient(x) if in_network(path) in frozen else x, params
-        )
 
     def order(self, examples: int, seed: int, epoch: int) -> np.ndarray:
         """The ids `[steps, 1 or M, B′]` of an epoch's examples, as the kind arranges them."""

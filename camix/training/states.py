@@ -51,9 +51,8 @@ def initial_state(
     variables = with_frozen(variables, recipe.backbone)
     if weights:
         found = with_frozen(weights, recipe.backbone)
-        return _begun_at(
-            recipe, dataset, key, fitted_to(variables, found, "train.init_from's weights")
-        )
+        found = fitted_to(variables, found, "train.init_from's weights")
+        return jax.device_get(_state_at(recipe, dataset, key, found))
 
     def examples(count: int) -> jax.Array:
         ids = np.random.RandomState(seed).permutation(len(dataset.train))[:count]
@@ -65,7 +64,7 @@ def initial_state(
         started = recipe.backbone.initialize(jax.tree.map(np.array, own), examples)
         for name, tree in fitted_to(own, started, "The backbone's initial weights").items():
             variables[name][network] = tree
-    return _begun_at(recipe, dataset, key, variables)
+    return jax.device_get(_state_at(recipe, dataset, key, variables))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -74,17 +73,22 @@ def _draw(model: Ensemble, shape: tuple[int, ...], seed: Any) -> tuple[jax.Array
     return jax.random.key_data(steps_key), initial_variables(model, weights_key, shape)
 
 
-def _begun_at(recipe: Recipe, dataset: Dataset, key: Any, variables: Variables) -> TrainState:
+def abstract_state(recipe: Recipe, dataset: Dataset) -> TrainState:
+    """The shapes and types of a run's state. Nothing is compiled or allocated."""
+    begin = functools.partial(_state_at, recipe, dataset)
+    return jax.eval_shape(begin, np.zeros(2, np.uint32), recipe.summary(dataset.info).shapes)
+
+
+def _state_at(recipe: Recipe, dataset: Dataset, key: Any, variables: Variables) -> TrainState:
     sizes = recipe.kind.members(train=True), len(dataset.info.class_names), len(dataset.train)
     policy = jax.tree.map(jnp.asarray, recipe.policy.init(*sizes))
-    others = jax.device_get(others_at(recipe.for_step(), sizes[2], without_frozen(variables)))
-    optimizer, average, posterior = others
-    state = TrainState(np.int32(0), key, None, None, optimizer, policy, average, posterior)
-    return jax.device_get(state.with_variables(variables))
+    optimizer, *others = _others_at(recipe.for_step(), sizes[2], without_frozen(variables))
+    state = TrainState(np.int32(0), key, None, None, optimizer, policy, *others)
+    return state.with_variables(variables)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def others_at(recipe: Recipe, examples: int, variables: Variables) -> tuple[Any, Any, Any]:
+def _others_at(recipe: Recipe, examples: int, variables: Variables) -> tuple[Any, Any, Any]:
     """The optimiser's, Lookahead's and the posterior's states, for these first weights."""
     optimizer = recipe.update_rule(variables, examples).init(variables["params"])
     average = averaged_part(variables) if recipe.lookahead else None

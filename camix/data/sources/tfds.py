@@ -21,7 +21,7 @@ from camix.errors import InputError
 from camix.runtime import hosts
 
 CACHE_LABELS_ABOVE_BYTES = 2**30
-MOST_OPEN_SHARDS = 128  # Of each split. Many systems allow a process 1,024 open files.
+_OPEN_FILES = 8192  # Many systems allow 1,024 unless a process asks. ImageNet has as many shards.
 
 
 class Shards:
@@ -32,7 +32,7 @@ class Shards:
 
         self.starts = np.cumsum([0, *(each.examples_in_shard for each in instructions)])
         # A reader that leaves this cache closes its file once no thread is using it.
-        self.shard = functools.lru_cache(MOST_OPEN_SHARDS)(
+        self.shard = functools.lru_cache(most_open_shards())(
             lambda index: ArrayRecordDataSource([instructions[index]])
         )
 
@@ -93,8 +93,8 @@ def read(name: str, directory: str) -> Source:
         cache = joblib.Memory(pooch.os_cache("camix") if is_large else None, verbose=0)
         identity = f"{builder.data_dir} {builder.info.splits[part].to_proto()}"
         read_labels = cache.cache(_labels, ignore=["examples"])
-        labels = hosts.from_writer(
-            lambda: read_labels(examples, label, identity), like=np.zeros(len(examples), np.int32)
+        labels = hosts.in_shares(
+            functools.partial(read_labels, examples, label, identity), len(examples)
         )
         is_labelled = labels.min() >= 0  # TFDS gives a hidden test set the label -1.
         return (
@@ -110,10 +110,24 @@ def read(name: str, directory: str) -> Source:
     return Source(train, features[label].names, test, validation)
 
 
-def _labels(examples: Any, feature: str, identity: str) -> np.ndarray:
-    """Reads every record, image and all, which is why it is cached by the split's `identity`."""
-    records = tqdm(examples, "Reading labels", unit="record", leave=False, delay=5, mininterval=5)
-    return np.fromiter((example[feature] for example in records), np.int32, len(examples))
+def _labels(examples: Any, feature: str, identity: str, rows: range) -> np.ndarray:
+    """Reads each record, image and all, which is why it is cached by the split's `identity`."""
+    shown = tqdm(rows, "Reading labels", unit="record", leave=False, delay=5, mininterval=5)
+    return np.fromiter((examples[row][feature] for row in shown), np.int32, len(rows))
+
+
+def most_open_shards() -> int:
+    """Of one split: a quarter of the files that this process may open, once that is raised.
+
+    Under a shuffle, a read that has to open its shard again takes 14 times as long.
+    """
+    import resource  # Windows lacks it, and array_record too.
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return wanted // 4
 
 
 def _prepared_builder(tfds: Any, name: str, directory: str | None) -> Any:

@@ -45,8 +45,7 @@ class Backbone(abc.ABC):
     def frozen(self, epoch: int) -> tuple[str, ...]:
         """The parameters that do not train in `epoch`, which counts from 1, as "layer/name".
 
-        No gradient is computed for them. Each change from one epoch to the next compiles the step
-        again.
+        One that is frozen in every epoch costs no gradient.
         """
         return ()
 

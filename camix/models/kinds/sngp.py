@@ -53,7 +53,9 @@ class SNGP(Kind):
 
     def head(self, features: jax.Array, layers: Layers, classes: int) -> jax.Array:
         """The Gaussian process's logits `[B, K]`, from `features [B, F]`."""
-        return GaussianProcess(classes, self, layers.train, layers.axis_name)(features)
+        return GaussianProcess(classes, self, layers.train, layers.axis_name, layers.parts)(
+            features
+        )
 
     def end_epoch(self, variables: dict[str, Any], is_last: bool) -> dict[str, Any]:
         """Inverts the epoch's precision for prediction, and starts the next one's at I."""
@@ -101,6 +103,7 @@ class GaussianProcess(nn.Module):
     kind: SNGP
     train: bool
     axis_name: str | None
+    parts: int
 
     @nn.compact
     def __call__(self, features: jax.Array) -> jax.Array:
@@ -120,9 +123,9 @@ class GaussianProcess(nn.Module):
         precision = self.variable(POSTERIOR, "precision", jnp.eye, count)
         covariance = self.variable(POSTERIOR, "covariance", jnp.zeros, (count, count))
         if self.train:
-            # The step averages each collection over the devices, and this is to be their sum.
+            # The step averages each collection over devices and parts, and this is to be their sum.
             devices = jax.lax.axis_size(self.axis_name) if self.axis_name else 1
-            precision.value += devices * jax.lax.stop_gradient(phi.T @ phi)
+            precision.value += devices * self.parts * jax.lax.stop_gradient(phi.T @ phi)
             return logits
         variance = (phi @ covariance.value * phi).sum(-1, keepdims=True)
         return logits / jnp.sqrt(1 + self.kind.mean_field * variance)

@@ -17,14 +17,15 @@ from camix.metrics.bins import class_gaps
 from camix.metrics.intervals import accuracy_interval
 from camix.metrics.metric import measure
 from camix.runs.journal import Journal
+from camix.runs.learners import footprint
 from camix.runs.learners.learner import Learner, fold_datasets, pooled
-from camix.runtime import hosts, memory
+from camix.runtime import hosts
 from camix.runtime.devices import unreplicate
 from camix.runtime.progress import Progress, say
 from camix.trained import Trained, Variables
 from camix.trainer import Epoch, Trainer
 from camix.training.recipe import Recipe
-from camix.training.states import TrainState, check_finite, others_at
+from camix.training.states import TrainState, check_finite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,23 +86,9 @@ class NeuralNetwork(Learner):
 
     def count_devices(self, dataset: Dataset) -> int:
         """How many devices share a batch. A model that cannot fit in their memory is refused."""
-        recipe, devices = self.recipe, Trainer(self.recipe, dataset).devices
-        sizes = recipe.summary(dataset.info)
-        others = jax.tree.leaves(
-            others_at.eval_shape(recipe.for_step(), len(dataset.train), sizes.shapes)
-        )
-        # Weights, gradients and what the methods keep; and at least each product's output.
-        kept = 2 * sizes.weights + sum(x.size * x.dtype.itemsize for x in others)
-        each = kept + sizes.activations * recipe.rows() // len(devices)
-        remedy = (
-            "Use a smaller model.width, model.depth or ensemble.size, or lower train.batch_size "
-            f"(now {recipe.batch_size})."
-        )
-        if jax.default_backend() == "cpu":
-            memory.check_fits("Training this model", each * len(devices.local), remedy)
-        elif limit := (devices.local[0].memory_stats() or {}).get("bytes_limit"):
-            memory.check_fits("Training this model, on each device,", each, remedy, limit)
-        return len(devices)
+        trainer = Trainer(self.recipe, dataset)
+        footprint.check_fits(trainer)
+        return len(trainer.devices)
 
     def count_parameters(self, dataset: Dataset) -> int:
         """Those of all members, without any frozen pretrained weights."""

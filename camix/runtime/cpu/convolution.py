@@ -16,8 +16,13 @@ _Pair = tuple[jax.Array, jax.Array]
 _barrier = jax.lax.optimization_barrier
 
 
-def convolve_on_cpu(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """`layers.convolve`, by whichever method is fastest for these shapes."""
+def convolve_on_cpu(
+    x: jax.Array, kernel: jax.Array, stride: int, coarse: bool = False
+) -> jax.Array:
+    """`layers.convolve`, by whichever method is fastest for these shapes.
+
+    If it may be `coarse`, it multiplies in bfloat16 wherever that is faster.
+    """
     window, _, channels, features = kernel.shape
     batch, height, width, _ = x.shape
     if window == 1 or (window == 3 and channels <= 4):
@@ -25,8 +30,11 @@ def convolve_on_cpu(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     # The transforms pay off with enough channels, and enough pixels to share a kernel.
     worthwhile = min(channels, features) >= 16 and batch * height * width >= 512
     if window == 3 and stride == 1 and worthwhile and x.dtype == jnp.float32:
-        return winograd.convolve(x, kernel)
+        return winograd.convolve(x, kernel, coarse and min(channels, features) >= 64)
     return _directly(x, kernel, stride)
+
+
+convolve_in_bfloat16 = functools.partial(convolve_on_cpu, coarse=True)
 
 
 def _by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -49,18 +57,35 @@ def _directly(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 
 def _gradients(stride: int, saved: _Pair, gradient: jax.Array) -> _Pair:
-    """The kernel's is a convolution of x with the output's, in which images act as channels."""
-    x, kernel, gradient = _barrier((*saved, gradient))  # Or x would be transposed far too soon.
-    (of_x,) = jax.linear_transpose(lambda x: convolve(x, kernel, stride), x)(gradient)
+    """x's is a convolution of the output's with the turned kernel. The kernel's is one of x with
+    the output's, in which images act as channels.
+
+    Both have the only layout that is fast inside a loop, where XLA does not bring them to it.
+    """
+    x, kernel, gradient = _barrier((*saved, gradient))  # Or x would be transformed far too soon.
     sizes = zip(kernel.shape[:2], x.shape[1:3], gradient.shape[1:3], strict=True)
-    padding = [(k // 2, k - k // 2 + (after - 1) * stride - before) for k, before, after in sizes]
+    ends = [(k, k - k // 2 + (after - 1) * stride - before) for k, before, after in sizes]
+    convolution = functools.partial(
+        jax.lax.conv_general_dilated,
+        window_strides=(1, 1),
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+    of_x = convolution(
+        gradient,
+        _barrier(kernel[::-1, ::-1].swapaxes(2, 3)),
+        padding=[(k - 1 - k // 2, k - 1 - end) for k, end in ends],
+        lhs_dilation=(stride,) * 2,
+    )
     # One transposition would miss the cache at every value. Each of these three stays within it.
     for order in [(1, 2, 0, 3), (0, 1, 3, 2), (2, 0, 1, 3)]:
         x = _barrier(x.transpose(order))
-    layout = ("NHWC", "IHWO", "HWNC")
-    return of_x, jax.lax.conv_general_dilated(
-        x, gradient, (1, 1), padding, rhs_dilation=(stride,) * 2, dimension_numbers=layout
+    of_kernel = convolution(
+        x,
+        _barrier(gradient.transpose(1, 2, 0, 3)),
+        padding=[(k // 2, end) for k, end in ends],
+        rhs_dilation=(stride,) * 2,
     )
+    return of_x, _barrier(of_kernel).transpose(1, 2, 0, 3)
 
 
 _directly.defvjp(lambda x, kernel, stride: (convolve(x, kernel, stride), (x, kernel)), _gradients)
