@@ -58,6 +58,7 @@ nav:
       - results.md
       - method.md
       - experiments.md
+      - ensembles-from-runs.md
       - configuration.md
       - your-data.md
       - pretrained.md

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from camix.metrics import ece
     from camix.posthoc.calibration import Calibration
     from camix.posthoc.fitting import calibrate
+    from camix.runs.combine import combine
     from camix.runs.config import default_config, load_config
     from camix.runs.learners.learner import Learner
     from camix.runs.load import load
@@ -34,6 +35,7 @@ __all__ = [
     "TrainingError",
     "augment",
     "calibrate",
+    "combine",
     "configure",
     "data",
     "default_config",
@@ -58,6 +60,7 @@ _HOMES = {
     "Recipe": "training.recipe",
     "Trainer": "trainer",
     "calibrate": "posthoc.fitting",
+    "combine": "runs.combine",
     "configure": "runtime.process",
     "default_config": "runs.config",
     "ece": "metrics",

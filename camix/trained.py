@@ -16,6 +16,7 @@ from camix.data.images import Framing
 from camix.data.source import EncodedImages, Split
 from camix.errors import InputError, TrainingError
 from camix.models import Ensemble
+from camix.models.ensemble import VARIANCE
 from camix.models.layers import convolve
 from camix.models.model_summary import draws_noise
 from camix.runtime.devices import Devices, Options, own_key, unreplicate, whole_batch
@@ -50,6 +51,13 @@ class Predictor:
         self, variables: Variables, inputs: Inputs, with_features: bool = True
     ) -> list[np.ndarray]:
         """The logits; and the backbone's features `[N, F]`, the members' side by side."""
+        logits, *features = self.member_outputs(variables, inputs, with_features)
+        return [logits, *(np.concatenate(each, axis=1) for each in features)]
+
+    def member_outputs(
+        self, variables: Variables, inputs: Inputs, with_features: bool = True
+    ) -> list[np.ndarray]:
+        """The logits; and the features `[M, N, F]`, or `[1, N, F]` where the members share them."""
         model, devices = self.model, self.devices
         forward = _forward(model, devices, self.test_time, self.options, with_features)
         # Twice a train step's rows, which fit because no activations are kept for a gradient.
@@ -65,8 +73,7 @@ class Predictor:
             if step:  # Fetch the previous batch while the devices work on this one.
                 parts[-2] = unreplicate(parts[-2])
         parts[-1] = unreplicate(parts[-1])
-        whole = (np.concatenate(x, axis=1)[:, : len(inputs)] for x in zip(*parts, strict=True))
-        return [next(whole), *(features[0] for features in whole)]
+        return [np.concatenate(x, axis=1)[:, : len(inputs)] for x in zip(*parts, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,6 +86,7 @@ class Trained:
         training_set: a function that gives the `Split` that it was trained on.
         samples: the S sets of variables that a posterior gave, if any, which predict instead.
         optimizer: the optimiser's last state. A run that was loaded has none.
+        others: the further models of a combined run, whose members follow this one's.
     """
 
     predictor: Predictor
@@ -86,6 +94,7 @@ class Trained:
     training_set: Callable[[], Split]
     samples: Sequence[Variables] = ()
     optimizer: Any = None
+    others: Sequence["Trained"] = ()
 
     @property
     def model(self) -> Ensemble:
@@ -108,16 +117,30 @@ class Trained:
     def __call__(self, inputs: Inputs) -> np.ndarray:
         """Logits `[S·M, N, K]` for any number of `inputs [N, ...]`, as the run itself predicts."""
         # The weights go to the devices for each call, so that many models can be open.
-        each = map(self.predictor.devices.replicate, self.samples or [self.variables])
-        return np.concatenate([self.predictor.logits(variables, inputs) for variables in each])
+        return np.concatenate(
+            [
+                part.predictor.logits(part.predictor.devices.replicate(variables), inputs)
+                for part, variables in self.sets()
+            ]
+        )
+
+    def sets(self) -> list[tuple["Trained", Variables]]:
+        """Each set of variables that predicts, with the model that it is for."""
+        own = [(self, variables) for variables in self.samples or [self.variables]]
+        return own + [each for other in self.others for each in other.sets()]
 
     def with_samples(self, samples: Sequence[Variables]) -> "Trained":
         """The model that predicts with these sets of variables, each made whole from its own."""
-        last, what = self.variables, "The posterior's members"
-        whole = [fitted_to(last, last | each, what) for each in samples]
+        what = "The posterior's members"
+
+        def made_whole(own: Variables) -> Variables:
+            wanted = self.variables | {name: own[name] for name in own.keys() & {VARIANCE}}
+            return fitted_to(wanted, wanted | own, what)
+
+        whole = [*map(made_whole, samples)]
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(whole)):
             raise TrainingError(f"{what} are not finite. Look for a negative variance in it.")
-        return dataclasses.replace(self, samples=whole)
+        return dataclasses.replace(self, samples=whole, others=())
 
     def _outputs(self, variables: Variables, inputs: Any, with_features: bool = False) -> Any:
         x = self.model.preprocess(jnp.asarray(inputs, jnp.float32))
@@ -149,12 +172,10 @@ def _forward(
         key = jax.random.key(~seed)  # ~seed: apart from training's keys.
 
         def of_batch(x: jax.Array, key: jax.Array | None) -> list[jax.Array]:
-            """The logits `[M, B, K]`, and any features `[1, B, F]`."""
+            """The logits `[M, B, K]`, and any features."""
             copies = jnp.broadcast_to(x, (model.members(train=False), *x.shape))
             logits, features, _ = model.outputs(variables, copies, key, with_features=with_features)
-            if not with_features:
-                return [logits]
-            return [logits, features.swapaxes(0, 1).reshape(1, len(x), -1)]
+            return [logits, features] if with_features else [logits]
 
         def apply(x: jax.Array) -> list[jax.Array]:
             if not draws_noise(model, inputs.shape[1:]):

@@ -121,7 +121,8 @@ class Trainer:
         marks = count_marks(self.model, shape) if recipe.blend.acts_inside else 0
         epochs = [epoch] if self.feed.choices.recompiles else range(1, recipe.epochs + 1)
         freezing = Freezing(tuple(map(recipe.backbone.frozen, epochs)))
-        return Step(recipe.for_step(), self.model, len(self.dataset.train), freezing, marks)
+        heads = recipe.heads(self.dataset.info)
+        return Step(recipe.for_step(), self.model, len(self.dataset.train), freezing, marks, heads)
 
     def order(self, epoch: int) -> np.ndarray:
         """The ids `[steps, 1 or M, B]` of an epoch's examples."""
@@ -198,6 +199,7 @@ class Step:
     examples: int  # In the training set.
     freezing: Freezing
     marks: int  # How many places inside the network Manifold Mixup may blend at, or 0.
+    heads: frozenset[Any]  # The last layers' parameters, for an optimiser that treats them apart.
 
     def __call__(self, state: TrainState, batch: feed.Minibatch) -> tuple[TrainState, feed.Scalars]:
         """The next state, and the scalars to log."""
@@ -211,7 +213,7 @@ class Step:
             own = keys.for_part(part)
             at_mark = blend_at_marks(recipe.blend, views, own.blend, networks=len(params))
             logits, features, collections = self.model.outputs(
-                {"params": self.freezing.stop_gradients(params, epoch), **state.collections},
+                {"params": self.freezing.held(params, state.params, epoch), **state.collections},
                 self.model.preprocess(jnp.concatenate([view.inputs for view in views], axis=1)),
                 devices.own_key(own.dropout),
                 train=True,
@@ -229,7 +231,7 @@ class Step:
             scalars["gradient_norm"] = optax.tree.norm(grads)
             return grads, Pass(scalars, found.logits, state.collections | found.collections)
 
-        rule = recipe.update_rule(state.collections, self.examples)
+        rule = recipe.update_rule(state.collections, self.examples, self.heads)
         updates, optimizer, (scalars, logits, collections) = rule.update(
             gradient, state.params, state.optimizer, keys.optimizer
         )

@@ -64,7 +64,11 @@ def test_every_method_has_three_trials_and_compoundings_runs_are_reused():
         expand(find_experiment(name)[1], None, {}, 1) for name in ("leaderboard", "compounding")
     )
     labels = [trial.label for trial in tuning.candidates(board)]
-    assert len(set(labels)) == len(board) and {*map(labels.count, labels)} == {3}
+    assert {*map(labels.count, labels)} == {3}
+    assert [t.label for t in board if t.label not in labels] == [
+        "Single, untuned",
+        "Deep Ensemble, untuned",
+    ]
     assert len({trial.name for trial in tuning.candidates(board)}) == len(labels)
     assert len({trial.name for trial in board} & {trial.name for trial in paper}) == 7
 
@@ -103,13 +107,14 @@ def test_an_override_narrows_or_joins_the_board_and_mislabels_no_row():
         return expand(find_experiment("leaderboard")[1], config, overrides, 1)
 
     assert [t.label for t in board(**{"train.loss": "focal"})] == ["Deep Ensemble, focal loss"]
-    assert ["both" in t.label for t in board(**{"mixing.blend": "both"})] == [True] * 2
+    assert ["both" in t.label for t in board(**{"mixing.blend": "both"})] == [True] * 3
     mine = f"{Path(__file__).parents[1]}/camix/losses/regmixup.py:RegMixup"
     (joined,) = [t for t in board(**{"train.loss": mine}) if t.config.train.loss == mine]
-    assert not (joined.label or joined.tune or joined.config.train.loss_options)
+    assert not (joined.label or joined.config.train.loss_options)
+    assert list(joined.tune) == ["train.weight_decay"]
     others = [t for t in board(**{"mixing.method": "forgetting"}) if not t.label]
-    assert [list(t.tune) for t in others] == [["mixing.alpha"]] * 2
-    assert board("cifar10_fast")[0].tune["train.weight_decay"][0] == 0.00133
+    assert [list(t.tune) for t in others] == [["mixing.alpha"]]
+    assert board("cifar10_fast")[1].tune["train.weight_decay"][0] == 0.00133
 
 
 def test_a_failed_trial_loses_and_is_reported(cli, tmp_path):
@@ -148,7 +153,7 @@ def test_the_ranking_has_each_rows_means_and_costs(study):
     assert [x["Scaled NLL"] for x in ranking] == sorted(x["Scaled NLL"] for x in ranking)
     for line in ranking:
         row = rows[line["Method"]]
-        assert line["Scaled NLL"] == f"{row.values('test.scaled.nll').mean():.3f}"
+        assert line["Scaled NLL"].startswith(f"{row.values('test.scaled.nll').mean():.3f} ± ")
         assert line["AURC %"] == f"{100 * row.values('test.aurc').mean():.2f}"
         assert (row.values("prediction_seconds") > 0).all()
     assert rows["Mixed"].values("parameters")[0] == 65 * 32 + 33 * 32 + 33 * 10
@@ -258,7 +263,7 @@ def test_latex_has_the_best_in_bold_a_label_and_true_minus_signs(study):
     for place, path, cost in [(2, "accuracy", np.negative), (4, "confidence_gap", abs)]:
         best = np.argmin([cost(row.values(f"test.{path}").mean()) for row in study.rows])
         assert [i for i, x in enumerate(lines) if x[place].startswith(r"\textbf")] == [best]
-    assert r"\label{tab:table}" in text
+    assert r"\label{tab:board-table}" in text
     signs = Table("t", "T", ["a"], [["Rank-1 -0.5 (-2 to +1) 1e-3"]]).latex()
     assert "Rank-1 $-$0.5 ($-$2 to +1) 1e-3" in signs
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import runpy
 import shlex
@@ -44,6 +45,10 @@ def test_that_comparison_notices_a_wrong_figure():
 def test_a_tutorial_does_what_it_says(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, printed, compared = page.read_text(encoding="utf-8"), "", 0
+    if cifar := os.environ.get("CAMIX_TEST_CIFAR"):
+        monkeypatch.setenv("CAMIX_DATA_DIR", cifar)
+    else:
+        text = text.partition("## Meet the published rivals")[0]
     for name, language, content in BLOCK.findall(text):
         if language == "python":
             Path(name).write_text(content)

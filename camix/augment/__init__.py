@@ -18,6 +18,7 @@ from camix.augment.policies.feedback import feedback
 from camix.augment.policies.forgetting import forgetting
 from camix.augment.policies.mixup import mixup, no_mixing
 from camix.augment.policies.policy import Pairs, Policy, Table
+from camix.augment.trivial import TrivialAugment
 
 __all__ = [
     "AugMix",
@@ -29,6 +30,7 @@ __all__ = [
     "Pairs",
     "Policy",
     "Table",
+    "TrivialAugment",
     "augmix",
     "camixup",
     "cutmix",

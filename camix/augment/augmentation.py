@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import chex
 import jax
@@ -42,6 +42,8 @@ def alternating_flips(key: jax.Array, images: jax.Array, ids: jax.Array, epoch: 
 
 class Augmentation(abc.ABC):
     """What follows crop and flip. A plain function `(key, image) -> image` will do instead."""
+
+    needs_pixels: ClassVar[bool] = False  # Whether it takes only images of levels from 0 to 255.
 
     @abc.abstractmethod
     def __call__(self, key: jax.Array, image: jax.Array) -> jax.Array:

@@ -132,6 +132,7 @@ class AugMix(Augmentation):
 
     severity: float = 3.0
     alpha: float = 0.5
+    needs_pixels = True
 
     def __call__(self, key: jax.Array, image: jax.Array) -> jax.Array:
         """One view of an `image [H, W, C]` of whole numbers from 0 to 255."""

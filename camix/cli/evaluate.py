@@ -21,8 +21,14 @@ from camix.plugins import chosen
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import is_supported
 from camix.report.classes import describe_classes
-from camix.report.run import describe_new_data, describe_result, describe_separation, describe_shift
-from camix.runs import record
+from camix.report.run import (
+    describe_new_data,
+    describe_result,
+    describe_separation,
+    describe_shift,
+    describe_strangers,
+)
+from camix.runs import record, strangers
 from camix.runs.calibrate import saved_predictions
 from camix.runs.data import familiar_of, were_seen
 from camix.runs.folder import RunFolder
@@ -32,7 +38,7 @@ from camix.runs.shift import evaluate_part, evaluate_shift
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
 
-_FREE_KEYS = ("data.dir", "data.corruptions", "data.corruption_limit")
+_FREE_KEYS = ("data.dir", "data.corruptions", "data.corruption_limit", "data.ood")
 _OF_NEW_DATA = ("data.group_column", "data.weight_column")
 
 
@@ -54,8 +60,11 @@ def evaluate_command(args: argparse.Namespace) -> None:
             "--split and --limit choose the images that --shift corrupts. Add --shift."
         )
     found = result = folder.read("result.json")
-    if args.shift or args.data or args.ood:
+    if args.shift or args.data or args.ood or "data.ood" in args.overrides:
         process.configure()
+    if "data.ood" in args.overrides:
+        with folder.lock():
+            strangers.evaluate(folder, folder.config(args.overrides))
     if args.shift:
         run = RunJob(folder.config(args.overrides), folder)
         if not (args.reuse or record.data_of(folder).is_same_data(run.dataset.info)):
@@ -74,7 +83,10 @@ def evaluate_command(args: argparse.Namespace) -> None:
     else:
         each = _class_measures(saved_predictions(folder, "test"), result)
         found = result | {"test": result["test"] | each}
-        text = f"{describe_result(result)}\n\n{describe_classes(each, ', on test')}"
+        sets = strangers.saved(folder)
+        found |= {"strangers": sets} if sets else {}
+        parts = describe_result(result), describe_classes(each, ", on test")
+        text = "\n\n".join([*parts, *describe_strangers(sets)])
     if hosts.is_writer():
         print(json.dumps(found) if args.json else text)
 
@@ -85,8 +97,9 @@ def _on_new_data(
     """The measures of --data, or else of the test split; and how --ood stands apart from that."""
     data, ood = args.data, args.ood
     names, result = model.info.class_names, folder.read("result.json")
-    strangers, left_out = model.read(ood)[1] if ood else None, {}
     overrides = {key: value for key, value in args.overrides.items() if key in _FREE_KEYS}
+    others = model.read(strangers.strangers_at(ood, folder.config(overrides)))[1] if ood else None
+    left_out = {}
     if data:
         keys = folder.config(args.overrides).data  # Its columns are the run's, unless a flag says.
         columns = Columns(group=keys.group_column, weight=keys.weight_column)
@@ -106,12 +119,12 @@ def _on_new_data(
         describe_new_data(data or "test", found, result["temperature"]),
         describe_classes(found),
     ]
-    if strangers is not None:
+    if others is not None:
         familiar = familiar_of(folder, model, overrides)
         distances = familiar.distances(features[0]) if data else familiar.test
-        their_logits, their_features = model.outputs(strangers)
+        their_logits, their_features = model.outputs(others)
         theirs = their_logits, familiar.distances(their_features)
-        found |= {"ood": separation((logits, distances), theirs), "n_ood": len(strangers)}
+        found |= {"ood": separation((logits, distances), theirs), "n_ood": len(others)}
         texts.append(describe_separation(found))
     return found, "\n\n".join(texts)
 

@@ -7,7 +7,9 @@ import jax
 
 from camix import plugins
 from camix.cli.startup import start
+from camix.errors import InputError
 from camix.files import as_path
+from camix.report import published
 from camix.report.build import FIGURES, find_all, write_report
 from camix.report.manifest import analysis_of, check_baseline, find_studies
 from camix.runtime import process
@@ -37,7 +39,12 @@ def sweep_command(args: argparse.Namespace) -> int:
 
 def report_command(args: argparse.Namespace) -> int:
     """`camix report`."""
-    studies = find_studies(as_path(args.workdir), _additions(args))
+    studies = find_studies([*map(as_path, args.workdirs)], _additions(args))
+    if args.compare:
+        if not (on_test := [study for study in studies if study.split == "test"]):
+            raise InputError("--compare needs figures on test, and a sweep shows only the holdout.")
+        for study in on_test:
+            published.compare(study, args.compare)
     if args.baseline:
         check_baseline(args.baseline, studies)
         for study in studies:
@@ -68,6 +75,7 @@ def _run(name: str, experiment: Experiment, args: argparse.Namespace) -> int:
     ray = RayOptions(args.ray, *per_trial) if args.ray and not args.dry_run else None
     choices = args.config, args.overrides, args.seeds, args.rerun, ray, args.command_line
     request = Flags(args.workdir, *choices, args.jobs, args.baseline, args.reuse, args.force)
+    request = dataclasses.replace(request, task=args.task, compare=getattr(args, "compare", ""))
     if args.dry_run:
         for trial, state in list_runs(experiment, request).items():
             print(f"{state:<8}  {trial}")
@@ -75,8 +83,13 @@ def _run(name: str, experiment: Experiment, args: argparse.Namespace) -> int:
     start(args)
     study, summary = run_experiment(name, experiment, request)
     print(summary, end="")
+    if args.task:
+        done = sum(bool(run.result) for run in study.runs)
+        say(f"This task has {done} finished runs. For the report, repeat it without --task.")
     failed = {
-        run.folder.path.name: run.failure for run in study.runs if not run.result or run.failure
+        run.folder.path.name: run.failure
+        for run in study.runs
+        if not (run.result or args.task) or run.failure
     }
     failed |= study.tuning_failures
     for run, reason in failed.items():

@@ -55,6 +55,14 @@ def _number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[s
     return number
 
 
+def _task(text: str) -> tuple[int, int]:
+    """Task N is task 0, so that an array of jobs can count from 0 or from 1."""
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(count) >= max(int(index), 1)):
+        raise argparse.ArgumentTypeError("must be I/N, with I from 0 to N − 1 or from 1 to N")
+    return int(index) % int(count), int(count)
+
+
 def _build() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="camix", description="Calibrated ensembles in JAX.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"camix {camix.__version__}")
@@ -70,8 +78,19 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     train = command(
         "train", "runs", "Train one model. Repeat the command to resume.", _OVERRIDES_HELP
     )
-    _add_training_flags(train, default_config="digits")
+    _add_training_flags(train, default_config="digits", default_workdir=None)
     train.add_argument("--profile", metavar="DIR", help="first trace a few steps, into this folder")
+
+    combine = command("combine", "runs", "Make finished runs into one ensemble.")
+    combine.add_argument("runs", metavar="RUN", nargs="+")
+    combine.add_argument("--workdir", required=True, metavar="DIR", help="where the new run goes")
+    combine.add_argument("--rerun", action="store_true", help="replace an earlier combination")
+
+    distill = command(
+        "distill", "runs", "Train one network to predict as a finished run does.", _OVERRIDES_HELP
+    )
+    distill.add_argument("teacher", metavar="RUN")
+    _add_training_flags(distill, default_config=None, default_workdir=None)
 
     preview = command("preview", "runs", "Draw a batch as the members see it.", _OVERRIDES_HELP)
     preview.add_argument("--config", default="digits", metavar="NAME_OR_FILE")
@@ -82,7 +101,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "evaluate",
         "Show a finished run's metrics, on its own data or on new.",
         "For --shift, you may set --config.data.dir=DIR and --config.data.corruptions=generated. "
-        "For --data, --config.data.group_column=NAME and --config.data.weight_column=none.",
+        "For --data, --config.data.group_column=NAME and --config.data.weight_column=none. "
+        "--config.data.ood=A,B saves the run's figures on those strangers.",
     )
     evaluate.add_argument("workdir", metavar="DIR")
     evaluate.add_argument(
@@ -99,7 +119,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     )
     evaluate.add_argument("--data", metavar="PATH", help="on these labelled images or arrays")
     evaluate.add_argument(
-        "--ood", metavar="PATH", help="how well it tells these inputs from familiar ones"
+        "--ood", metavar="PATH_OR_NAME", help="how well it tells these inputs from familiar ones"
     )
     evaluate.add_argument(
         "--reuse", action="store_true", help="for --shift, go on although the data has changed"
@@ -157,7 +177,16 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     report = command(
         "report", "experiments", "Rebuild tables, figures and report.html from run folders."
     )
-    report.add_argument("workdir", metavar="DIR")
+    report.add_argument("workdirs", metavar="DIR", nargs="+", help="several are joined")
+    for compares in (reproduce, report):
+        compares.add_argument(
+            "--compare",
+            nargs="?",
+            const="leaderboard",
+            default="",
+            metavar="CSV",
+            help="rank your rows among the published leaderboard's, or those of a results.csv",
+        )
     _add_baseline_flag(report)
     _add_report_flags(report, "metric", "calibrator", "figure")
 
@@ -251,7 +280,9 @@ def _add_calibrate_flags(parser: argparse.ArgumentParser) -> None:
     _add_reading_flags(parser)
 
 
-def _add_training_flags(parser: argparse.ArgumentParser, default_config: str | None) -> None:
+def _add_training_flags(
+    parser: argparse.ArgumentParser, default_config: str | None, default_workdir: str | None
+) -> None:
     add = parser.add_argument
     add(
         "--config",
@@ -261,9 +292,10 @@ def _add_training_flags(parser: argparse.ArgumentParser, default_config: str | N
     )
     add(
         "--workdir",
-        required=bool(default_config),
+        required=not default_workdir,
+        default=default_workdir,
         metavar="DIR",
-        help="where results go" + (" (default: results)" if not default_config else ""),
+        help="where results go" + (f" (default: {default_workdir})" if default_workdir else ""),
     )
     add("--rerun", action="store_true", help="train again, even if finished")
     add(
@@ -308,9 +340,14 @@ def _add_baseline_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_grid_flags(parser: argparse.ArgumentParser) -> None:
-    _add_training_flags(parser, default_config=None)
+    _add_training_flags(parser, default_config=None, default_workdir="results")
     _add_baseline_flag(parser)
-    parser.set_defaults(workdir="results")
+    parser.add_argument(
+        "--task",
+        type=_task,
+        metavar="I/N",
+        help="train the I-th of N shares of the runs, and exit with no report",
+    )
     parser.add_argument("--seeds", type=_number(int, 1), metavar="N", help="runs for each row")
     parser.add_argument("--dry-run", action="store_true", help="list the runs and stop")
     parser.add_argument(

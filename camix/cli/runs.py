@@ -1,4 +1,4 @@
-"""The commands `train`, `preview` and `export`."""
+"""The commands `train`, `combine`, `distill`, `preview` and `export`."""
 
 import argparse
 import tempfile
@@ -11,12 +11,14 @@ from camix.evaluation import export
 from camix.files import is_stream
 from camix.outputs import Outputs
 from camix.posthoc.calibration import Calibration
-from camix.report.run import describe_result
-from camix.runs import inspection
+from camix.report.run import describe_result, describe_strangers
+from camix.runs import inspection, strangers
+from camix.runs.combine import combine
 from camix.runs.config import load_config, refuse_unused, unused_options
 from camix.runs.folder import RunFolder
 from camix.runs.load import load
 from camix.runs.run import RunJob, train
+from camix.runs.teacher import student_config
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
 from camix.trainer import Trainer
@@ -30,9 +32,29 @@ def train_command(args: argparse.Namespace) -> None:
         shares = inspection.profile_steps(_trainer(config), Path(args.profile))
         lines = (f"{share:6.1%}  {name}" for name, share in shares.items())
         say("\n".join([f"Wrote a trace to {args.profile}. A step's time goes to:", *lines]))
+    _train(config, args)
+
+
+def combine_command(args: argparse.Namespace) -> None:
+    """`camix combine`."""
+    process.configure()
+    print(describe_result(combine(args.runs, args.workdir, args.rerun)))
+
+
+def distill_command(args: argparse.Namespace) -> None:
+    """`camix distill`."""
+    process.configure()
+    config = student_config(RunFolder.of_finished_run(args.teacher), args.config, args.overrides)
+    refuse_unused(unused_options(config), args.overrides)
+    start(args)
+    _train(config, args)
+
+
+def _train(config: Any, args: argparse.Namespace) -> None:
     result = train(config, args.workdir, args.rerun, reuse=args.reuse)
     if hosts.is_writer():
-        print(describe_result(result))
+        ood = describe_strangers(strangers.saved(RunFolder(args.workdir)))
+        print("\n\n".join([describe_result(result), *ood]))
 
 
 def preview_command(args: argparse.Namespace) -> None:

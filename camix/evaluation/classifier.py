@@ -97,7 +97,7 @@ class Model:
                 found = [trained(features), features]
             elif with_features:
                 found = predictor.outputs(predictor.devices.replicate(trained.variables), examples)
-                found[0] = trained(examples) if trained.samples else found[0]
+                found[0] = trained(examples) if trained.samples or trained.others else found[0]
             else:
                 found = [trained(examples)]
         checked_logits(found[0], "input")

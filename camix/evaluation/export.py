@@ -21,7 +21,7 @@ from camix.metrics.origin import COLUMN
 from camix.metrics.scores import log_softmax
 from camix.posthoc.calibration import Calibration
 from camix.posthoc.calibrator import Scaling
-from camix.trained import views_for
+from camix.trained import Trained, Variables, views_for
 
 OPSET = 21
 TOLERANCE = 1e-4  # Between the file's probabilities and `predict`'s.
@@ -123,21 +123,23 @@ def _probabilities(
 
     `order` has the place of each of the calibration's classes.
     """
-    trained, network, encoder = model.trained, model.trained.model, model.encoder
+    encoder = model.encoder
     frozen = encoder and encoder.model.variables(encoder.framing.shape[0])
     if calibration and not isinstance(calibration.calibrator, Scaling):
         raise InputError("Only the built-in calibrators can be exported. Leave out --calibration.")
 
-    def logits(x: jax.Array) -> Any:
-        copies = jnp.stack([x] * network.members(train=False))
-        each = [network.apply(own, copies) for own in trained.samples or [trained.variables]]
-        return jnp.concatenate(each) if trained.samples else each[0]  # type: ignore[arg-type]
+    def logits(x: jax.Array, trained: Trained, variables: Variables) -> Any:
+        network = trained.model
+        views, weights = views_for(network.preprocess(x), trained.predictor.test_time)
+        copies = (jnp.stack([views[i]] * network.members(train=False)) for i in range(len(weights)))
+        each = (network.outputs(variables, own).logits for own in copies)
+        return sum(weight * own for weight, own in zip(weights, each, strict=True))
 
     def probabilities(example: jax.Array) -> jax.Array:
         x = example[None].astype(jnp.float32)
-        x = network.preprocess(encoder.network()(frozen, x) if encoder else x)
-        views, weights = views_for(x, trained.predictor.test_time)
-        found = average_logs(log_softmax(sum(w * logits(views[i]) for i, w in enumerate(weights))))
+        x = encoder.network()(frozen, x) if encoder else x
+        members = [logits(x, *each) for each in model.trained.sets()]
+        found = average_logs(log_softmax(jnp.concatenate(members) if members[1:] else members[0]))
         found = log_softmax(found / temperature)
         if calibration:
             permutation = np.eye(len(order), dtype=np.float32)[:, order]

@@ -2,11 +2,18 @@
 
 from camix.losses.consistency import Consistency
 from camix.losses.cross_entropy import CrossEntropy
+from camix.losses.distillation import Distillation
 from camix.losses.focal import Focal
 from camix.losses.loss import Batch, Loss, View
 from camix.losses.mit import MIT
 from camix.losses.regmixup import RegMixup
 
-__all__ = ["Batch", "Consistency", "CrossEntropy", "Loss", "View"]
+__all__ = ["Batch", "Consistency", "CrossEntropy", "Distillation", "Loss", "View"]
 
-LOSSES = {"cross_entropy": CrossEntropy, "focal": Focal, "regmixup": RegMixup, "mit": MIT}
+LOSSES = {
+    "cross_entropy": CrossEntropy,
+    "focal": Focal,
+    "regmixup": RegMixup,
+    "mit": MIT,
+    "distillation": Distillation,
+}

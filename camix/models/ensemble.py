@@ -18,6 +18,9 @@ from camix.models.layers import Convolve, Layers, convolve
 Features = Callable[[jax.Array, Layers], jax.Array]
 # From the rows at a backbone's mark, their network's index and the mark's number, the new rows.
 AtMark = Callable[[jax.Array, int, int], jax.Array]
+# A collection that a posterior may add: a `basis [M, F + 1, F + 1]` and a `table [M, F + 1, K]`.
+# For features φ that end in a 1, the logits' variances are (φ · basis)² · table.
+VARIANCE = "variance"
 
 
 class _Network(nn.Module):
@@ -151,6 +154,7 @@ class Ensemble(nn.Module):
     ) -> Outputs:
         """One pass over `x [M, B, ...]`, as a pure function of the Flax `variables`."""
         updated = [name for name in variables if train and name != "params"]
+        with_features = with_features or VARIANCE in variables
         collections: Any
         logits, collections = self.clone(sows_features=with_features).apply(
             variables,
@@ -164,4 +168,14 @@ class Ensemble(nn.Module):
         if with_features:
             rows = jnp.concatenate([own for each in sown.values() for own in each["features"]])
             features = rows.reshape(-1, x.shape[1], rows.shape[-1]).astype(jnp.float32)
+        if VARIANCE in variables:
+            logits = _moderated(logits, features, **variables[VARIANCE])
         return Outputs(jnp.asarray(logits), features, collections)
+
+
+def _moderated(logits: Any, features: Any, basis: jax.Array, table: jax.Array) -> jax.Array:
+    """The probit approximation to the mean prediction of Gaussian logits (MacKay, 1992)."""
+    features = jnp.broadcast_to(features, (len(basis), *features.shape[1:]))
+    with jax.default_matmul_precision("highest"):
+        variances = jnp.square(features @ basis[:, :-1] + basis[:, -1:]) @ table
+    return logits / jnp.sqrt(1 + jnp.pi / 8 * variances)

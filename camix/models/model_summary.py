@@ -56,6 +56,15 @@ def summarize_model(model: Ensemble, shape: tuple[int, ...]) -> ModelSummary:
     )
 
 
+def head_parameters(model: Ensemble, shape: tuple[int, ...]) -> frozenset[tuple[str, ...]]:
+    """The paths of the parameters whose shapes depend on the number of classes."""
+    ours, other = (
+        flatten_dict(summarize_model(each, shape).shapes["params"])
+        for each in (model, model.clone(num_classes=model.num_classes + 1))
+    )
+    return frozenset(path for path in ours if ours[path].shape != other[path].shape)
+
+
 @functools.lru_cache(maxsize=32)
 def draws_noise(model: Ensemble, shape: tuple[int, ...]) -> bool:
     """Whether `model` needs random numbers to predict, which shows when it is given no key."""

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from camix import plugins
 from camix.errors import InputError
 from camix.posthoc import Temperature
-from camix.report import compounding, errors, figures, leaderboard, maps, style
+from camix.report import compounding, errors, figures, leaderboard, maps, style, swept
 from camix.report.files import PAGE, write_files
 from camix.report.formats import Table
 from camix.report.results import Study
@@ -32,12 +32,13 @@ FIGURES: dict[str, Callable[[Study], Figure | None]] = {
     "class_gaps": maps.class_gaps,
     "learning_curves": figures.learning_curves,
     "nll_against_cost": leaderboard.nll_against_cost,
+    "swept": swept.swept,
     "confidence_gap": compounding.confidence_gap,
     "risk_coverage": errors.risk_coverage,
     "confusion": errors.confusion,
     "mistakes": errors.mistakes,
 }
-_IN_EVERY_REPORT = ("learning_curves", "risk_coverage", "confusion", "mistakes")
+_IN_EVERY_REPORT = ("swept", "learning_curves", "risk_coverage", "confusion", "mistakes")
 TABLES: dict[str, Callable[[Study], Table | None]] = {
     "mixup_effects": compounding.mixup_effects,
     "claims": compounding.claims,
@@ -69,7 +70,7 @@ def write_report(study: Study, force: bool = False) -> str:
     files = {"results.csv": results_csv(study)}
     for table in tables:
         files[f"{table.name}.md"] = table.markdown().encode()
-        files[f"{table.name}.tex"] = table.latex().encode()
+        files[f"{table.name}.tex"] = table.latex(study.name).encode()
 
     pictures, names = [], dict.fromkeys([*study.figures, *_IN_EVERY_REPORT])
     with style.styled():
@@ -93,7 +94,7 @@ def write_report(study: Study, force: bool = False) -> str:
     files[PAGE] = page.encode(errors="backslashreplace")
     write_files(study.directory, files, force)
 
-    printed = [main, *own, *(table for table in others if table.name == "shift")]
+    printed = [main, *own, *(table for table in others if table.name in ("shift", "ood"))]
     parts = [*(f"{table.text()}\n{table.note}" for table in printed), best, "\n".join(notes)]
     places = [f"Mistakes: {study.directory / 'mistakes.png'}"] if "mistakes.png" in files else []
     places.append(f"Report: {study.directory / PAGE}")

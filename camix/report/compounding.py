@@ -22,7 +22,7 @@ def confidence_gap(study: Study) -> Figure | None:
     Above 0 is over-confident. Lines join the means, and each small dot is a seed.
     """
     groups = study.by_kind()
-    singles = [row for row in study.rows if row.finished and row.settings.get(KIND) == "single"]
+    singles = groups.get(_single(study), [])
     ensembles = {kind: rows for kind, rows in groups.items() if singles and kind != singles[0].kind}
     if not ensembles:
         return None

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from camix.data import images
@@ -40,25 +41,33 @@ def confusion(study: Study) -> Figure:
     Seeds are pooled. Of more than 20 classes, the 20 least accurate are shown.
     """
     rows = _finished(study)
-    across, side = min(len(rows), 4), 4.5 if len(rows) <= 2 else 2.8
-    figure = Figure(figsize=(side * across, side * math.ceil(len(rows) / across)))
+    across, side = min(len(rows), 3), 4.5 if len(rows) <= 2 else 3.4
+    figure = Figure(figsize=(side * across + 0.7, side * math.ceil(len(rows) / across)))
     for place, row in enumerate(rows, 1):
         predictions = _pooled(row, study.split)
         shown = _hardest(predictions, MOST_CLASSES_DRAWN)
         guesses = [predictions.predicted[predictions.labels == label] for label in shown]
         shares = 100 * np.array([(each[:, None] == shown).mean(0) for each in guesses])
         axes = figure.add_subplot(math.ceil(len(rows) / across), across, place)
-        axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=10)
+        image = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, vmin=0, vmax=100))
         names = [predictions.class_names[label][:16] for label in shown]
         size = min(8, 21 * side / len(shown))
         axes.set_xticks(range(len(shown)), names, rotation=90, fontsize=size)
         axes.set_yticks(range(len(shown)), names, fontsize=size)
         axes.set_title(row.label(), fontsize=8)
-        for y, x in np.argwhere(shares >= 0.5) if len(rows) <= 2 else ():
+        axes.set(xlabel="Predicted class", ylabel="True class")
+        for y, x in np.argwhere(shares >= 0.5):
             colour = "w" if shares[y, x] > 40 else "k"
             axes.text(
                 x, y, f"{shares[y, x]:.0f}", ha="center", va="center", color=colour, size=size
-            )
+            ).set_in_layout(False)
+    lines = math.ceil(len(rows) / across)
+    bar = {
+        "shrink": 0.7 / lines,
+        "anchor": (0, 1 - 0.1 / lines),
+        "ticks": [0, 1, 5, 10, 25, 50, 100],
+    }
+    figure.colorbar(image, ax=figure.axes, label="Share of the true class (%)", **bar)  # type: ignore[arg-type]
     return figure
 
 

@@ -16,6 +16,7 @@ _LATEX = {
     "*": "{*}",
     "±": r"$\pm$",
     "−": "$-$",
+    "–": r"\textendash{}",
     "×": r"$\times$",
 } | {character: "\\" + character for character in "&%$#_{}"}
 for _letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ":  # pdfLaTeX has Greek only in formulas.
@@ -58,8 +59,9 @@ class Table:
             [f"### {_markdown(self.title)}", "", header, rule, *rows, "", _markdown(self.note), ""]
         )
 
-    def latex(self) -> str:
-        """A LaTeX `table` with the label `tab:NAME`, and the title and the note as its caption."""
+    def latex(self, study: str = "") -> str:
+        """A LaTeX `table` labelled `tab:STUDY-NAME`, with the title and the note as its caption."""
+        label = re.sub("[^A-Za-z0-9]+", "-", f"{study} {self.name}").strip("-")
 
         def line(cells: Sequence[str], row: int) -> str:
             texts = enumerate(map(_latex, cells))
@@ -76,7 +78,7 @@ class Table:
                 r"\begin{table}",
                 r"\centering",
                 rf"\caption{{{_latex(caption)}}}",
-                rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', self.name)}}}",
+                rf"\label{{tab:{label}}}",
                 r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
                 rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}",
                 r"\toprule",

@@ -4,14 +4,29 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from camix import plugins
-from camix.runs.registry import MAIN_SEAMS, MODEL, POLICY, SEAMS
+from camix.runs.registry import MAIN_SEAMS, MODEL, OPTIMIZER, POLICY, POSTERIOR, SEAMS
 
 _AUGMIX_NAMES = {"no mixing": "AugMix", "Mixup": "AugMixup", "CAMixup": "AugCAMixup"}
+_TITLES = {
+    ("train.optimizer", "sam"): "SAM",
+    ("train.optimizer", "muon"): "Muon",
+    ("train.optimizer", "ivon"): "IVON",
+    ("posterior.method", "swa"): "weight averaging",
+    ("posterior.method", "swag"): "SWAG",
+    ("posterior.method", "snapshots"): "snapshots",
+    ("posterior.method", "laplace"): "Laplace",
+    ("posterior.method", "ivon"): "IVON's samples",
+    ("posterior.method", "combined"): "combined",
+    ("augment.method", "trivial"): "TrivialAugment",
+}
 
 
 def describe(settings: Mapping[str, Any], titles: Mapping[str, str]) -> str:
     """The `settings` in the paper's words, such as "BatchEnsemble, AugCAMixup"."""
     words = {key: word(key, value, titles) for key, value in settings.items()}
+    is_implied = settings.get(POSTERIOR.key) in ("none", settings.get(OPTIMIZER.key, "none"))
+    if len(words) > 1 and is_implied:
+        del words[POSTERIOR.key]
     if POLICY.key in words and words.pop("augment.augmix", None) == "augmix True":
         words[POLICY.key] = _AUGMIX_NAMES.get(words[POLICY.key], f"AugMix + {words[POLICY.key]}")
     return ", ".join(words.values()) or "all runs"
@@ -26,6 +41,8 @@ def word(key: str, value: Any, titles: Mapping[str, str]) -> str:
             plugins.title_of(value, SEAMS[key].table) if is_built_in else plain
         )
         return f"model {title}" if key == MODEL.key and title == plain else title
+    if isinstance(value, str) and (key, value) in _TITLES:
+        return _TITLES[key, value]
     group, _, name = key.rpartition(".")
     is_method = key in SEAMS or (isinstance(value, str) and value.startswith("object:"))
     shown = plugins.plain_name(value) if is_method else _short(value)

@@ -1,19 +1,23 @@
 """Methods in order of their NLL, beside what each costs."""
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from typing import Any
 
-from camix.report import labels
+import numpy as np
+import scipy.optimize
+import scipy.stats
+from matplotlib.figure import Figure
+
 from camix.report.formats import Table
 from camix.report.results import Row, Study
-from camix.report.style import line_styles, shared_legend
-from camix.report.tables import Column, best_cells, column, member_columns
+from camix.report.style import COLOURS
+from camix.report.tables import Column, best_cells, cell, column, member_columns
 
 _COSTS = [
     Column("Parameters", "parameters", ",.0f", 1, cost=float),
-    Column("Training, s", "training_seconds", ",.1f", 1, cost=float),
-    Column("Prediction, μs an example", "prediction_seconds", ",.0f", 1e6, cost=float),
+    Column("Training, GFLOP", "training_flops", ",.0f", 1e-9, cost=float),
+    Column("Prediction, MFLOP", "prediction_flops", ",.2f", 1e-6, cost=float),
 ]
+_LABEL_HEIGHT = 0.135  # In inches.
 
 
 def leaderboard(study: Study) -> Table:
@@ -24,59 +28,97 @@ def leaderboard(study: Study) -> Table:
         after = f"{before} scaled".strip().capitalize()
         return raw + [column(metric, f"{prefix}scaled.", after) for metric in ("nll", "ece")]
 
-    def mean(row: Row, column: Column) -> str:
+    def shown(row: Row, column: Column) -> str:
         values = row.values(column.path)
-        return format(column.scale * values.mean(), column.format) if values.size else "n/a"
+        has_spread = column.path.endswith(("test.accuracy", "scaled.nll"))
+        return cell(lambda _: values if has_spread or not values.size else values.mean(), column)
 
+    rows = _ranked(study)
     columns = [*measures(f"{study.split}.", ""), column("aurc", f"{study.split}.")]
     columns += member_columns(study)
     columns += measures("shift.mean.", "Corrupted") if study.shift else []
-    columns += _COSTS
-    rows = _ranked(study)
+    columns = [x for x in columns + _COSTS if any(row.values(x.path).size for row in rows)]
+    nlls = [row.values(f"{study.split}.scaled.nll") for row in rows]
     lines = [
-        [row.label(), _chosen(row), str(len(row.finished)), *(mean(row, each) for each in columns)]
-        for row in rows
+        [
+            *(row.label(), str(rank), _level_with(own, nlls), row.chosen or "not tuned"),
+            *(str(len(own)), *(shown(row, each) for each in columns)),
+        ]
+        for rank, (row, own) in enumerate(zip(rows, nlls, strict=True), 1)
     ]
-    header = ["Method", "Chosen", "Seeds", *(each.heading for each in columns)]
+    header = ["Method", "Rank", "Level with", "Chosen", "Seeds", *(x.heading for x in columns)]
     note = (
-        f"Means over seeds on the {study.split} split, in order of scaled NLL. Scaled is after "
-        "temperature scaling on validation. Chosen settings had the lowest scaled NLL on the "
-        "holdout. Times are those of the machine that trained each run, and leave out compiling."
+        f"Means over seeds on the {study.split} split, in order of scaled NLL; ± is their standard "
+        "deviation. A row is level with the ranks from which Welch's test over seeds cannot tell "
+        "it at 95%, which takes two seeds or more. Scaled is after temperature scaling on "
+        "validation. Chosen settings had the lowest scaled NLL on the holdout. Arithmetic is XLA's "
+        "count, for all training steps and for predicting one input."
     )
+    if study.published:
+        note += " Rows marked [published] are read from a file, and were not trained here."
     if study.shift and (sizes := sorted({n for row in rows for n in row.values("shift.n")})):
-        note += f" Each corrupted set has {' or '.join(f'{n:,}' for n in sizes)} test images."
-    return Table("leaderboard", "Ranking", header, lines, note, best_cells(rows, columns, first=3))
+        note += f" Each corrupted set has {' or '.join(f'{n:,.0f}' for n in sizes)} test images."
+    return Table("leaderboard", "Ranking", header, lines, note, best_cells(rows, columns, first=5))
+
+
+def _level_with(own: np.ndarray, every: list[np.ndarray]) -> str:
+    """The ranks in `every` that are level with `own`, as in "2–4, 7"."""
+    if len(own) < 2:
+        return "n/a"
+
+    def is_level(other: np.ndarray) -> bool:
+        if min(len(own), len(other)) < 2:
+            return True
+        summaries = ((x.mean(), x.std(ddof=1), len(x)) for x in (own, other))
+        test = scipy.stats.ttest_ind_from_stats(*next(summaries), *next(summaries), equal_var=False)
+        return not test.pvalue <= 0.05
+
+    ranks = np.array([i for i, x in enumerate(every, 1) if x is not own and is_level(x)], int)
+    spans = np.split(ranks, np.flatnonzero(np.diff(ranks) > 1) + 1) if ranks.size else []
+    return ", ".join(f"{x[0]}–{x[-1]}" if len(x) > 1 else f"{x[0]}" for x in spans) or "none"
 
 
 def nll_against_cost(study: Study) -> Figure | None:
-    """NLL after temperature scaling against three costs. Towards the lower left is better.
+    """NLL after temperature scaling against each cost. Towards the lower left is better.
 
-    A row is missing from a panel if its runs did not record that cost.
+    A row is missing from a panel if that cost was not recorded for it. Published rows are grey.
     """
-    rows = [row for row in study.rows if any(row.values(cost.path).size for cost in _COSTS)]
-    if not rows:
+    ranked = _ranked(study)
+    panels = {x: rows for x in _COSTS if (rows := [r for r in ranked if r.values(x.path).size])}
+    if not panels:
         return None
-    figure, styles = Figure(figsize=(9, 3.8)), line_styles(row.label() for row in rows)
-    styles = {label: style | {"linestyle": "", "markersize": 6} for label, style in styles.items()}
-    for axes, cost in zip(figure.subplots(1, len(_COSTS), sharey=True), _COSTS, strict=True):
-        for row in (row for row in rows if row.values(cost.path).size):
-            x, y = (row.values(path).mean() for path in (cost.path, f"{study.split}.scaled.nll"))
-            axes.plot(cost.scale * x, y, **styles[row.label()])
-        axes.set(xlabel=cost.heading, xlim=(0, 1.05 * axes.get_xlim()[1]))
-        axes.xaxis.set_major_locator(MaxNLocator(4))
-    figure.axes[0].xaxis.set_major_formatter(EngFormatter(sep=""))
-    figure.axes[0].set_ylabel("Scaled NLL")
-    shared_legend(figure, styles)
+    height = max(_LABEL_HEIGHT * (len(ranked) + 2), 1.8)
+    figure = Figure(figsize=(8, (height + 0.55) * len(panels)))
+    for axes, (cost, rows) in zip(
+        figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True
+    ):
+        x = np.array([cost.scale * row.values(cost.path).mean() for row in rows])
+        y = np.array([row.values(f"{study.split}.scaled.nll").mean() for row in rows])
+        is_published = [any(row is each for each in study.published) for row in rows]
+        axes.scatter(x, y, 14, ["0.55" if x else COLOURS[0] for x in is_published], zorder=3)
+        axes.set(xlabel=cost.heading, ylabel="Scaled NLL", xscale="log")
+        _label_points(axes, x, y, [row.label() for row in rows], height)
     return figure
 
 
+def _label_points(
+    axes: Any, x: np.ndarray, y: np.ndarray, labels: list[str], height: float
+) -> None:
+    """Each label goes to the right of its point, on a line of its own. `y` is in order."""
+    gap = (np.ptp(y) or 0.01) * _LABEL_HEIGHT / height
+    for _ in range(10):  # The labels stretch the axis, and so need more of it.
+        steps = gap * np.arange(len(y))
+        places = scipy.optimize.isotonic_regression(y - steps).x + steps
+        low, high = min(y[0], places[0]) - gap, max(y[-1], places[-1]) + gap
+        gap = (high - low) * _LABEL_HEIGHT / height
+    width = max(np.log(x.max() / x.min()), 1)
+    axes.set(ylim=(low, high), xlim=(x.min() / np.exp(0.05 * width), x.max() * np.exp(0.7 * width)))
+    line = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.5, "relpos": (0, 0.5), "shrinkA": 0}
+    for label, point, place in zip(labels, zip(x, y, strict=True), places, strict=True):
+        beside = point[0] * np.exp(0.06 * width), place
+        axes.annotate(label, point, beside, arrowprops=line, va="center", fontsize=7)
+
+
 def _ranked(study: Study) -> list[Row]:
-    rows = [row for row in study.rows if row.finished]
+    rows = [*(row for row in study.rows if row.finished), *study.published]
     return sorted(rows, key=lambda row: row.values(f"{study.split}.scaled.nll").mean())
-
-
-def _chosen(row: Row) -> str:
-    return (
-        ", ".join(labels.word(key, row.settings[key], row.titles) for key in row.tuned)
-        or "not tuned"
-    )

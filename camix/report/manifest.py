@@ -18,19 +18,81 @@ from camix.report.results import Analysis, Row, Run, Study
 from camix.runs import identity, schema
 from camix.runs.folder import RERUN, RunFolder
 from camix.runs.record import used_settings
-from camix.runs.registry import KIND, LOSS, MODEL, POLICY, START
+from camix.runs.registry import (
+    AUGMENTATION,
+    BLEND,
+    KIND,
+    LOSS,
+    MODEL,
+    OPTIMIZER,
+    POLICY,
+    POSTERIOR,
+    START,
+)
 
 MANIFEST = "runs.json"
 Additions = Mapping[str, Sequence[str]]  # Further "metrics", "calibrators" and "figures", by name.
+# A loose run's label names these methods, unless they are the usual ones.
+_NAMED = (LOSS.key, OPTIMIZER.key, AUGMENTATION.key, "augment.augmix", BLEND.key, POSTERIOR.key)
 
 
-def find_studies(directory: epath.Path, additions: Additions) -> list[Study]:
-    """The experiments in or just below `directory`; failing that, all runs below it as one."""
-    if not directory.is_dir():
-        raise InputError(f"There is no folder {directory}.")
-    manifests = [*directory.glob(MANIFEST), *sorted(directory.glob(f"*/{MANIFEST}"))]
-    studies = [read_study(path.parent, additions) for path in manifests]
-    return studies or [_study_of_loose_runs(directory, additions)]
+def find_studies(directories: Sequence[epath.Path], additions: Additions) -> list[Study]:
+    """The experiments in or just below each directory; where it has none, all runs below it.
+
+    Several directories' experiments are joined by name. If each has one, they are joined whatever
+    their names. A joined study's report goes where its first part's would.
+    """
+    found, loose = [], []
+    for directory in dict.fromkeys(directories):
+        if not directory.is_dir():
+            raise InputError(f"There is no folder {directory}.")
+        manifests = [*directory.glob(MANIFEST), *sorted(directory.glob(f"*/{MANIFEST}"))]
+        if manifests:
+            found.append([read_study(path.parent, additions) for path in manifests])
+        else:
+            loose.append(directory)
+    if loose:
+        place = 0 if loose[0] == directories[0] else len(found)
+        found.insert(place, [_study_of_loose_runs(loose, additions)])
+    has_one_each = all(sum(not _is_tuning(x) for x in own) == 1 for own in found)
+    groups = collections.defaultdict(list)
+    for study in (study for own in found for study in own):
+        groups[_is_tuning(study) if has_one_each else study.directory.name].append(study)
+    return [_joined(group) if group[1:] else group[0] for group in groups.values()]
+
+
+def _is_tuning(study: Study) -> bool:
+    return study.directory.name.endswith("_tuning")
+
+
+def _key(run: Run) -> str:
+    """Copies of a run have one key, and so has a run that an experiment only plans."""
+    if not run.result:
+        return run.folder.path.name.rpartition("-")[2]
+    return identity.run_key(run.folder.config())
+
+
+def _joined(studies: list[Study]) -> Study:
+    """Rows of one label are seeds of one row only if their runs' settings agree in all else."""
+    first, rows = studies[0], dict[tuple[str, str], Row]()
+    for whole in (row for study in studies for row in study.rows):
+        for run in whole.runs:
+            anew = dataclasses.replace(run, analysis=first.analysis)
+            own, key = dataclasses.replace(whole, runs=[anew], suffix=""), (whole.name, _key(run))
+            if key not in rows or (own.finished and not rows[key].finished):
+                rows[key] = own
+    for group in _grouped([row for row in rows.values() if row.finished], _sameness):
+        configs = [row.runs[0].folder.config() for row in group]
+        varied = identity.differing_keys(configs)
+        for row, config in zip(group, configs, strict=True):
+            row.settings = {**row.settings, **{k: schema.flatten(config).get(k) for k in varied}}
+    return dataclasses.replace(
+        first,
+        rows=_merged([*rows.values()]),
+        shift=any(study.shift for study in studies),
+        notes=[note for study in studies for note in study.notes],
+        tuning_failures={k: x for study in studies for k, x in study.tuning_failures.items()},
+    )
 
 
 def read_study(directory: epath.Path, additions: Additions | None = None) -> Study:
@@ -61,7 +123,8 @@ def study_of(
 
     def row(entry: Mapping[str, Any]) -> Row:
         folder = RunFolder(directory.parent / "runs" / entry["name"])
-        run = Run(folder, entry["seed"], analysis, entry["failure"], entry.get("changed", ""))
+        notes = entry["failure"], entry.get("changed", ""), entry.get("flops", {})
+        run = Run(folder, entry["seed"], analysis, *notes)
         naming = entry.get("titles", {}), entry.get("label", "")
         return Row(entry["row"], [run], *naming, tuned=entry.get("tuned", ()))
 
@@ -103,20 +166,17 @@ def _at_hand(names: Iterable[str]) -> list[str]:
     return [name for name in names if is_found(name)]
 
 
-def _study_of_loose_runs(directory: epath.Path, additions: Additions) -> Study:
-    found = (
-        path for depth in range(4) for path in sorted(directory.glob("*/" * depth + "run.json"))
-    )
-    folders = [RunFolder(path.parent) for path in found if path.parent.name != RERUN]
+def _study_of_loose_runs(directories: list[epath.Path], additions: Additions) -> Study:
+    folders = [folder for directory in directories for folder in _runs_below(directory)]
     analysis = analysis_of(["test"], additions.get("metrics", []), additions.get("calibrators", []))
     configs, notes = {}, []
-    for folder in filter(RunFolder.is_ours, folders):
+    for folder in folders:
         try:
             configs[folder] = folder.config()
         except InputError as error:
             notes.append(f"Left out: {error}")
     if not configs:
-        raise InputError(" ".join(notes) or f"There are no runs in {directory}. Give a --workdir.")
+        raise InputError(" ".join(notes))
 
     used = {folder: used_settings(folder, config) for folder, config in configs.items()}
     effective = {key for config in configs.values() for key in identity.effective_settings(config)}
@@ -129,7 +189,7 @@ def _study_of_loose_runs(directory: epath.Path, additions: Additions) -> Study:
     rows = []
     for folder, settings in used.items():
         always = [KIND.key if KIND.key in settings else MODEL.key, POLICY.key]
-        always += [LOSS.key] if LOSS.key in identity.effective_settings(configs[folder]) else []
+        always += [key for key in _NAMED if key in identity.effective_settings(configs[folder])]
         keys = dict.fromkeys([*always, *(key for key in settings if key in varied - {"seed"})])
         shown = {key: settings.get(key, schema.SETTINGS.get(key, [None])[0]) for key in keys}
         titles = folder.read("run.json").get("titles", {})
@@ -138,8 +198,18 @@ def _study_of_loose_runs(directory: epath.Path, additions: Additions) -> Study:
     notes += [note for row in rows for note in _drop_copies(row)]
     figures = ["error_and_ece", "reliability", *additions.get("figures", [])]
     shift = any(folder.has("shift.json") for folder in configs)
-    title = "Runs"
-    return Study(directory / "report", title, rows, analysis, figures, shift=shift, notes=notes)
+    home = directories[0] / "report"
+    return Study(home, "Runs", rows, analysis, figures, shift=shift, notes=notes)
+
+
+def _runs_below(directory: epath.Path) -> list[RunFolder]:
+    found = (
+        path for depth in range(4) for path in sorted(directory.glob("*/" * depth + "run.json"))
+    )
+    folders = (RunFolder(path.parent) for path in found if path.parent.name != RERUN)
+    if not (runs := [x for x in folders if x.is_ours() and not x.is_part()]):
+        raise InputError(f"There are no runs in {directory}. Give a --workdir.")
+    return runs
 
 
 def _drop_copies(row: Row) -> list[str]:
@@ -157,7 +227,7 @@ def _drop_copies(row: Row) -> list[str]:
 
 def _merged(rows: list[Row]) -> list[Row]:
     """Joins rows of the same settings, and tells apart those that would then share a label."""
-    groups = _grouped(rows, lambda row: json.dumps([row.settings, row.name], sort_keys=True))
+    groups = _grouped(rows, _sameness)
     for first, *others in groups:
         first.runs += [run for row in others for run in row.runs]
     merged = [group[0] for group in groups]
@@ -167,6 +237,10 @@ def _merged(rows: list[Row]) -> list[Row]:
         ):
             row.suffix = suffix
     return merged
+
+
+def _sameness(row: Row) -> str:
+    return json.dumps([row.settings, row.name], sort_keys=True)
 
 
 def _grouped(rows: list[Row], key: Callable[[Row], str]) -> list[list[Row]]:

@@ -14,11 +14,18 @@ from camix.metrics.metric import METRICS, measure
 from camix.posthoc import Calibrator, Temperature
 from camix.report import labels
 from camix.report.formats import printable
-from camix.runs.folder import RunFolder
-from camix.runs.registry import KIND, START
+from camix.runs.folder import OOD, RunFolder
+from camix.runs.registry import KIND, POSTERIOR, START
 from camix.runs.summary import as_predictions
 
-COSTS = ("parameters", "training_seconds", "prediction_seconds")  # Keys of a run's result.
+# Keys of a run's result.
+COSTS = (
+    "parameters",
+    "training_flops",
+    "prediction_flops",
+    "training_seconds",
+    "prediction_seconds",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Run:
     """A run that an experiment asked for. It may have failed, or not have begun.
 
     `changed` says what had changed, such as "data" or "code", if the run was reused in spite of it.
+    `flops` has the experiment's count of its arithmetic, if it made one.
     """
 
     folder: RunFolder
@@ -42,10 +50,11 @@ class Run:
     analysis: Analysis
     failure: str | None = None
     changed: str = ""
+    flops: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def result(self) -> dict[str, Any]:
-        """`result.json`, with "shift" and the analysis's values; empty if unfinished or damaged."""
+        """`result.json`, with "shift", "ood" and the analysis's values; or nothing."""
         try:
             self.folder.settle()
             if not self.folder.finished:
@@ -58,9 +67,14 @@ class Run:
                 result["shift"] = shift | {"n": min(shift.get("limit") or whole, whole)}
                 if counts := [x["effective_n"] for x in shift["sets"] if "effective_n" in x]:
                     result["shift"]["effective_n"] = min(counts)
+            if self.folder.has(OOD):
+                result["ood"] = {k: x["scores"] for k, x in self.folder.read(OOD)["sets"].items()}
         except InputError as error:
             self.failure = str(error)
             return {}
+        if self.flops:
+            result["training_flops"] = self.flops["training"]
+            result["prediction_flops"] = self.flops["member"] * len(result["test"]["members"])
         # From the median epoch, which leaves out compiling and holds for a run that was resumed.
         epochs = [line["seconds"] for line in self.history if "seconds" in line]
         result["training_seconds"] = len(epochs) * np.median(epochs) if epochs else None
@@ -149,15 +163,21 @@ class Row:
 
     def label(self, without: str = "") -> str:
         """Its own name, or the paper's words, such as "BatchEnsemble, AugCAMixup", less one key."""
-        hidden = {without, START} if without == KIND.key else {without}
+        hidden = {without, START, POSTERIOR.key} if without == KIND.key else {without}
         shown = {k: x for k, x in self.settings.items() if k not in (*hidden, *self.tuned)}
         return printable((self.name or labels.describe(shown, self.titles)) + self.suffix)
 
     @property
+    def chosen(self) -> str:
+        """The tuned settings in words; or nothing."""
+        return ", ".join(labels.word(key, self.settings[key], self.titles) for key in self.tuned)
+
+    @property
     def kind(self) -> str:
-        """The kind of ensemble, with its start if the row sets one; or nothing."""
-        keys = [key for key in (KIND.key, START) if key in self.settings and key not in self.tuned]
-        return ", ".join(labels.word(key, self.settings[key], self.titles) for key in keys)
+        """The kind of ensemble, with any start or posterior that the row sets; or nothing."""
+        keys = (key for key in (KIND.key, START, POSTERIOR.key) if key not in self.tuned)
+        own = {key: self.settings[key] for key in keys if key in self.settings}
+        return labels.describe(own, self.titles) if own else ""
 
 
 @dataclasses.dataclass
@@ -176,6 +196,12 @@ class Study:
     notes: Sequence[str] = ()
     baseline: str = ""  # The label of the row that the others are compared with.
     tuning_failures: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By run's name.
+    published: Sequence[Row] = ()  # Rows from `--compare`, which only the leaderboard shows.
+
+    @property
+    def name(self) -> str:
+        """The experiment's; or, for loose runs, that of their folder."""
+        return (self.directory.parent if self.directory.name == "report" else self.directory).name
 
     @property
     def split(self) -> str:

@@ -4,11 +4,12 @@ from typing import Any
 
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import is_supported
-from camix.report.formats import Table
-from camix.report.tables import LEGEND, Column, cell, column, metric_columns
+from camix.report.formats import Table, printable
+from camix.report.tables import FPR95_LEGEND, LEGEND, Column, cell, column, metric_columns
 from camix.runs import schema
 
 _MOST_MEMBERS = 8  # To print. `result.json` has them all.
+_SEPARATION = [Column("AUROC", "auroc", ".4f", 1), Column("FPR95 %", "fpr95")]
 
 
 def describe_result(result: dict[str, Any]) -> str:
@@ -58,10 +59,18 @@ def describe_new_data(name: str, found: dict[str, Any], temperature: float) -> s
 def describe_separation(found: dict[str, Any]) -> str:
     """How well each score of `evaluate --ood` tells the strangers from the familiar inputs."""
     title = f"Telling {found['n_ood']:,} strangers from {found['n']:,} familiar inputs"
-    table = _text(
-        title, found["ood"], [Column("AUROC", "auroc", ".4f", 1), Column("FPR95 %", "fpr95")]
-    )
-    return f"{table}\nFPR95 is the share of strangers accepted when 95% of familiar inputs are."
+    return f"{_text(title, found['ood'], _SEPARATION)}\n{FPR95_LEGEND}"
+
+
+def describe_strangers(sets: dict[str, Any]) -> list[str]:
+    """The same for each of the `sets` of `ood.json`, and then the legend."""
+    tables = [
+        _text(
+            f"Telling {x['n']:,} strangers of {printable(name)} from test", x["scores"], _SEPARATION
+        )
+        for name, x in sets.items()
+    ]
+    return [*tables, FPR95_LEGEND] if tables else []
 
 
 def _sizes(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What the tables of a study say."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,12 +8,15 @@ import numpy as np
 
 from camix.data.corruptions import SEVERITIES
 from camix.data.csv_text import to_csv
+from camix.errors import InputError
 from camix.metrics import Metric
 from camix.metrics.intervals import accuracy_interval
 from camix.metrics.metric import HEADLINE, METRICS
 from camix.report.formats import Table
 from camix.report.intervals import interval_tables
-from camix.report.results import COSTS, Row, Study
+from camix.report.published import column_of, recipe_of
+from camix.report.results import COSTS, Row, Run, Study
+from camix.runs import schema
 
 
 class Column(NamedTuple):
@@ -58,6 +62,7 @@ def member_columns(study: Study) -> list[Column]:
 MEMBERS_LEGEND = (
     "Disagreement is the share of examples on which two members name different classes."
 )
+FPR95_LEGEND = "FPR95 is the share of strangers accepted when 95% of familiar inputs are."
 LEGEND = "Gap is confidence minus accuracy. Scaled is after temperature scaling on validation."
 _IN_MAIN_TABLE = ("accuracy", "ece", "confidence_gap", "nll")
 
@@ -92,6 +97,7 @@ def all_tables(study: Study) -> list[Table]:
     return [
         _table(study, "table", study.title, columns, note),
         *_shift_tables(study),
+        *_ood_tables(study),
         *interval_tables(study),
         _table(study, "details", "Further measures", details, diversity),
     ]
@@ -170,38 +176,57 @@ def _shift_tables(study: Study) -> list[Table]:
     ]
 
 
+def _ood_tables(study: Study) -> list[Table]:
+    columns = [
+        each
+        for name in _stranger_sets(study)
+        for score, by in {"max_probability": "", "distance": ", by distance"}.items()
+        for each in (
+            Column(f"{name}: AUROC %{by}", f"ood.{name}.{score}.auroc", cost=operator.neg),
+            Column(f"FPR95 %{by}", f"ood.{name}.{score}.fpr95", cost=float),
+        )
+    ]
+    note = (
+        "How well a low confidence, or the features' distance from the training set, tells each "
+        f"set of strangers from the test split. {FPR95_LEGEND}"
+    )
+    return [_table(study, "ood", "Strangers", columns, note)] if columns else []
+
+
+def _stranger_sets(study: Study) -> dict[str, Any]:
+    """Each set's scores, by its name. A report on the holdout shows nothing of the test split."""
+    runs = study.runs if study.split == "test" else []
+    return {name: x for run in runs for name, x in (run.value("ood") or {}).items()}
+
+
 def results_csv(study: Study) -> bytes:
     """A row for each run, as unrounded fractions. Columns without a split's name are the test's."""
-    paths = {}
-    names = [
-        *HEADLINE,
-        *(f"scaled.{name}" for name in HEADLINE),
-        "member_accuracy",
-        "disagreement",
-        "pairwise_kl",
-        "n",
-    ]
+    names = [*HEADLINE, *(f"scaled.{name}" for name in HEADLINE)]
+    names += ["member_accuracy", "disagreement", "pairwise_kl", "n"]
     names += [metric.name for metric in study.analysis.metrics]
     names += [f"{each}.{name}" for each in study.analysis.calibrators for name in HEADLINE]
-    for split in reversed(study.analysis.splits):
-        for path in names:
-            paths[f"{split}.{path}".removeprefix("test.")] = f"{split}.{path}"
+    paths = [f"{split}.{name}" for split in reversed(study.analysis.splits) for name in names]
     if study.shift:
-        paths["shift.source"] = "shift.source"
-        paths |= {f"shift.{p}": f"shift.mean.{p}" for p in [*HEADLINE, "scaled.nll", "scaled.ece"]}
-    paths |= {key: key for key in ("temperature", "seconds", *COSTS)}
+        paths += ["shift.source", "shift.n"]
+        paths += [f"shift.mean.{name}" for name in [*HEADLINE, "scaled.nll", "scaled.ece"]]
+    paths += schema.flatten(_stranger_sets(study), "ood.")
+    paths = [*dict.fromkeys([*paths, "temperature", "seconds", *COSTS])]
     keys = list(dict.fromkeys(key for row in study.rows for key in row.settings))
-    header = ["run", "method", *keys, "seed", "status", *(name.replace(".", "_") for name in paths)]
+    header = ["run", "method", *keys, "seed", "status", *map(column_of, paths)]
     lines = (
         [
-            run.folder.path.name,
-            row.label(),
-            *map(row.settings.get, keys),
-            run.seed,
-            run.status,
-            *map(run.value, paths.values()),
+            *(run.folder.path.name, row.label(), *map(row.settings.get, keys)),
+            *(run.seed, run.status, *map(run.value, paths), row.chosen, *_origin(run)),
         ]
         for row in study.rows
         for run in row.runs
     )
-    return to_csv(header, lines)
+    return to_csv([*header, "chosen", "data", "recipe"], lines)
+
+
+def _origin(run: Run) -> tuple[str, str]:
+    """The sign before the data's fingerprint keeps a spreadsheet from taking it for a number."""
+    try:
+        return f"#{run.data['fingerprint']}", recipe_of(run.folder.config())
+    except InputError:
+        return "", ""

@@ -15,7 +15,7 @@ from camix.data.dataset import Dataset, load_dataset
 from camix.data.encoder import Encoder
 from camix.data.pretrained import load_for_model
 from camix.errors import InputError
-from camix.losses import Consistency
+from camix.losses import Consistency, Distillation
 from camix.models import BatchEnsemble
 from camix.models.backbones.initializers import IdentityStart, Whitened
 from camix.models.pretrained.finetuned import FineTuned
@@ -102,14 +102,20 @@ def learner(
     settings: Settings,
     earlier_weights: Callable[[], Variables] | None = None,
     pretrained: Pretrained | None = None,
+    teacher: Any = None,
 ) -> Learner:
-    """The learner that `settings` describe. Unknown names and unfit options are refused."""
+    """The learner that `settings` describe. Unknown names and unfit options are refused.
+
+    `earlier_weights` reads those of `train.init_from`, and `teacher` is that of `train.teacher`.
+    """
     if not fine_tunes(settings) and isinstance(
         model := make(MODEL.part(settings), settings), Learner
     ):
         return model
     recipe = _recipe(blueprint(settings), settings, pretrained)
     recipe.loss.check(registry.mixes(settings), settings["mixing.blend"])
+    if isinstance(recipe.loss, Distillation) and teacher:
+        recipe = dataclasses.replace(recipe, loss=dataclasses.replace(recipe.loss, teacher=teacher))
     return NeuralNetwork(recipe, earlier_weights)
 
 

@@ -7,12 +7,11 @@ from camix.metrics import Predictions
 from camix.metrics.origin import RAW, Origin
 from camix.posthoc.calibration import Calibration
 from camix.posthoc.fitting import Request, fit
-from camix.runs import identity, record, schema
+from camix.runs import record, schema
 from camix.runs.folder import RunFolder
-from camix.runs.registry import KIND, POLICY, has_folds
+from camix.runs.registry import has_folds
 from camix.runs.summary import as_predictions
 
-_BLIND_POLICIES = ("none", "mixup", "forgetting")  # These never look at validation.
 _ELSEWHERE = "or calibrate the file that `camix predict --probs` writes for new labelled images."
 
 
@@ -27,18 +26,16 @@ def calibrate_run(folder: RunFolder, request: Request) -> tuple[Calibration, str
     """The calibration, and a sentence on which examples its guarantees come from."""
     result, settings = folder.read("result.json"), schema.flatten(folder.config())
     validation, fresh = saved_predictions(folder, "validation"), None
-    used = identity.used_keys(settings)
     if request.has_guarantee and "holdout" in result:
         fresh, source = saved_predictions(folder, "holdout"), "the holdout"
         remedy = f"They come from the holdout. Train with a higher data.holdout, {_ELSEWHERE}"
     else:
         source = "the other half of validation"
         remedy = f"They are half of validation. Train with --config.data.holdout=0.2, {_ELSEWHERE}"
-        is_steered = KIND.key in used and settings[POLICY.key] not in _BLIND_POLICIES
-        if request.has_guarantee and is_steered:
+        if request.has_guarantee and record.is_steered(folder):
             raise InputError(
                 "A guarantee needs examples that training never used. This run has no holdout, and "
-                f"its mixing policy has read its {len(validation):,} validation examples. Train "
+                f"a mixing policy has read its {len(validation):,} validation examples. Train "
                 f"with --config.data.holdout=0.1, {_ELSEWHERE}"
             )
         if has_folds(settings):

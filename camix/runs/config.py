@@ -1,4 +1,7 @@
-"""Resolves a config: the ensemble kind, then that kind's recipe, then the user's overrides."""
+"""Resolves a config: the ensemble kind, then that kind's recipe, then the user's overrides.
+
+An optimiser that an override names brings its own rate and decay, where the config's would not do.
+"""
 
 import inspect
 import json
@@ -15,7 +18,7 @@ from camix.data.dataset import is_path
 from camix.errors import InputError, unknown
 from camix.models.pretrained import hub
 from camix.runs import assemble, migrations, registry, schema
-from camix.runs.registry import KIND, MODEL, SEAMS, START
+from camix.runs.registry import KIND, LOSS, MODEL, OPTIMIZER, POSTERIOR, SEAMS, START
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
 DEFAULT_START = "ends"
@@ -67,9 +70,23 @@ def resolved(source: ConfigSource, overrides: Mapping[str, Any]) -> ConfigDict:
         flat |= {"model.depth": 0, "model.width": 0}
     if family not in (None, flat[KIND.key]) and changes[KIND.key] != flat[KIND.key]:
         flat.pop(START, None)  # It was chosen for another kind.
+    if changes.get(OPTIMIZER.key, flat[OPTIMIZER.key]) != flat[OPTIMIZER.key]:
+        flat |= _optimizers_recipe(changes[OPTIMIZER.key], flat)
     flat = _with_start(flat | changes)
     _check_combinations(flat)
     return _locked(flat | _absolute_paths(flat))
+
+
+def _optimizers_recipe(name: str, flat: Mapping[str, Any]) -> dict[str, Any]:
+    """What the optimiser of this `name` needs in place of a config's settings for another."""
+    rate, decay, former = "train.learning_rate", "train.weight_decay", flat[OPTIMIZER.key]
+    if name == "ivon":  # Shen et al. (2024), for CIFAR.
+        posterior = {POSTERIOR.key: "ivon"} if flat[POSTERIOR.key] == "none" else {}
+        return {rate: 0.2, decay: 2e-4} | posterior
+    if former != "sgd":
+        return {}
+    adams = {key: schema.SETTINGS[key].default for key in (rate, decay)}
+    return {"sam": {f"{OPTIMIZER.options}base": former}, "muon": adams}.get(name, {})
 
 
 def _with_start(flat: dict[str, Any]) -> dict[str, Any]:
@@ -123,10 +140,14 @@ def _locked(flat: Mapping[str, Any]) -> ConfigDict:
 
 def _absolute_paths(flat: Mapping[str, Any]) -> dict[str, str]:
     """Paths made absolute, so that a saved config works from any folder."""
-    keys = ["data.dir", "train.init_from", *(["data.name"] if is_path(flat["data.name"]) else [])]
+
+    def absolute(path: str) -> str:
+        return str(Path(path).expanduser().resolve()) if path and "://" not in path else path
+
+    keys = ["data.dir", *registry.EARLIER, *(["data.name"] if is_path(flat["data.name"]) else [])]
     keys += ["model.pretrained"] if hub.is_folder(flat["model.pretrained"]) else []
-    local = (key for key in keys if flat[key] and "://" not in flat[key])
-    return {key: str(Path(flat[key]).expanduser().resolve()) for key in local}
+    strangers = (absolute(x) if is_path(x) else x for x in registry.strangers(flat))
+    return {key: absolute(flat[key]) for key in keys} | {"data.ood": ",".join(strangers)}
 
 
 def _check_combinations(flat: Mapping[str, Any]) -> None:
@@ -141,6 +162,15 @@ def _check_combinations(flat: Mapping[str, Any]) -> None:
         (
             flat["train.epochs"] or flat["train.init_from"],
             "train.epochs must be at least 1, unless train.init_from names a finished run.",
+        ),
+        (
+            bool(flat["train.teacher"]) == (flat[LOSS.key] == "distillation"),
+            "train.teacher and train.loss=distillation go together. `camix distill RUN` sets both.",
+        ),
+        (
+            not (flat["train.teacher"] and registry.has_folds(flat)),
+            "Every fold would learn from a teacher that has seen its images. Distil a run that was "
+            "trained with data.folds=0.",
         ),
         (
             flat["train.batch_size"] > 1 or not registry.mixes(flat),

@@ -15,6 +15,7 @@ from camix.evaluation.novelty import Familiar
 from camix.plugins.trust import UntrustedCode
 from camix.runs import assemble, record
 from camix.runs.folder import FAMILIAR, SEEN, RunFolder
+from camix.runs.registry import EARLIER
 from camix.runtime import hosts
 
 
@@ -23,7 +24,7 @@ def keys_as_begun(folder: RunFolder, has_pretrained: bool) -> dict[str, Any]:
     if folder.read("run.json")["format"] == 1:  # It knew no groups, and few copies.
         copies = {"trusts_given": True} if has_pretrained else {"copies": "apart"}
         return {"group_column": NONE, "weight_column": NONE, **copies}
-    has_earlier = "started_from" in folder.read("run.json") and folder.has(SEEN)
+    has_earlier = folder.read("run.json").keys() & EARLIER.values() and folder.has(SEEN)
     return {"earlier": _saved(folder)["earlier"].tobytes()} if has_earlier else {}
 
 

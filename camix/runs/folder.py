@@ -27,7 +27,9 @@ SPLITS = ("train", "validation", "holdout", "test")
 RERUN = ".rerun"
 SHIFT_FILES = ("shift.json", "shift-progress.json")
 FAMILIAR = "predictions/familiar.npz"
-DERIVED = (*SHIFT_FILES, FAMILIAR)  # Made from a finished run's model, and gone with it.
+OOD = "ood.json"
+PARTS = "parts"  # In a combined run, this holds a copy of each run that it was made from.
+DERIVED = (*SHIFT_FILES, FAMILIAR, OOD)  # Made from a finished run's model, and gone with it.
 SEEN = "predictions/seen.npz"
 _FURTHER_ARRAYS = ("map", "mistakes", "probe", "posterior")
 _OUTPUTS = ("metrics.jsonl", *(f"predictions/{x}.npz" for x in (*SPLITS, *_FURTHER_ARRAYS)))
@@ -84,9 +86,18 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
+    def parts(self) -> list["RunFolder"]:
+        """The runs that this one combines, if any."""
+        count = len(self.read("run.json").get("combines", []))
+        return [RunFolder(self.path / PARTS / str(number)) for number in range(count)]
+
+    def is_part(self) -> bool:
+        """Whether it is among the `parts` of another run."""
+        return self.path.parent.name == PARTS and RunFolder(self.path.parent.parent).is_ours()
+
     def check_is_free_or_ours(self) -> None:
         """Refuses a folder that has files by a run's names, and is not a run's."""
-        names = [*_RECORDS, "result.json", *SHIFT_FILES, "metrics.jsonl"]
+        names = [*_RECORDS, "result.json", *SHIFT_FILES, OOD, "metrics.jsonl"]
         foreign = [name for name in names if self.has(name)]
         folders = [self.path / name for name in ("checkpoints", "predictions", "tensorboard")]
         foreign += [path.name for path in folders if path.exists() and not _is_empty(path)]
@@ -142,10 +153,12 @@ class RunFolder:
 
     def advice(self, name: str) -> str:
         """How to mend this run, and no other, when its file `name` is damaged."""
-        if name in SHIFT_FILES:
+        if name in (*SHIFT_FILES, OOD):
             return "Remove that file, and evaluate again."
         if name in (FAMILIAR, "predictions/mistakes.npz"):
             return "Remove that file."
+        if self.has(f"{PARTS}/0/run.json") or self.is_part():
+            return "Combine the runs again, with --rerun."
         if name in (SEEN, "predictions/probe.npz"):
             return "Remove that file, and it is made good from the run's data."
         if name == "config.json":

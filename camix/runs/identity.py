@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +18,21 @@ from camix.runs.registry import KIND, LOSS, MODEL, POLICY, START, Settings
 _TRAINING_CODE = (
     *(f"{x}/**/*.py" for x in ("augment", "data", "losses", "metrics", "models", "optim")),
     *(f"{x}/**/*.py" for x in ("posterior", "training", "runs/learners", "runtime/cpu")),
-    *(f"runs/{x}.py" for x in ("assemble", "data", "run", "schema", "registry", "summary")),
+    *(
+        f"runs/{x}.py"
+        for x in ("assemble", "data", "run", "schema", "registry", "summary", "teacher")
+    ),
     *("trainer.py", "trained.py", "posthoc/calibrator.py", "posthoc/temperature.py"),
     *("runtime/backend.py", "runtime/devices.py"),
 )
 _BYSTANDERS = (
     *(f"metrics/{x}.py" for x in ("arrays", "classes", "detection", "intervals", "selective")),
     *("data/sources/download.py", "models/pretrained/hub.py", "runtime/cpu/heap.py"),
-    "runs/learners/footprint.py",
+    *("runs/learners/footprint.py", "runs/learners/arithmetic.py"),
 )
 # These say how to find the examples, or are for evaluation.
-_NOT_THE_EXAMPLES = ("dir", "layout", "weight_column", "corruptions", "corruption_limit")
-PATH_KEYS = (*schema.METHOD_KEYS, "train.init_from", "model.pretrained")
+_NOT_THE_EXAMPLES = ("dir", "layout", "weight_column", "corruptions", "corruption_limit", "ood")
+PATH_KEYS = (*schema.METHOD_KEYS, *registry.EARLIER, "model.pretrained")
 
 
 class _Noting(dict):
@@ -53,7 +57,7 @@ def used_keys(settings: Settings, is_learner: bool = False) -> set[str]:
         MODEL.part(noting)
     else:
         assemble.blueprint(noting)
-        noting.read.add("train.init_from")
+        noting.read.update(registry.EARLIER)
     keys = {"seed", "model.pretrained", *noting.read}
     keys |= {
         key for key in settings if key.startswith("data.") and key[5:] not in _NOT_THE_EXAMPLES
@@ -82,6 +86,13 @@ def effective_settings(config: ConfigDict) -> dict[str, Any]:
         for key, value in flat.items()
         if key in used and (key not in defaults or value != defaults[key])
     }
+
+
+def differing_keys(configs: Sequence[ConfigDict]) -> list[str]:
+    """The keys, beside the seed, by which these configs are different runs."""
+    settings = [*map(effective_settings, configs)]
+    keys = {key for own in settings for key in own} - {"seed"}
+    return sorted(key for key in keys if len({repr(own.get(key)) for own in settings}) > 1)
 
 
 def run_key(config: ConfigDict) -> str:
@@ -119,6 +130,18 @@ def titles(config: ConfigDict) -> dict[str, str]:
     used = used_keys(flat, registry.is_learner(MODEL.find(flat)))
     seams = (seam for seam in registry.MAIN_SEAMS if seam.key in used)
     return {seam.key: plugins.title_of(flat[seam.key], seam.table) for seam in seams}
+
+
+def idle_keys(config: ConfigDict) -> list[str]:
+    """Those of the kinds' shared keys, such as `ensemble.size`, that this kind does not take.
+
+    A run's identity counts them for a user's kind, but no table should show them.
+    """
+    flat = schema.flatten(config)
+    maker = KIND.find(flat)
+    if isinstance(maker, KIND.types):
+        return [key for key in KIND.shared if key.startswith("ensemble.")]
+    return [key for key in KIND.shared if key not in KIND.keys_for(maker, flat).values()]
 
 
 def code_fingerprint(config: ConfigDict) -> str:

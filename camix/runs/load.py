@@ -12,6 +12,7 @@ from camix.data.encoder import Encoder
 from camix.errors import InputError
 from camix.evaluation.classifier import Classifier, Model
 from camix.evaluation.novelty import Familiar
+from camix.models.ensemble import VARIANCE
 from camix.plugins import chosen, trust
 from camix.runs import assemble, migrations, probe, record, schema
 from camix.runs.checkpoints import DamagedCheckpoint
@@ -48,6 +49,12 @@ def load(
 
 def load_model(folder: RunFolder, backbone: Any = None, kind: Any = None) -> Model:
     """A finished run's model. Pretrained weights or a user's code that have changed are refused."""
+    if parts := folder.parts():
+        first, *others = (load_model(part, backbone, kind) for part in parts)
+        further = [*first.trained.others, *(each.trained for each in others)]
+        return dataclasses.replace(
+            first, trained=dataclasses.replace(first.trained, others=further)
+        )
     settings, info = schema.flatten(folder.config()), record.data_of(folder)
     for key, method in {"model.name": backbone, "ensemble.method": kind}.items():
         settings[key] = settings[key] if method is None else chosen(schema.checked(key, method), {})
@@ -76,26 +83,30 @@ def load_model(folder: RunFolder, backbone: Any = None, kind: Any = None) -> Mod
 
 def save_samples(folder: RunFolder, trained: Trained) -> None:
     """Keeps the posterior's sets of variables: of each, the arrays that are not the last step's."""
-    last = jax.tree.leaves(trained.variables)
-    arrays = {
-        f"{number}.{index}": array
-        for number, sample in enumerate(trained.samples)
-        for index, array in enumerate(jax.tree.leaves(sample))
-        if not np.array_equal(array, last[index])
-    }
+    last, arrays = jax.tree.leaves(trained.variables), dict[str, Any]()
+    for number, sample in enumerate(trained.samples):
+        own = jax.tree.leaves({name: sample[name] for name in trained.variables})
+        changed = {i: x for i, x in enumerate(own) if not np.array_equal(x, last[i])}
+        arrays |= {f"{number}.{k}": x for k, x in (changed | sample.get(VARIANCE, {})).items()}
     folder.write_predictions("posterior", count=len(trained.samples), **arrays)
 
 
 def _samples(folder: RunFolder, variables: Variables) -> list[Variables]:
     saved, (last, tree) = folder.predictions("posterior", "count"), jax.tree.flatten(variables)
-    return [
-        jax.tree.unflatten(tree, [saved.get(f"{number}.{i}", x) for i, x in enumerate(last)])
-        for number in range(saved["count"])
-    ]
+
+    def sample(number: int) -> Variables:
+        own = jax.tree.unflatten(tree, [saved.get(f"{number}.{i}", x) for i, x in enumerate(last)])
+        if f"{number}.basis" in saved:
+            own[VARIANCE] = {name: saved[f"{number}.{name}"] for name in ("basis", "table")}
+        return own
+
+    return [*map(sample, range(saved["count"]))]
 
 
 def weights_of(folder: RunFolder) -> Variables:
     """A finished run's final Flax variables, on the host."""
+    if folder.parts():
+        raise InputError(f"{folder.path} combines several runs. Start from one of those.")
     if not folder.checkpoints.folders():
         advice = f"{folder.advice('checkpoints')} --rerun"
         raise InputError(f"{folder.path} holds predictions, but no checkpoint. {advice}")

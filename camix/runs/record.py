@@ -14,7 +14,9 @@ from camix.evaluation.classifier import run_digest
 from camix.models.pretrained.weights import Pretrained
 from camix.runs import identity, registry, schema
 from camix.runs.folder import FORMAT, RunFolder
-from camix.runs.registry import KIND
+from camix.runs.registry import EARLIER, KIND, POLICY
+
+_BLIND_POLICIES = ("none", "mixup", "forgetting")  # These never look at validation.
 
 
 class OtherRun(InputError):
@@ -46,7 +48,7 @@ def start(
 ) -> None:
     """Begins a run of `config`, in place of one that has nothing to lose.
 
-    `earlier` has the marks that the run of `train.init_from` has seen.
+    `earlier` has the marks that the `earlier_runs` have seen.
     """
     folder.discard()
     record = {
@@ -58,11 +60,26 @@ def start(
         "titles": identity.titles(config),
     }
     record |= {"pretrained": dataclasses.asdict(pretrained)} if pretrained else {}
-    if config.train.init_from:
-        record["started_from"] = model_of(RunFolder(config.train.init_from))
+    record["idle"] = identity.idle_keys(config)
+    for key, run in earlier_runs(config).items():
+        record[EARLIER[key]] = model_of(run)
+    record["steered"] = any(map(is_steered, earlier_runs(config).values()))
     folder.write("run.json", record)
     folder.write_predictions("seen", marks=dataset.seen, earlier=earlier)
     write_config(folder, config)
+
+
+def earlier_runs(config: ConfigDict) -> dict[str, RunFolder]:
+    """The runs that a run of `config` starts from or is taught by, by the key that names each."""
+    return {key: RunFolder(config[key]) for key in EARLIER if config[key]}
+
+
+def is_steered(folder: RunFolder) -> bool:
+    """Whether a mixing policy has read validation: the run's own, or one behind its weights."""
+    settings = schema.flatten(folder.config())
+    has_policy = POLICY.key in identity.used_keys(settings)
+    is_own = has_policy and settings[POLICY.key] not in _BLIND_POLICIES
+    return is_own or folder.read("run.json").get("steered", False)
 
 
 def write_config(folder: RunFolder, config: ConfigDict) -> None:
@@ -151,23 +168,24 @@ def what_changed(folder: RunFolder, config: ConfigDict, info: DataInfo) -> str:
     record = folder.read("run.json")
     if not data_of(folder).is_same_data(info):
         return "data"
-    earlier = RunFolder(config.train.init_from) if "started_from" in record else None
-    if earlier and earlier.finished and model_of(earlier) != record["started_from"]:
-        return "run of train.init_from"
+    for key, run in earlier_runs(config).items():
+        if EARLIER[key] in record and run.finished and model_of(run) != record[EARLIER[key]]:
+            return f"run of {key}"
     return "code" if record["code"] != identity.code_fingerprint(config) else ""
 
 
 def _file_digests(config: ConfigDict) -> dict[str, Any]:
     """Of each file that the config names, if it is there: plug-ins, and an earlier run's result."""
     files = {key: Path(config[key].rpartition(":")[0]) for key in schema.METHOD_KEYS}
-    if config.train.init_from:
-        files["train.init_from"] = Path(config.train.init_from, "result.json")
+    files |= {key: Path(config[key], "result.json") for key in earlier_runs(config)}
     found = {key: file for key, file in files.items() if file.is_absolute() and file.is_file()}
     return {key: hashlib.sha256(file.read_bytes()).hexdigest()[:16] for key, file in found.items()}
 
 
 def used_settings(folder: RunFolder, config: ConfigDict) -> dict[str, Any]:
     """The settings of the run's `config` that could affect it, by dotted key."""
-    flat, titles = schema.flatten(config), folder.read("run.json").get("titles", {})
+    flat, record = schema.flatten(config), folder.read("run.json")
+    titles = record.get("titles", {})
     used = identity.used_keys(flat, is_learner=bool(titles) and KIND.key not in titles)
+    used -= set(record.get("idle", []))
     return {key: value for key, value in flat.items() if key in used}

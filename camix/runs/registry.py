@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from camix import plugins
-from camix.augment import Augmentation, Blend, Policy
+from camix.augment import Augmentation, Blend, Policy, TrivialAugment
 from camix.augment.blend import BLENDS
 from camix.augment.policies import POLICIES
 from camix.losses import LOSSES, Loss
@@ -24,6 +24,8 @@ from camix.runs.learners.learner import Learner
 
 Settings = Mapping[str, Any]  # A config with dotted keys.
 START = "ensemble.options.start"
+# The keys that name a finished run to learn from, and where `run.json` has that model's digest.
+EARLIER = {"train.init_from": "started_from", "train.teacher": "taught_by"}
 
 
 class Seam(NamedTuple):
@@ -78,7 +80,8 @@ class Part(NamedTuple):
     settings: dict[str, Any]
 
 
-_NOT_OPTIONS = ("mask", "norm_biases", "own_dominates")  # The trainer sets these.
+# camix sets these itself.
+_NOT_OPTIONS = ("mask", "norm_biases", "hidden_kernels", "examples", "own_dominates", "teacher")
 MODEL = Seam(
     "model.name",
     {**BACKBONES, "forest": Forest},
@@ -122,7 +125,7 @@ SCHEDULE = Seam(
 )
 AUGMENTATION = Seam(
     "augment.method",
-    {"none": lambda: None},
+    {"none": lambda: None, "trivial": TrivialAugment},
     (Augmentation,),
     "augment.options.",
     called_with=("key", "image"),
@@ -151,6 +154,11 @@ def family_of(kind: str) -> str:
 def mixes(settings: Settings) -> bool:
     """Whether the policy can mix at all, which is whether it takes an α."""
     return "mixing.alpha" in POLICY.part(settings).settings
+
+
+def strangers(settings: Settings) -> list[str]:
+    """The names of the sets in `data.ood`."""
+    return [name.strip() for name in settings["data.ood"].split(",") if name.strip()]
 
 
 def fine_tunes(settings: Settings) -> bool:

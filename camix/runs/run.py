@@ -20,13 +20,16 @@ from camix.errors import InputError
 from camix.models.pretrained import hub
 from camix.models.pretrained.weights import Pretrained
 from camix.plugins.trust import UntrustedCode
-from camix.runs import assemble, identity, probe, record, schema, summary
+from camix.runs import assemble, identity, probe, record, schema, strangers, summary
 from camix.runs.config import ConfigSource, load_config, unused_options
 from camix.runs.data import keys_as_begun, seen_by
 from camix.runs.folder import DERIVED, SPLITS, RunFolder
 from camix.runs.learners.learner import Learner
-from camix.runs.load import save_samples, weights_of
+from camix.runs.learners.network import NeuralNetwork
+from camix.runs.load import load_model, save_samples, weights_of
 from camix.runs.provenance import provenance
+from camix.runs.registry import fine_tunes
+from camix.runs.teacher import Teacher
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
 from camix.trained import Trained
@@ -85,7 +88,8 @@ class RunJob:
     """A resolved config and its folder. `read_data` is like `assemble.dataset`.
 
     `checks_model` is whether a finished run's checkpoint is read, to find damage. `reuse` takes
-    earlier work on trust, where it is stale or cannot be checked.
+    earlier work on trust, where it is stale or cannot be checked. `source` is a run whose training
+    includes this one's; if it is finished and current, its weights are taken.
     """
 
     config: ConfigDict
@@ -94,13 +98,22 @@ class RunJob:
     rerun: bool = False
     checks_model: bool = True
     reuse: bool = False
+    source: RunFolder | None = None
 
     @functools.cached_property
     def learner(self) -> Learner:
         """What trains the run."""
         source = self.config.train.init_from
         read = (lambda: weights_of(RunFolder.of_finished_run(source))) if source else None
-        return assemble.learner(schema.flatten(self.config), read, self.pretrained)
+        return assemble.learner(schema.flatten(self.config), read, self.pretrained, self.teacher)
+
+    @functools.cached_property
+    def teacher(self) -> Teacher | None:
+        """The run that `train.teacher` names. A finished student no longer needs it."""
+        path = self.config.train.teacher
+        if not path or not (self.is_to_do or RunFolder(path).finished):
+            return None
+        return Teacher(load_model(RunFolder.of_finished_run(path)))
 
     @functools.cached_property
     def pretrained(self) -> Pretrained | None:
@@ -130,10 +143,11 @@ class RunJob:
 
     @functools.cached_property
     def _seen_before(self) -> np.ndarray:
-        """The marks of what the run of `train.init_from` has trained on."""
-        if not self.config.train.init_from:
-            return marks.NOTHING
-        earlier = RunFolder.of_finished_run(self.config.train.init_from)
+        """The marks of what the runs of `train.init_from` and `train.teacher` have trained on."""
+        paths = (run.path for run in record.earlier_runs(self.config).values())
+        return marks.union(*map(self._seen_by, map(RunFolder.of_finished_run, paths)))
+
+    def _seen_by(self, earlier: RunFolder) -> np.ndarray:
         try:
             return seen_by(earlier)
         except UntrustedCode:
@@ -173,6 +187,10 @@ class RunJob:
     def check_settings(self, on_these_devices: bool = True) -> None:
         """Refuses settings that cannot work, before anything is written or compiled."""
         self.learner.check(self.dataset)
+        strangers.check(self.config, self.dataset, self.pretrained)
+        if self.teacher:
+            frozen = None if fine_tunes(self.config) else self.pretrained
+            self.teacher.check(self.dataset.info, frozen.sha256 if frozen else "")
         if self.config.train.init_from and (self.rerun or not self.folder.has_progress()):
             earlier = RunFolder.of_finished_run(self.config.train.init_from)
             theirs = earlier.read("run.json").get("pretrained")
@@ -204,6 +222,7 @@ class RunJob:
             else:
                 self._train(self.folder.rerun if task == _Task.RERUN else self.folder)
                 hosts.on_writer(lambda: self.folder.settle(is_locked=True))
+            strangers.evaluate(self.folder, self.config)
         return (
             record.what_changed(self.folder, self.config, self.dataset.info) if self.reuse else ""
         )
@@ -259,7 +278,10 @@ class RunJob:
             say(line)
         with _explain_exhaustion(self.config.train):
             task, known = (dataset, self.config.seed, folder.journal()), {}
-            if dataset.folds is None:
+            if (source := self._usable_source()) and isinstance(learner, NeuralNetwork):
+                say(f"Its weights are taken from {source.path.name}.")
+                predict: Any = learner.adopt(weights_of(source), *task)
+            elif dataset.folds is None:
                 predict = learner.fit(*task)
             else:
                 predict, known["validation"] = learner.cross_validate(*task)
@@ -280,6 +302,13 @@ class RunJob:
             folder.write("result.json", result)
 
         hosts.on_writer(finish)
+
+    def _usable_source(self) -> RunFolder | None:
+        source, info = self.source, self.dataset.info
+        if not (source and source.is_ours() and source.finished) or source.awaits_rerun:
+            return None
+        is_current = not record.what_changed(source, self.config, info)
+        return source if is_current and source.checkpoints.last_good() else None
 
     def _describe(self, device_count: int) -> str:
         info = self.dataset.info

@@ -55,6 +55,7 @@ SETTINGS = {
     "data.dir": Setting(""),
     "data.corruptions": _one_of("auto", "published", "generated"),
     "data.corruption_limit": _at_least(0, 0),
+    "data.ood": Setting(""),
     "data.layout": _one_of("auto", "classes", "table"),
     "data.label_column": Setting(""),
     "data.group_column": Setting(""),
@@ -100,6 +101,7 @@ SETTINGS = {
     "train.label_smoothing": _fraction(0.0),
     "train.loss": Setting("cross_entropy"),
     "train.init_from": Setting(""),
+    "train.teacher": Setting(""),
     "train.dtype": _one_of("float32", "bfloat16"),
     "train.optimizer": Setting("adamw"),
     "train.momentum": _fraction(0.9),
@@ -170,6 +172,8 @@ def checked(key: str, value: Any) -> Any:
         raise unknown("config key", key, SETTINGS)
     if key in METHOD_KEYS:
         value = _name_of(key, value)
+    if key == "data.ood" and isinstance(value, list | tuple):
+        value = ",".join(converted(key, each, str) for each in value)
     setting = SETTINGS[key]
     kind = type(setting.default)
     value = converted(key, value if kind is str else _parse(value), kind)

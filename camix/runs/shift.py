@@ -99,8 +99,7 @@ def _scores(
 
 
 def _bytes_of(classifier: Classifier) -> int:
-    trained = classifier.model.trained
-    return sum(x.nbytes for x in jax.tree.leaves([trained.variables, trained.samples]))
+    return sum(x.nbytes for _, own in classifier.trained.sets() for x in jax.tree.leaves(own))
 
 
 def _score_all(

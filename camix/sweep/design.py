@@ -34,6 +34,7 @@ class Design:
         calibrators: further ways of calibrating, each fitted on validation, to show beside scaling.
         tables: functions from the `Study` to a further `Table`.
         baseline: the label of the row that the others are compared with; by default, all pairs are.
+        is_published: whether camix ships its results, so that `--compare` need not train its rows.
     """
 
     title: str
@@ -49,6 +50,7 @@ class Design:
     calibrators: Sequence[Any] = ()
     tables: Sequence[Any] = ()
     baseline: str = ""
+    is_published: bool = False
 
     @staticmethod
     def grid(axes: Mapping[str, Sequence[Any]]) -> list[Overrides]:

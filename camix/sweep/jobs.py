@@ -34,27 +34,26 @@ class _Task(NamedTuple):
 def run_in_jobs(runner: Runner, trials: Sequence[Trial], count: int) -> None:
     """As `runner.run_all`, with `count` runs at a time. A job's death fails only its own task."""
     jobs = [_Job(i, share, runner) for i, share in enumerate(job_resources.of_this_host(count), 1)]
-    pieces = runner.pieces | {
+    pieces = runner.pieces_of(trials) | {
         name: runner.shift_piece(part) for name, part in _shift_parts(runner, trials, count).items()
     }
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(contextlib.closing(Display(pieces, count)))
         for job in jobs:
             stack.callback(job.stop)
-        _work_off([_Task(t.name, title_of(t), [t]) for t in trials], jobs, runner.outcomes, display)
-        parts = _shift_parts(runner, trials, count).items()
+        _work_off([_Task(t.name, title_of(t), [t]) for t in trials], jobs, runner, display)
+        parts = _shift_parts(runner, [*filter(runner.is_sound, trials)], count).items()
         tasks = [_Task(name, "corruptions", part, is_shift=True) for name, part in parts]
-        _work_off(tasks, jobs, runner.outcomes, display)
+        _work_off(tasks, jobs, runner, display)
 
 
 def _shift_parts(runner: Runner, trials: Sequence[Trial], count: int) -> dict[str, list[Trial]]:
     """One part for each job, since a part corrupts its data once."""
-    sound = (trial for trial in trials if trial.name not in runner.outcomes.failures)
-    wanted = [trial for trial in sound if runner.needs_shift(trial)]
+    wanted = [*filter(runner.needs_shift, trials)]
     return {f"shift {i}": wanted[i::count] for i in range(min(count, len(wanted)))}
 
 
-def _work_off(tasks: list[_Task], jobs: list["_Job"], outcomes: Outcomes, display: Display) -> None:
+def _work_off(tasks: list[_Task], jobs: list["_Job"], runner: Runner, display: Display) -> None:
     queue, idle = collections.deque(tasks), jobs[::-1]
     busy: dict[Any, tuple[_Job, _Task]] = {}
     while queue or busy:
@@ -70,11 +69,10 @@ def _work_off(tasks: list[_Task], jobs: list["_Job"], outcomes: Outcomes, displa
                 case Warning():
                     warnings.warn(message, stacklevel=1)
                 case _:
-                    if message is None:
+                    if message is not None:
+                        runner.outcomes.add(message)
+                    elif runner.waits:
                         queue.append(task._replace(wait=-1))
-                    else:
-                        outcomes.failures |= message.failures
-                        outcomes.changes |= message.changes
                     display.end(task.name)
                     idle.append(busy.pop(pipe)[0])
 

@@ -45,6 +45,7 @@ def run_on_ray(runner: Runner, trials: Sequence[Trial], options: RayOptions) -> 
         work = functools.partial(
             _run_trial,
             configs={trial.name: trial.config.to_dict() for trial in trials},
+            sources={trial.name: trial.source for trial in trials},
             workdir=str(runner.workdir),
             with_shift=runner.with_shift,
             environment=trial_environment(resources),
@@ -106,6 +107,7 @@ def trial_environment(resources: dict[str, float]) -> dict[str, str]:
 def _run_trial(
     point: dict[str, str],
     configs: dict[str, Any],
+    sources: dict[str, str],
     workdir: str,
     with_shift: bool,
     environment: dict[str, str],
@@ -117,7 +119,8 @@ def _run_trial(
     process.configure()
     runner = Runner(as_path(workdir), with_shift)
     try:
-        trial = Trial(point["name"], {}, load_config(configs[point["name"]]))
+        name = point["name"]
+        trial = Trial(name, {}, load_config(configs[name]), source=sources[name])
         # A retry waits for the dying worker, and any trial for another command's.
         changed = runner.run(trial).complete(wait=-1)
     except (InputError, TrainingError) as error:

@@ -1,28 +1,32 @@
 """Runs an experiment from its rows to its report."""
 
 import dataclasses
+import json
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from camix import plugins
+from camix.data.corruptions.sets import origin
 from camix.errors import InputError, unknown
 from camix.files import as_path
 from camix.metrics.metric import METRICS
 from camix.posthoc import CALIBRATORS
+from camix.report import published
 from camix.report.build import FIGURES, TABLES, find_all, write_report
 from camix.report.files import check_is_free
-from camix.report.manifest import MANIFEST, analysis_of, check_baseline, read_study, study_of
+from camix.report.manifest import MANIFEST, analysis_of, check_baseline, study_of
 from camix.report.results import Study
 from camix.runs import identity
 from camix.runs.config import ConfigSource
 from camix.runs.folder import FORMAT, SPLITS, RunFolder
 from camix.runtime import hosts, process
-from camix.sweep import tuning
+from camix.sweep import sharing, tuning
 from camix.sweep.design import Design
 from camix.sweep.jobs import run_in_jobs
 from camix.sweep.ray_tune import RayOptions, run_on_ray
-from camix.sweep.runner import Outcomes, Runner
+from camix.sweep.runner import Outcomes, Runner, title_of
 from camix.sweep.trials import Trial, expand, refuse_objects
 
 _BUILT_IN: dict[str, Mapping[str, Any]] = {
@@ -48,6 +52,8 @@ class Flags:
     baseline: str = ""
     reuse: bool = False
     force: bool = False
+    task: tuple[int, int] | None = None  # Its index from 0, and the number of tasks.
+    compare: str = ""
 
 
 def list_runs(experiment: Design, request: Flags) -> dict[str, str]:
@@ -57,7 +63,7 @@ def list_runs(experiment: Design, request: Flags) -> dict[str, str]:
     """
     runner, states = Runner(as_path(request.workdir), experiment.shift), {}
     _presentation(experiment)
-    trials = expand(experiment, request.config, request.overrides, request.seeds)
+    trials = _share(_trials(experiment, request), request)
     candidates = tuning.candidates(trials)
     is_tuned = all(runner.folder(trial).finished for trial in candidates)
     rest = tuning.chosen(trials, runner.folder) if is_tuned else [t for t in trials if not t.tune]
@@ -73,12 +79,13 @@ def list_runs(experiment: Design, request: Flags) -> dict[str, str]:
 def run_experiment(name: str, experiment: Design, request: Flags) -> tuple[Study, str]:
     """Trains what is missing, and writes the report into the workdir's folder `name`.
 
-    Returns the study and, on the host that writes, the summary to print.
+    Returns the study and, on the host that writes, the summary to print. A task trains only its
+    share, which is all that its study holds, and writes no report.
     """
-    trials = expand(experiment, request.config, request.overrides, request.seeds)
+    every = _trials(experiment, request)
     shown = _presentation(experiment) | {"command": request.command}
     uses_holdout = "holdout" in experiment.splits
-    if not all(trial.config.data.holdout for trial in trials if uses_holdout or trial.tune):
+    if not all(trial.config.data.holdout for trial in every if uses_holdout or trial.tune):
         use = "shows" if uses_holdout else "tunes on"
         raise InputError(
             f"The experiment {use} the holdout, so data.holdout must be above 0, as with "
@@ -87,13 +94,17 @@ def run_experiment(name: str, experiment: Design, request: Flags) -> tuple[Study
     workdir = as_path(request.workdir)
     if request.baseline:
         shown["baseline"] = request.baseline
-        planned = study_of(workdir / name, _manifest(shown, trials, Outcomes()))
+        planned = study_of(workdir / name, _manifest(shown, every, Outcomes()))
         check_baseline(request.baseline, [planned])
+    elif request.compare and experiment.is_published:
+        shown["baseline"] = ""
     process.drop_unshared_cache()
     check_is_free(workdir / name, request.force)
     runner, summaries = Runner(workdir, experiment.shift, request.reuse), []
-    tuner = runner.next_stage(with_shift=False)
+    tuner, trials = runner.next_stage(with_shift=False), _share(every, request)
     _check(runner, trials, request)
+    if request.compare:
+        _check_compares(runner, trials, request.compare)
     if candidates := tuning.candidates(trials):
         _check(tuner, candidates, request)
     if request.rerun:
@@ -101,13 +112,46 @@ def run_experiment(name: str, experiment: Design, request: Flags) -> tuple[Study
     if candidates:
         check_is_free(workdir / f"{name}_tuning", request.force)
         about = _presentation(tuning.as_experiment(experiment)) | {"command": request.command}
-        summaries.append(_complete(f"{name}_tuning", about, candidates, tuner, request)[1])
+        alone = dataclasses.replace(request, compare="")
+        summaries.append(_complete(f"{name}_tuning", about, candidates, tuner, alone)[1])
         shown["tuning_failures"] = tuner.outcomes.failures
         trials = tuning.chosen(trials, runner.folder)
         runner = runner.next_stage(experiment.shift)
         _check(runner, trials, dataclasses.replace(request, rerun=False))
+    runner.waits = not request.task
     study, summary = _complete(name, shown, trials, runner, request)
     return study, "\n".join(filter(None, [*summaries, summary]))
+
+
+def _trials(experiment: Design, request: Flags) -> list[Trial]:
+    """Beside its published results, an experiment needs only the rows that the user has added."""
+    trials = expand(experiment, request.config, request.overrides, request.seeds)
+    if not (request.compare and experiment.is_published):
+        return trials
+    if not (added := [trial for trial in trials if not trial.label]):
+        raise InputError(
+            "With --compare this experiment trains only rows of your own. Name a method, as in "
+            "--config.train.loss=FILE.py:NAME."
+        )
+    return added
+
+
+def _share(trials: list[Trial], request: Flags) -> list[Trial]:
+    return sharing.share_of(trials, *request.task) if request.task else trials
+
+
+def _check_compares(runner: Runner, trials: list[Trial], source: str) -> None:
+    """Before anything trains."""
+    board = published.read(source)
+    for trial in trials:
+        fingerprint = runner.run(trial).dataset.info.fingerprint
+        board.check(title_of(trial), fingerprint, published.recipe_of(trial.config), trial.row)
+        if runner.with_shift:
+            data = trial.config.data
+            size = min(
+                data.corruption_limit or math.inf, len(runner.run(trial).dataset.held_out["test"])
+            )
+            board.check_shift(title_of(trial), origin(data.name, data.corruptions), size)
 
 
 def _check(runner: Runner, trials: list[Trial], request: Flags) -> None:
@@ -124,26 +168,44 @@ def _complete(
     name: str, shown: dict[str, Any], trials: list[Trial], runner: Runner, request: Flags
 ) -> tuple[Study, str]:
     """Trains the `trials`, and reports on them in the folder `name`."""
-    folder = RunFolder(runner.workdir / name)
+    folder, flops = RunFolder(runner.workdir / name), {}
+    if (
+        "leaderboard" in shown["tables"]
+        or "nll_against_cost" in shown["figures"]
+        or request.compare
+    ):
+        rows = {repr(trial.row): runner.run(trial) for trial in trials}
+        flops = {row: run.learner.count_flops(run.dataset) for row, run in rows.items()}
+
+    def manifest() -> dict[str, Any]:
+        return _manifest(shown, trials, runner.outcomes, flops)
 
     def write_manifest() -> None:
-        folder.write(MANIFEST, _manifest(shown, trials, runner.outcomes))
+        folder.write(MANIFEST, manifest())
 
     hosts.on_writer(write_manifest)  # Now, so that `camix report` can show a sweep as it runs.
     distinct = list({trial.name: trial for trial in trials}.values())  # Tuned rows can coincide.
-    if request.ray:
-        runner.outcomes = run_on_ray(runner, distinct, request.ray)
-    elif request.jobs > 1:
-        run_in_jobs(runner, distinct, request.jobs)
-    else:
-        runner.run_all(distinct)
+    for wave in sharing.in_waves(distinct):
+        if request.ray:
+            runner.outcomes.add(run_on_ray(runner, wave, request.ray))
+        elif request.jobs > 1:
+            run_in_jobs(runner, wave, request.jobs)
+        else:
+            runner.run_all(wave)
     hosts.on_writer(write_manifest)
-    study = read_study(folder.path)
-    return study, f"{write_report(study, request.force)}\n" if hosts.is_writer() else ""
+    study = study_of(folder.path, manifest())
+    if request.task or not hosts.is_writer():
+        return study, ""
+    if request.compare:
+        published.compare(study, request.compare)
+    return study, f"{write_report(study, request.force)}\n"
 
 
-def _manifest(shown: dict[str, Any], trials: list[Trial], outcomes: Outcomes) -> dict[str, Any]:
-    return {"format": FORMAT, **shown, "runs": [_entry(trial, outcomes) for trial in trials]}
+def _manifest(
+    shown: dict[str, Any], trials: list[Trial], outcomes: Outcomes, flops: Mapping[str, Any] = {}
+) -> dict[str, Any]:
+    runs = [_entry(t, outcomes) | {"flops": flops.get(repr(t.row), {})} for t in trials]
+    return json.loads(json.dumps({"format": FORMAT, **shown, "runs": runs}))
 
 
 def _presentation(experiment: Design) -> dict[str, Any]:
@@ -167,7 +229,7 @@ def _entry(trial: Trial, outcomes: Outcomes) -> dict[str, Any]:
         "name": trial.name,
         "row": trial.row,
         "label": trial.label,
-        "tuned": list(trial.tune),
+        "tuned": [key for key in trial.tune if key in trial.row],
         "titles": identity.titles(trial.config),
         "seed": trial.config.seed,
         "failure": outcomes.failures.get(trial.name),

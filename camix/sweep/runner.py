@@ -28,6 +28,11 @@ class Outcomes:
     failures: dict[str, str] = dataclasses.field(default_factory=dict)
     changes: dict[str, str] = dataclasses.field(default_factory=dict)
 
+    def add(self, other: "Outcomes") -> None:
+        """Takes in a worker's."""
+        self.failures |= other.failures
+        self.changes |= other.changes
+
 
 class Runner:
     """Runs trials below `workdir/runs`, reading each data set once."""
@@ -36,6 +41,7 @@ class Runner:
         """Without `reuse`, stale runs are refused. A worker's have been checked by its parent."""
         self.workdir, self.with_shift, self.reuse = workdir, with_shift, reuse
         self.outcomes = Outcomes()
+        self.waits = True  # Whether a run that another process has is waited for, or left to it.
         self._read_data = functools.lru_cache(maxsize=1)(assemble.dataset)
         self.pieces: dict[str, Piece] = {}  # The runs that `check` found still to do.
 
@@ -51,10 +57,9 @@ class Runner:
 
     def run(self, trial: Trial, rerun: bool = False) -> RunJob:
         """The trial's run. Tables need no model, so a finished one's checkpoint is not read."""
-        folder = self.folder(trial)
-        return RunJob(
-            trial.config, folder, self._read_data, rerun, checks_model=False, reuse=self.reuse
-        )
+        source = RunFolder(self.workdir / "runs" / trial.source) if trial.source else None
+        job = trial.config, self.folder(trial), self._read_data, rerun
+        return RunJob(*job, checks_model=False, reuse=self.reuse, source=source)
 
     def check(self, trials: Sequence[Trial], rerun: bool, on_these_devices: bool) -> None:
         """Refuses a mistake in any trial before the first one trains, and weighs the work."""
@@ -89,16 +94,26 @@ class Runner:
     def run_all(self, trials: Sequence[Trial]) -> None:
         """Completes every trial. Those that another process is training are waited for last."""
         shift_piece = self.shift_piece([*filter(self.needs_shift, trials)])
-        pieces = self.pieces | ({"shift": shift_piece} if shift_piece.work else {})
+        pieces = self.pieces_of(trials) | ({"shift": shift_piece} if shift_piece.work else {})
         with contextlib.closing(Display(pieces)) as display:
             queue = [(number, trial, 0) for number, trial in enumerate(trials, 1)]
             for number, trial, wait in queue:
                 with display.doing(trial.name, title_of(trial)):
                     say(f"[{number}/{len(trials)}]", end=" ")
-                    if not self.attempt(trial, wait):
+                    if not self.attempt(trial, wait) and self.waits:
                         queue.append((number, trial, -1))
             with display.doing("shift", "corruptions"):
-                self.evaluate_shift([t for t in trials if t.name not in self.outcomes.failures])
+                self.evaluate_shift([*filter(self.is_sound, trials)])
+
+    def pieces_of(self, trials: Sequence[Trial]) -> dict[str, Piece]:
+        """The work that is left of these trials, by name."""
+        return {t.name: self.pieces[t.name] for t in trials if t.name in self.pieces}
+
+    def is_sound(self, trial: Trial) -> bool:
+        """Whether it has not failed, nor been left unfinished to another process."""
+        return trial.name not in self.outcomes.failures and (
+            self.waits or not self.run(trial).is_to_do
+        )
 
     def attempt(self, trial: Trial, wait: float) -> bool:
         """Completes a trial or notes its failure. False if another process has it after `wait`."""

@@ -12,7 +12,7 @@ from camix.errors import InputError
 from camix.plugins import objects
 from camix.runs import identity, schema
 from camix.runs.config import ConfigSource, load_config, refuse_unused, unused_options
-from camix.runs.registry import KIND, LOSS, MODEL, POLICY, SEAMS
+from camix.runs.registry import AUGMENTATION, KIND, LOSS, MODEL, OPTIMIZER, POLICY, POSTERIOR, SEAMS
 from camix.sweep.design import Design, Overrides
 
 # A config that names one of these means it as a default. Any other is meant to join the table.
@@ -20,6 +20,9 @@ _OF_THE_PAPER = {
     POLICY.key: ("none", "mixup", "camixup"),
     KIND.key: ("single", "batch", "dropout", "deep"),
     LOSS.key: ("cross_entropy",),
+    OPTIMIZER.key: ("adamw", "sgd"),
+    POSTERIOR.key: ("none",),
+    AUGMENTATION.key: ("none",),
 }
 NEVER_SEARCHED = ("seed", "data.holdout", "data.validation", "data.test")
 _TUNE_TAKES = '"tune" gives each key a list, as in {"mixing.alpha": [0.4, 1, 2]}.'
@@ -28,7 +31,8 @@ _TUNE_TAKES = '"tune" gives each key a list, as in {"mixing.alpha": [0.4, 1, 2]}
 class Trial(NamedTuple):
     """One run of an experiment: a row at a seed. `label` is empty unless the row has its own.
 
-    `tune` has the values that are tried for some keys of `row`.
+    `tune` has the values that are tried for some keys of `row`. `source` names a run whose weights
+    it can take, in place of training.
     """
 
     name: str
@@ -36,6 +40,7 @@ class Trial(NamedTuple):
     config: ConfigDict
     label: str = ""
     tune: Overrides = MappingProxyType({})
+    source: str = ""
 
     def with_settings(self, settings: Overrides) -> "Trial":
         """The same row and seed, with other values for some of its keys."""
@@ -63,7 +68,12 @@ def expand(
     overrides = _checked(overrides)
     settings = _checked(experiment.settings) | overrides
     base = load_config(source, settings)
-    given = [_checked_row(row, source, settings, overrides) for row in experiment.rows]
+    # Where some rows name such a method, the others keep the config's and not the user's.
+    compared = {key for row in experiment.rows for key in row if key in overrides}
+    compared &= {OPTIMIZER.key, POSTERIOR.key, AUGMENTATION.key}
+    plain = load_config(source, {key: x for key, x in settings.items() if key not in compared})
+    kept = {key: plain[key] for key in sorted(compared)}
+    given = [_checked_row({**kept, **row}, source, settings, overrides) for row in experiment.rows]
     rows: Sequence[Overrides] = given
     for key, usual in _OF_THE_PAPER.items():
         rows = rows if base[key] in usual else _with_own_method(rows, key, base[key])
@@ -129,15 +139,24 @@ def _settings_of(row: Overrides) -> dict[str, Any]:
 
 
 def _with_own_method(rows: Sequence[Overrides], key: str, method: str) -> list[Overrides]:
-    """Adds rows for a method that the config names, beside those of the last one compared."""
-    compared = [row[key] for row in rows if key in row]
-    if method in compared or not compared:
+    """Adds a row for a method that the config names, wherever the most of its rivals compare.
+
+    It takes its other settings, and what it tunes, from the last of the paper's methods there.
+    """
+    if method in (row.get(key) for row in rows):
         return list(rows)
-    last = list(dict.fromkeys(compared))[-1]
-    extended: list[Overrides] = []
-    for row in rows:
-        extended += [row, *([_with_method(row, key, method)] if row.get(key) == last else [])]
-    return extended
+    alike: dict[str, list[int]] = {}
+    for index, row in enumerate(rows):
+        apart = (key, SEAMS[key].options, *row["tune"])
+        others = {k: x for k, x in _settings_of(row).items() if not k.startswith(apart)}
+        if key in row:
+            alike.setdefault(repr(sorted(others.items())), []).append(index)
+    counts = {name: len({rows[i][key] for i in group}) for name, group in alike.items()}
+    added = {}
+    for group in (alike[name] for name in alike if counts[name] == max(counts.values())):
+        usual = [index for index in group if rows[index][key] in _OF_THE_PAPER[key]]
+        added[group[-1]] = [_with_method(rows[(usual or group)[-1]], key, method)]
+    return [each for index, row in enumerate(rows) for each in [row, *added.get(index, [])]]
 
 
 def _narrowed(rows: Sequence[Overrides], key: str, value: Any) -> list[Overrides]:
@@ -174,7 +193,8 @@ def _drop_unused_options(
 def _shown(row: Overrides, config: ConfigDict) -> dict[str, Any]:
     """The settings that its label speaks of: the row's own, as far as they are true of the run."""
     flat, used = schema.flatten(config), identity.titles(config)
-    shown = {key: flat.get(key, row[key]) for key in _settings_of(row)}
+    idle = identity.idle_keys(config)
+    shown = {key: flat.get(key, row[key]) for key in _settings_of(row) if key not in idle}
     if KIND.key in shown and KIND.key not in used:
         shown = {MODEL.key: flat[MODEL.key]} | {k: x for k, x in shown.items() if k != KIND.key}
     if POLICY.key in shown and POLICY.key not in used:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax.traverse_util import path_aware_map
+from flax.traverse_util import flatten_dict, path_aware_map
 
 from camix.training.recipe import in_network
 
@@ -14,19 +14,24 @@ class Freezing(NamedTuple):
 
     by_epoch: tuple[tuple[str, ...], ...]
 
-    def stop_gradients(self, params: Any, epoch: jax.Array) -> Any:
-        """`params`, with no gradient through those that are frozen. `epoch` counts from 0."""
-        return self._where_frozen(jax.lax.stop_gradient, params, epoch)
+    def held(self, params: Any, before: Any, epoch: jax.Array) -> Any:
+        """`params`, with the frozen ones as they were `before` an optimiser's trial step.
+
+        So they have no gradient either. `epoch` counts from 0.
+        """
+        return self._where_frozen(before, params, epoch)
 
     def stop_updates(self, updates: Any, epoch: jax.Array) -> Any:
         """`updates`, with zeros for the frozen parameters, which momentum and decay would move."""
-        return self._where_frozen(jnp.zeros_like, updates, epoch)
+        return self._where_frozen(jax.tree.map(jnp.zeros_like, updates), updates, epoch)
 
-    def _where_frozen(self, change: Any, tree: Any, epoch: jax.Array) -> Any:
+    def _where_frozen(self, frozen: Any, others: Any, epoch: jax.Array) -> Any:
+        fixed = flatten_dict(frozen)
+
         def of_leaf(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
             is_frozen = [in_network(path) in names for names in self.by_epoch]
             if len(set(is_frozen)) == 1:  # Then XLA leaves out the gradient's arithmetic.
-                return change(x) if is_frozen[0] else x
-            return jnp.where(jnp.array(is_frozen).at[epoch].get(mode="clip"), change(x), x)
+                return fixed[path] if is_frozen[0] else x
+            return jnp.where(jnp.array(is_frozen).at[epoch].get(mode="clip"), fixed[path], x)
 
-        return path_aware_map(of_leaf, tree)
+        return path_aware_map(of_leaf, others)

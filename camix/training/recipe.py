@@ -22,7 +22,7 @@ from camix.models import Backbone, BatchEnsemble, Ensemble, Kind
 from camix.models.backbones.backbone import BackboneFunction
 from camix.models.backbones.initializers import Whitened
 from camix.models.layers import RANK1
-from camix.models.model_summary import ModelSummary, summarize_model
+from camix.models.model_summary import ModelSummary, head_parameters, summarize_model
 from camix.optim import Cosine, Schedule, UpdateRule, adamw
 from camix.optim.rules import as_rule
 from camix.posterior import Posterior
@@ -135,7 +135,19 @@ class Recipe:
             )
         return devices
 
-    def update_rule(self, collections: dict[str, Any], examples: int) -> UpdateRule:
+    def rate(self, step: Any, steps: int) -> Any:
+        """The learning rate at `step` of `steps`: the schedule's, as the posterior wants it."""
+        return self.posterior.rate_at(self.schedule, step, steps)
+
+    def heads(self, info: DataInfo) -> frozenset[Any]:
+        """The paths of the last layers' parameters, if the optimiser tells them from the others."""
+        if not plugins.accepted_by(self.optimizer, {"hidden_kernels": None}):
+            return frozenset()
+        return head_parameters(self.model(info), info.shape)
+
+    def update_rule(
+        self, collections: dict[str, Any], examples: int, heads: frozenset[Any] = frozenset()
+    ) -> UpdateRule:
         """The optimiser, for a run on so many `examples`. It is passed what it has parameters for.
 
         BatchNorm layers are known by their statistics in `collections`, whatever their names.
@@ -151,8 +163,12 @@ class Recipe:
         def is_norm_bias(path: tuple[Any, ...], _: Any) -> bool:
             return path[-1] == "bias" and path[:-1] in norms
 
+        def is_hidden_kernel(path: tuple[Any, ...], weights: Any) -> bool:
+            return path[-1] == "kernel" and weights.ndim > 1 and path not in heads
+
         offered = {
-            "learning_rate": functools.partial(self.schedule, steps=self.steps(examples)),
+            "hidden_kernels": functools.partial(path_aware_map, is_hidden_kernel),
+            "learning_rate": functools.partial(self.rate, steps=self.steps(examples)),
             "mask": functools.partial(path_aware_map, is_decayed),
             "weight_decay_mask": functools.partial(path_aware_map, is_decayed),
             "norm_biases": functools.partial(path_aware_map, is_norm_bias),
@@ -208,8 +224,11 @@ class Recipe:
                 f"train.batch_size={self.batch_size} is larger than the {examples} training "
                 f"examples. Lower it to {examples} or less."
             )
+        self.posterior.check(self.kind, self.optimizer, self.epochs)
+        self.update_rule({}, examples)  # An optimiser checks its own options.
         is_whitened = isinstance(self.backbone, Whitened)
         uses_augmix = isinstance(self.augmentation, AugMix)
+        needs_pixels = self.augmentation and self.augmentation.needs_pixels
         if is_whitened and min(info.shape[:2]) < 2:
             raise InputError("model.whiten needs images of at least 2×2 pixels.")
         need_images = {
@@ -218,14 +237,15 @@ class Recipe:
             "model.name=mlp": self.backbone.needs_images,
             "augment.crop=0": self.crop,
             "augment.flip=false": self.flip,
-            "augment.augmix=false": uses_augmix,
+            "augment.augmix=false" if uses_augmix else "augment.method=none": needs_pixels,
             "mixing.blend=mixup": self.blend.needs_images,
         }
         remedies = " ".join(f"--config.{key}" for key, needed in need_images.items() if needed)
         if len(info.shape) == 1 and remedies:
             raise InputError(f"This data is rows of features, not images. Add {remedies}.")
-        if uses_augmix and info.dtype != "uint8":
-            raise InputError("AugMix needs images of whole numbers from 0 to 255, not floats.")
+        if needs_pixels and info.dtype != "uint8":
+            name = type(self.augmentation).__name__
+            raise InputError(f"{name} needs images of whole numbers from 0 to 255, not floats.")
 
 
 def _holds_more(method: Any) -> bool:

@@ -82,15 +82,16 @@ def abstract_state(recipe: Recipe, dataset: Dataset) -> TrainState:
 def _state_at(recipe: Recipe, dataset: Dataset, key: Any, variables: Variables) -> TrainState:
     sizes = recipe.kind.members(train=True), len(dataset.info.class_names), len(dataset.train)
     policy = jax.tree.map(jnp.asarray, recipe.policy.init(*sizes))
-    optimizer, *others = _others_at(recipe.for_step(), sizes[2], without_frozen(variables))
+    heads, own = recipe.heads(dataset.info), without_frozen(variables)
+    optimizer, *others = _others_at(recipe.for_step(), sizes[2], heads, own)
     state = TrainState(np.int32(0), key, None, None, optimizer, policy, *others)
     return state.with_variables(variables)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _others_at(recipe: Recipe, examples: int, variables: Variables) -> tuple[Any, Any, Any]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _others_at(recipe: Recipe, examples: int, heads: Any, variables: Variables) -> tuple[Any, ...]:
     """The optimiser's, Lookahead's and the posterior's states, for these first weights."""
-    optimizer = recipe.update_rule(variables, examples).init(variables["params"])
+    optimizer = recipe.update_rule(variables, examples, heads).init(variables["params"])
     average = averaged_part(variables) if recipe.lookahead else None
     return optimizer, average, recipe.posterior.init(variables)
 

@@ -26,6 +26,7 @@ class Kind(abc.ABC):
     """
 
     keeps_kernels: ClassVar[bool] = True  # Whether a pretrained network's can be its own.
+    has_linear_head: ClassVar[bool] = True  # Whether a member's logits are linear in its features.
 
     @abc.abstractmethod
     def members(self, train: bool) -> int:

@@ -33,6 +33,7 @@ class Rank1BNN(BatchEnsemble):
     start: str = dataclasses.field(default="signs", kw_only=True)
     fixed_noise: bool = True
     title = "Rank-1 BNN"
+    has_linear_head = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -37,6 +37,7 @@ class SNGP(Kind):
     projection: int = 0
     title = "SNGP"
     keeps_kernels = False
+    has_linear_head = False
 
     def __post_init__(self) -> None:
         if min(self.bound, self.random_features) <= 0 or min(self.mean_field, self.projection) < 0:

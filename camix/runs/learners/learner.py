@@ -61,6 +61,10 @@ class Learner(abc.ABC):
         """How many numbers it learns, if it can tell."""
         return None
 
+    def count_flops(self, dataset: Dataset) -> dict[str, float]:
+        """The operations of its "training", and of a "member" on one input, if it can tell."""
+        return {}
+
     def work(self, dataset: Dataset) -> float:
         """A number in proportion to its training time, for an experiment's estimate."""
         return len(dataset.train)

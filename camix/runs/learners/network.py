@@ -17,7 +17,7 @@ from camix.metrics.bins import class_gaps
 from camix.metrics.intervals import accuracy_interval
 from camix.metrics.metric import measure
 from camix.runs.journal import Journal
-from camix.runs.learners import footprint
+from camix.runs.learners import arithmetic, footprint
 from camix.runs.learners.learner import Learner, fold_datasets, pooled
 from camix.runtime import hosts
 from camix.runtime.devices import unreplicate
@@ -45,6 +45,15 @@ class NeuralNetwork(Learner):
         """Trains a model for each fold beside the run's own, which they validate in every epoch."""
         folds = FoldModels(Trainer(self.recipe, dataset, seed))
         return self._train(folds.whole, journal, folds.validate), folds.finish()
+
+    def adopt(self, weights: Variables, dataset: Dataset, seed: int, journal: Journal) -> Trained:
+        """As `fit`, from the final `weights` of a run that has trained these networks, or more."""
+        trainer, networks = Trainer(self.recipe, dataset, seed), self._shapes(dataset)
+        own = {k: {x: tree[x] for x in networks if x in tree} for k, tree in weights.items()}
+        state = trainer.initial_state(own)
+        state = state._replace(step=np.int32(self.recipe.steps(len(dataset.train))))
+        hosts.on_writer(lambda: journal.checkpoints.save(self.recipe.epochs, state))
+        return trainer.finish(state)
 
     def _train(self, trainer: Trainer, journal: Journal, validate: Any = None) -> Trained:
         checkpoints, epochs = journal.checkpoints, self.recipe.epochs
@@ -92,8 +101,14 @@ class NeuralNetwork(Learner):
 
     def count_parameters(self, dataset: Dataset) -> int:
         """Those of all members, without any frozen pretrained weights."""
-        params = self.recipe.summary(dataset.info).shapes["params"]
-        return sum(x.size for x in jax.tree.leaves(params))
+        return sum(x.size for x in jax.tree.leaves(self._shapes(dataset)))
+
+    def count_flops(self, dataset: Dataset) -> dict[str, float]:
+        """By XLA's own count."""
+        return arithmetic.count_flops(self.recipe, dataset)
+
+    def _shapes(self, dataset: Dataset) -> dict[str, Any]:
+        return self.recipe.summary(dataset.info).shapes["params"]
 
     def work(self, dataset: Dataset) -> float:
         """How many rows go through the network in training."""
@@ -141,7 +156,7 @@ def _line(trainer: Trainer, epoch: Epoch) -> dict[str, Any]:
     recipe, dataset = trainer.recipe, trainer.dataset
     predictions = Predictions.from_logits(epoch.logits, dataset.held_out["validation"].labels)
     means = {name: float(values.mean(dtype=np.float64)) for name, values in epoch.scalars.items()}
-    rate = _rate(recipe.schedule, epoch.state.step - 1, recipe.steps(len(dataset.train)))
+    rate = _rate(recipe.for_step(), epoch.state.step - 1, recipe.steps(len(dataset.train)))
     described = recipe.policy.describe(epoch.policy)
     return {
         "epoch": epoch.number,
@@ -155,7 +170,7 @@ def _line(trainer: Trainer, epoch: Epoch) -> dict[str, Any]:
     }
 
 
-_rate = jax.jit(lambda schedule, step, steps: schedule(step, steps), static_argnums=(0, 2))
+_rate = jax.jit(Recipe.rate, static_argnums=(0, 2))
 
 
 def _describe(line: dict[str, Any], examples: int) -> str:

@@ -1,0 +1,166 @@
+"""Rows of a `results.csv`, to rank beside a study's own if they had the same data and recipe."""
+
+import dataclasses
+import importlib.resources
+import io
+import statistics
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from camix import plugins
+from camix.data import limits
+from camix.errors import InputError
+from camix.report.formats import printable
+from camix.report.results import Row, Study
+from camix.runs import registry, schema
+
+SHIPPED = "leaderboard"
+# Every row of a fair table has these alike.
+_BUDGET = (
+    *("model.name", "model.depth", "model.width", "model.pretrained", "model.finetune"),
+    *("model.whiten", "model.identity_init", "train.epochs", "train.batch_size", "train.init_from"),
+    *("augment.crop", "augment.flip", "augment.test_time"),
+)
+# These may be part of a row's method, if its settings say so.
+_OF_THE_OPTIMIZER = ("train.optimizer", "train.learning_rate", "train.weight_decay")
+_OF_A_METHOD = (
+    *_OF_THE_OPTIMIZER,
+    *("train.momentum", "train.schedule", "train.warmup", "train.lookahead"),
+    *("train.label_smoothing", "model.norm_group"),
+)
+_NEEDED = ("method", "status", "data", "recipe", "scaled_nll")
+
+
+def recipe_of(config: ConfigDict) -> str:
+    """The settings that two rows must share to be compared, as `results.csv` has them."""
+    flat = schema.flatten(config)
+    flat |= registry.model_sizes(flat)
+    values = (plugins.short_name(str(flat[key])) for key in (*_BUDGET, *_OF_A_METHOD))
+    return " ".join(
+        map("{}={}".format, (*_BUDGET, *_OF_A_METHOD), (x.replace(" ", "_") for x in values))
+    )
+
+
+def column_of(path: str) -> str:
+    """The name in `results.csv` of the values at a dotted `path` of a run's result."""
+    return path.removeprefix("test.").replace("shift.mean.", "shift.").replace(".", "_")
+
+
+@dataclasses.dataclass
+class PublishedRow(Row):
+    """A row that has figures by their columns' names, and no runs."""
+
+    figures: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    choice: str = ""
+
+    def values(self, path: str) -> np.ndarray:
+        """`[seeds]`, or nothing if the file has no such column."""
+        found = self.figures.get(column_of(path), np.empty(0))
+        return found[~np.isnan(found)]
+
+    @property
+    def chosen(self) -> str:
+        """As the file has it."""
+        return self.choice
+
+
+@dataclasses.dataclass(frozen=True)
+class Board:
+    """The finished runs of a `results.csv`, as a data frame of text."""
+
+    frame: Any
+
+    def rows(self) -> list[Row]:
+        """One for each method."""
+        import pandas as pd
+
+        def row(name: str, runs: Any) -> Row:
+            figures = {
+                key: pd.to_numeric(runs[key], errors="coerce").to_numpy(float) for key in runs
+            }
+            choice = printable(runs["chosen"].iloc[0]) if "chosen" in runs else ""
+            return PublishedRow({}, [], name=f"{name} [published]", figures=figures, choice=choice)
+
+        return [row(name, runs) for name, runs in self.frame.groupby("method", sort=False)]
+
+    def check(self, label: str, data: str, recipe: str, own: Collection[str]) -> None:
+        """Refuses the row `label`, which sets the keys `own`, for its `data` or its `recipe`."""
+        if {f"#{data}"} != set(self.frame["data"]):
+            raise InputError(
+                f"{label} has other data or splits than the published rows, so their figures do "
+                "not compare. Train it with their config, which for the leaderboard is "
+                "--config=cifar10_6k, and set no `data` key."
+            )
+        theirs = [*map(_parsed, self.frame["recipe"])]
+        free = {*own, *(_OF_THE_OPTIMIZER if "train.optimizer" in own else ())} - {*_BUDGET}
+        for key, value in _parsed(recipe).items():
+            # A row that sets a key has it in a column, and says nothing of the recipe's value.
+            sets = (
+                self.frame[key] if key in self.frame and key not in _BUDGET else [""] * len(theirs)
+            )
+            values = [
+                x.get(key) for x, own_value in zip(theirs, sets, strict=True) if not own_value
+            ]
+            if values and value != (usual := statistics.mode(values)) and key not in free:
+                raise InputError(
+                    f"{label} has another recipe than the published rows: its {key} is {value!r}, "
+                    f"and theirs is {usual!r}. Train it with theirs"
+                    + ("." if key in _BUDGET else ", or set that key in a row of an experiment.")
+                )
+
+    def check_shift(self, label: str, source: str, size: float) -> None:
+        """Refuses the row `label` if it met other corrupted sets than the published ones did."""
+        if {"shift_source", "shift_n"} <= set(self.frame):
+            pairs = self.frame[["shift_source", "shift_n"]].itertuples(index=False)
+            for theirs, count in {x for x in pairs if x[0]} - {(source, str(size))}:
+                raise InputError(
+                    f"{label} has other corrupted sets than the published rows. Evaluate it with "
+                    f"--config.data.corruptions={theirs} --config.data.corruption_limit={count}."
+                )
+
+
+def read(source: str) -> Board:
+    """The shipped leaderboard, or the file at `source`."""
+    import pandas as pd
+
+    file: Any = importlib.resources.files("camix.report") / f"{SHIPPED}.csv"
+    if source != SHIPPED:
+        if not (file := Path(source)).is_file():
+            raise InputError(f"There is no file {source}. --compare alone takes the leaderboard.")
+        limits.check_bytes(source, file.stat().st_size, limits.TABLE_BYTES, "Give a results.csv.")
+    try:
+        frame = pd.read_csv(io.BytesIO(file.read_bytes()), dtype=str, index_col=False)
+    except ValueError as error:
+        raise InputError(f"Cannot read {source} as a CSV file in UTF-8: {error}") from error
+    frame = frame.rename(columns=str.strip).fillna("").map(str.strip)
+    if missing := [name for name in _NEEDED if name not in frame]:
+        raise InputError(
+            f"{source} has no column {missing[0]!r}. Give a results.csv with commas and figures on "
+            "test, as `camix report` writes it."
+        )
+    frame = frame[frame["status"] == "finished"]
+    if not len(frame) or pd.to_numeric(frame["scaled_nll"], errors="coerce").isna().any():
+        raise InputError(f"{source} must have finished runs, each with a number as its scaled_nll.")
+    return Board(frame)
+
+
+def compare(study: Study, source: str) -> None:
+    """Adds the rows of `source` to the study's leaderboard, or refuses them."""
+    board = read(source)
+    for row in study.rows:
+        for run in row.finished:
+            board.check(
+                row.label(), run.data["fingerprint"], recipe_of(run.folder.config()), row.settings
+            )
+            if study.shift and run.value("shift"):
+                board.check_shift(row.label(), run.value("shift.source"), run.value("shift.n"))
+    study.published = board.rows()
+    study.tables = [*dict.fromkeys([*study.tables, "leaderboard"])]
+
+
+def _parsed(recipe: str) -> dict[str, str]:
+    return dict(item.partition("=")[::2] for item in recipe.split())

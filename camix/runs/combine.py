@@ -1,0 +1,171 @@
+"""Finished runs as one ensemble, in a run folder of its own."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from camix.data import marks
+from camix.errors import InputError
+from camix.plugins import trust
+from camix.runs import identity, record, schema, summary
+from camix.runs.config import resolved
+from camix.runs.data import seen_by
+from camix.runs.folder import PARTS, SEEN, SPLITS, RunFolder
+from camix.runs.load import load_model
+from camix.runs.provenance import provenance
+from camix.runs.registry import POSTERIOR, has_folds
+from camix.runtime.progress import say
+
+_FILES = ("config.json", "run.json", "result.json", SEEN)
+_OF_THE_MODEL = ("predictions/posterior.npz", "predictions/probe.npz")
+
+
+def combine(
+    runs: Sequence[str | os.PathLike[str]],
+    workdir: str | os.PathLike[str],
+    rerun: bool = False,
+    *,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Makes the finished `runs` one run in `workdir`, and returns its `result.json`.
+
+    Its members are all of theirs, with equal weight, and its temperature is fitted anew. They must
+    have the same data and splits, but can differ in all else. It keeps a copy of their weights.
+    With `rerun`, it replaces an earlier combination in `workdir`.
+    """
+    sources, folder = [*map(RunFolder.of_finished_run, runs)], RunFolder(workdir)
+    with trust.everything(trust_code):
+        _check_fit_together(sources)
+        seen = marks.union(*map(seen_by, sources))
+    saved, digests = _joined_predictions(sources), [*map(record.model_of, sources)]
+    _check_is_free(folder, sources)
+    with folder.lock():
+        if folder.finished and not rerun:
+            if folder.read("run.json")["combines"] != digests:
+                raise InputError(
+                    f"{folder.path} combines other runs, or these before they changed. Choose "
+                    "another --workdir, or add --rerun to replace it."
+                )
+            say(f"Already finished: {folder.path}")
+            return folder.read("result.json")
+        folder.discard()
+        _write_records(folder, sources, seen)
+        if folder.has(PARTS):
+            (folder.path / PARTS).rmtree()
+        for source, part in zip(sources, folder.parts(), strict=True):
+            _copy_run(source, part)
+        for name, arrays in saved.items():
+            folder.write_predictions(name, **arrays)
+        folder.write("result.json", _result(sources, saved))
+    return folder.read("result.json")
+
+
+def _check_fit_together(sources: list[RunFolder]) -> None:
+    if len(sources) < 2:
+        raise InputError("An ensemble needs two runs or more.")
+    models, first = dict[str, epath.Path](), sources[0]
+    for source in sources:
+        if not record.data_of(first).is_same_data(record.data_of(source)):
+            raise InputError(
+                f"{source.path} has other data or splits than {first.path}, so one may have "
+                "trained on what the other is tested on. Train them with the same `data` keys."
+            )
+        for digest in _model_digests(source):
+            if digest in models:
+                raise InputError(
+                    f"{models[digest]} and {source.path} hold the same model, which would count "
+                    "twice. Train with another --config.seed."
+                )
+            models[digest] = source.path
+    inputs = set()
+    for source in sources:
+        model = load_model(source)
+        inputs.add((model.framing, model.encoder and model.encoder.model.sha256))
+        if len(inputs) > 1:
+            raise InputError(
+                f"{source.path} takes its inputs in another way than {first.path}. They need the "
+                "same data.stream, data.image_size and model.pretrained."
+            )
+
+
+def _model_digests(folder: RunFolder) -> list[str]:
+    return [x for part in folder.parts() for x in _model_digests(part)] or [record.model_of(folder)]
+
+
+def _check_is_free(folder: RunFolder, sources: list[RunFolder]) -> None:
+    folder.check_is_free_or_ours()
+    is_combined = folder.is_ours() and folder.parts()
+    if not is_combined and (folder.has_progress() or folder.has(PARTS)):
+        raise InputError(f"{folder.path} holds other work. Choose another --workdir.")
+    home = folder.path.resolve()
+    for source in sources:
+        if source.path.resolve() == home or source.path.resolve().is_relative_to(home / PARTS):
+            raise InputError(
+                f"{source.path} is among the runs to combine. Choose another --workdir."
+            )
+
+
+def _joined_predictions(sources: list[RunFolder]) -> dict[str, summary.Arrays]:
+    joined = {}
+    for name in (*SPLITS, "map"):
+        if all(source.has(f"predictions/{name}.npz") for source in sources):
+            each = [source.predictions(name) for source in sources]
+            joined[name] = each[0] | {"logits": np.concatenate([own["logits"] for own in each])}
+    return joined
+
+
+def _write_records(folder: RunFolder, sources: list[RunFolder], seen: np.ndarray) -> None:
+    """The first run's, which say how to read the data again; and what is true of them all."""
+    configs = [source.config() for source in sources]
+    varied = identity.differing_keys(configs)
+    flat = {k: x for k, x in schema.flatten(configs[0]).items() if not k.startswith("posterior.")}
+    flat |= {POSTERIOR.key: "combined", f"{POSTERIOR.options}runs": len(sources)}
+    flat |= {f"{POSTERIOR.options}differ_in": " and ".join(varied)} if varied else {}
+    config = resolved(flat, {})
+    own = {
+        "key": identity.run_key(config),
+        "combines": [*map(record.model_of, sources)],
+        "steered": any(map(record.is_steered, sources)),
+    }
+    folder.write("run.json", sources[0].read("run.json") | own)
+    record.write_config(folder, config)
+    has_seen = sources[0].has(SEEN)
+    earlier = sources[0].predictions("seen", "earlier")["earlier"] if has_seen else marks.NOTHING
+    folder.write_predictions("seen", marks=seen, earlier=earlier)
+
+
+def _copy_run(source: RunFolder, target: RunFolder) -> None:
+    """All that loading its model needs."""
+    names = [*_FILES, *_OF_THE_MODEL, *([PARTS] if source.parts() else [])]
+    if source.read("run.json")["format"] == 1:  # Its plug-ins are checked against its predictions.
+        names.append("predictions/test.npz")
+    names += [f"checkpoints/{epoch}" for epoch in source.checkpoints.epochs()[-1:]]
+    for name in filter(source.has, names):
+        _copy(source.path / name, target.path / name)
+
+
+def _copy(source: epath.Path, target: epath.Path) -> None:
+    if source.is_dir():
+        for child in source.iterdir():
+            _copy(child, target / child.name)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.copy(target)
+
+
+def _result(sources: list[RunFolder], saved: dict[str, summary.Arrays]) -> dict[str, Any]:
+    results = [source.read("result.json") for source in sources]
+    costs = {
+        key: sum(own[key] for own in results) if all(own.get(key) for own in results) else None
+        for key in ("seconds", "parameters", "prediction_seconds")
+    }
+    folds = has_folds(schema.flatten(sources[0].config()))
+    return (
+        provenance(1, 0)
+        | {"device": results[0]["device"]}
+        | costs
+        | summary.summarize(saved, folds)
+    )

@@ -1,0 +1,231 @@
+"""Runs that are made from other runs: combined, distilled, or taken from a larger ensemble."""
+
+import json
+import shutil
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from conftest import TINY_FLAGS, saved_logits, tiny_config
+from test_step import assert_close, digits, loss_of
+
+import camix
+from camix import Experiment
+from camix.losses import Distillation, View
+from camix.runs import inspection
+from camix.runs.folder import RunFolder
+from camix.runs.run import RunJob
+from camix.runs.teacher import student_config
+from camix.sweep import sharing
+from camix.sweep.trials import expand
+
+SETTINGS = {
+    "a": {"ensemble__method": "single"},
+    "b": {"ensemble__method": "single", "seed": 1},
+    "wide": {"ensemble__size": 2, "model__width": 48, "mixing__method": "camixup"},
+    "noisy": {"ensemble__method": "dropout", "ensemble__size": 2, "seed": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    home = tmp_path_factory.mktemp("runs")
+    for name, settings in SETTINGS.items():
+        camix.train(tiny_config(**settings), home / name)
+    return home
+
+
+def held_out(split="test"):
+    return digits(**tiny_config().data).held_out[split]
+
+
+@pytest.mark.slow
+def test_a_combined_run_is_its_parts_mean_and_outlives_them(runs, tmp_path, cli):
+    shutil.copytree(runs, tmp_path / "parts")
+    printed = cli(
+        "combine", *(tmp_path / "parts" / x for x in SETTINGS), f"--workdir={tmp_path}/all"
+    )
+    shutil.rmtree(tmp_path / "parts")
+    logits, test = np.concatenate([saved_logits(runs / name) for name in SETTINGS]), held_out()
+    probs = scipy.special.softmax(np.float64(logits), -1).mean(0)
+    result = json.loads(cli("evaluate", tmp_path / "all", "--json"))
+    nll = -np.log(probs[np.arange(len(test)), test.labels]).mean()
+    assert result["test"]["nll"] == pytest.approx(nll, rel=1e-5) and "member 5" in printed
+    sizes = [RunFolder(runs / name).read("result.json")["parameters"] for name in SETTINGS]
+    assert result["parameters"] == sum(sizes)
+    assert_close(camix.load(tmp_path / "all").predict(test.inputs, scaled=False).probs, probs)
+    assert "--rerun" not in cli(
+        "train", f"--config={tmp_path}/all/config.json", f"--workdir={tmp_path}/x", status=2
+    )
+    assert "combines several" in cli(
+        "train",
+        *TINY_FLAGS,
+        f"--config.train.init_from={tmp_path}/all",
+        f"--workdir={tmp_path}/y",
+        status=2,
+    )
+    guarantee = ["calibrate", tmp_path / "all", f"--out={tmp_path}/cal.json", "--coverage=0.9"]
+    assert "mixing policy has read" in cli(*guarantee, status=2)
+
+
+@pytest.mark.slow
+def test_a_combined_run_calibrates_exports_reports_and_combines_again(runs, tmp_path, cli):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    both, cal, test = tmp_path / "home/both", tmp_path / "cal.json", held_out()
+    cli("combine", runs / "a", runs / "b", f"--workdir={both}")
+    cli("calibrate", both, f"--out={cal}", "--coverage=0.9")
+    assert (
+        camix.load(both).decide(test.inputs, cal).sets[np.arange(len(test)), test.labels].mean()
+        > 0.85
+    )
+    assert "Under generated" in cli("evaluate", both, "--shift", "--limit=10")
+    camix.combine([both, runs / "wide"], tmp_path / "three")
+    cli("export", tmp_path / "three", f"--out={tmp_path}/model.onnx")
+    (probs,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
+        None, {"inputs": test.inputs}
+    )
+    three = camix.load(tmp_path / "three")
+    assert_close(probs, np.asarray(three.predict(test.inputs).probs), 1e-4)
+    assert_close(three.logits(test.inputs), saved_logits(tmp_path / "three"))
+    table = cli("report", tmp_path / "home").splitlines()
+    assert table[2].startswith("Single, no mixing, combined, runs 2") and "One seed" in table[3]
+
+
+@pytest.mark.slow
+def test_combining_refuses_leaks_copies_and_other_work(runs, tmp_path, cli):
+    def refused(*sources, workdir=tmp_path / "new"):
+        return cli("combine", *sources, f"--workdir={workdir}", status=2)
+
+    a, b, both = runs / "a", runs / "b", tmp_path / "both"
+    camix.train(tiny_config(**SETTINGS["a"], data__validation=0.3), tmp_path / "split")
+    assert "other data or splits" in refused(a, tmp_path / "split")
+    assert "two runs" in refused(a) and "count twice" in refused(a, a)
+    assert "holds no run" in refused(a, tmp_path) and not (tmp_path / "new").exists()
+    assert "other work" in refused(a, b, workdir=runs / "wide")
+    first = camix.combine([a, b], both)
+    assert camix.combine([a, b], both) == first and "count twice" in refused(both, a)
+    assert "--rerun" in refused(a, runs / "wide", workdir=both)
+    assert "among the runs" in refused(both / "parts/0", runs / "wide", workdir=both)
+    assert len(camix.combine([a, runs / "wide"], both, rerun=True)["test"]["members"]) == 3
+
+
+def test_the_distillation_loss_is_the_kl_divergence_at_its_temperature():
+    generator = np.random.default_rng(0)
+    own, inputs = generator.normal(size=(2, 2, 5, 3))
+    found = Distillation(2.0, lambda x: 3 * x)(
+        [jnp.array(own)], [View(jnp.array(inputs), None, None)]
+    )
+    wanted, probs = (scipy.special.softmax(x / 2, -1) for x in (3 * inputs, own))
+    assert_close(found, 4 * scipy.special.rel_entr(wanted, probs).sum(-1))
+
+
+@pytest.mark.slow
+def test_teacher_and_student_see_the_same_mixed_inputs(runs, tmp_path):
+    config = student_config(RunFolder(runs / "wide"), None, {"augment.crop": 1})
+    trainer = inspection.trainer_of(RunJob(config, RunFolder(tmp_path)))
+    state, ids = trainer.initial_state(), np.arange(64)[None]
+    (batch,) = trainer.feed.stream(np.int32(ids)[None], 1)
+    views = trainer.devices.map(lambda *both: trainer.step(1).views(*both)[1][0].inputs)
+    seen = np.asarray(views(trainer.devices.replicate(state), batch))[0, 0]
+    teacher = camix.load(runs / "wide").trained
+    wanted = scipy.special.softmax(teacher.forward(teacher.variables, seen), -1).mean(0)
+    probs = scipy.special.softmax(trainer.finish(state).forward(state.variables, seen)[0], -1)
+    assert (seen % 1).any()
+    assert loss_of(trainer, state, ids) == pytest.approx(
+        scipy.special.rel_entr(wanted, probs).sum(-1).mean(), 1e-4
+    )
+
+
+@pytest.mark.slow
+def test_a_student_is_a_run_that_remembers_its_teacher(runs, tmp_path, cli):
+    teacher, student = tmp_path / "teacher", tmp_path / "student"
+    shutil.copytree(runs / "wide", teacher)
+    words = ["distill", teacher, f"--workdir={student}", "--config.model.width=32"]
+    cli(*words)
+    (ours,), theirs = (
+        saved_logits(student),
+        scipy.special.softmax(saved_logits(teacher), -1).mean(0),
+    )
+    assert (ours.argmax(-1) == theirs.argmax(-1)).mean() > 0.9
+    assert len(RunFolder(student).history()) == 9
+    guarantee = ["calibrate", student, f"--out={tmp_path}/cal.json", "--coverage=0.9"]
+    assert "mixing policy has read" in cli(*guarantee, status=2)
+    for flag, message in {
+        "data.name=five_clusters": "teacher's classes",
+        "mixing.blend=manifold": "inside its student",
+        "train.loss=focal": "go together",
+    }.items():
+        assert message in cli(
+            "distill", teacher, f"--workdir={tmp_path}/no", f"--config.{flag}", status=2
+        )
+
+    cli(
+        "distill",
+        teacher,
+        f"--workdir={tmp_path}/more",
+        "--config.data.validation=0.5",
+        "--config.train.epochs=1",
+    )
+    sizes = (
+        RunFolder(x).read("result.json")["validation"]["n"] for x in (teacher, tmp_path / "more")
+    )
+    assert next(sizes) >= next(sizes)  # What the teacher trained on is never held out.
+
+    result = RunFolder(teacher).read("result.json")
+    RunFolder(teacher).write("result.json", result | {"test": result["test"] | {"nll": 1.0}})
+    assert "train.teacher" in cli(*words, status=2)
+    shutil.rmtree(teacher)
+    assert_close(camix.load(student).logits(held_out().inputs)[0], ours)
+    cli("train", f"--config={student}/config.json", f"--workdir={student}")
+
+
+def sources(rows, **settings):
+    trials = sharing.with_sources(expand(Experiment("", rows, settings=settings), None, {}, 1))
+    names = [trial.name for trial in trials]
+    return [names.index(t.source) if t.source in names else t.source and "other" for t in trials]
+
+
+def test_only_members_that_train_apart_are_taken_from_a_larger_ensemble():
+    sizes, deep = Experiment.grid({"ensemble.size": [1, 3, 2]}), {"ensemble.method": "deep"}
+    assert (
+        sources(sizes, **deep)
+        == sources(sizes, **deep, **{"mixing.method": "camixup"})
+        == [1, "", 1]
+    )
+    for together in [
+        {"ensemble.method": "batch"},
+        deep | {"mixing.method": "feedback"},
+        deep | {"mixing.method": "camixup", "mixing.decide_by": "ensemble"},
+        deep | {"posterior.method": "swag"},
+    ]:
+        assert sources(sizes, **together) == [""] * 3
+    posteriors = Experiment.grid({"posterior.method": ["laplace", "none", "swa"]})
+    assert sources(posteriors) == [1, "", ""] and sources(posteriors[:1]) == ["other"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_sweep_over_sizes_trains_the_largest_once(jobs, tmp_path, cli):
+    deep = {"ensemble.method": "deep", "augment.crop": 1}
+    flags = [*TINY_FLAGS, *(f"--config.{key}={x}" for key, x in deep.items()), f"--jobs={jobs}"]
+    cli("sweep", "--grid", "ensemble.size=1,2,3", *flags, f"--workdir={tmp_path}")
+    folders = sorted(
+        map(RunFolder, tmp_path.glob("runs/*")), key=lambda x: x.config().ensemble.size
+    )
+    assert [len(folder.history()) for folder in folders] == [0, 0, 3]
+    assert (tmp_path / "sweep/swept.png").exists()
+    camix.train(folders[1].config(), tmp_path / "alone")
+    assert_close(saved_logits(folders[1].path), saved_logits(tmp_path / "alone"), 1e-4)
+    assert_close(
+        camix.load(folders[1].path).logits(held_out().inputs), saved_logits(folders[1].path)
+    )
+
+
+@pytest.mark.slow
+def test_the_posteriors_experiment_fits_laplace_to_the_plain_runs(tmp_path, cli):
+    flags = [*TINY_FLAGS, "--config=digits", "--seeds=1", "--config.posterior.options.samples=2"]
+    printed = cli("reproduce", "posteriors", *flags, f"--workdir={tmp_path}")
+    assert sum(bool(RunFolder(x).history()) for x in tmp_path.glob("runs/*")) == 4
+    effects = printed.partition("Mixup's effect\n")[2].splitlines()[1:4]
+    assert [x.split("  ")[0] for x in effects] == ["Single", "Single, SWAG", "Single, Laplace"]

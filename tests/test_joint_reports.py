@@ -1,0 +1,307 @@
+"""Tasks on a cluster, folders from several machines, published rows, strangers, and the figures."""
+
+import dataclasses
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+import sklearn.metrics
+from conftest import TINY, TINY_FLAGS, saved_logits, tiny_config
+from matplotlib.text import Text
+from test_leaderboard import cells, read_csv
+from test_step import trainer_for
+
+import camix
+from camix import Experiment
+from camix.report import errors, leaderboard, published, style, swept
+from camix.report.results import Analysis, Study
+from camix.runs.folder import RunFolder
+from camix.runs.learners.arithmetic import count_flops
+from camix.sweep import sharing
+from camix.sweep.experiment import find_experiment
+from camix.sweep.trials import expand
+
+SCRIPT = """import camix
+rows = [
+    {"label": "Plain"},
+    {"label": "Smooth", "tune": {"train.label_smoothing": [0.3, 0.01]}},
+]
+settings = {"ensemble.method": "single", "data.holdout": 0.2, "model.width": 32, "train.epochs": 3}
+EXPERIMENT = camix.Experiment("Board", rows, settings=settings, seeds=2, tables=["leaderboard"])
+"""
+FLAGS = ["--config.ensemble.method=single", "--config.data.holdout=0.2"]
+FLAGS += ["--config.model.width=32", "--config.train.epochs=3"]
+
+
+@pytest.fixture(scope="module")
+def machines(tmp_path_factory):
+    """Two tasks, each in a workdir of its own."""
+    home = tmp_path_factory.mktemp("machines")
+    (home / "board.py").write_text(SCRIPT)
+    for task in (1, 2):
+        words = ["reproduce", f"{home}/board.py", f"--task={task}/2", f"--workdir={home}/{task}"]
+        assert camix.cli.main(words) == 0
+    return home
+
+
+@pytest.fixture(scope="module")
+def board(machines, tmp_path_factory):
+    """Their joint results.csv."""
+    home = tmp_path_factory.mktemp("board")
+    shutil.copytree(machines, home, dirs_exist_ok=True)
+    assert camix.cli.main(["report", f"{home}/1", f"{home}/2"]) == 0
+    return home / "1/board/results.csv"
+
+
+@pytest.mark.parametrize("count", [1, 3, 50])
+def test_tasks_share_out_every_run_once_and_keep_together_what_must_wait(count):
+    rows = [*Experiment.grid({"ensemble.size": [2, 3]}), {"tune": {"train.weight_decay": [1, 2]}}]
+    trials = expand(Experiment("", rows, settings={"ensemble.method": "deep"}), None, {}, 2)
+    shares = [sharing.share_of(trials, index, count) for index in range(count)]
+    assert sorted(t.name for share in shares for t in share) == sorted(t.name for t in trials)
+    assert sorted(filter(None, map(len, shares))) == ([6] if count == 1 else [2, 2, 2])
+
+
+def test_a_task_that_cannot_be_is_refused(cli):
+    for text in ("3/2", "1/0", "1", "-1/2", "a/b"):
+        assert "must be I/N" in cli("reproduce", "quickstart", f"--task={text}", status=2)
+
+
+@pytest.mark.slow
+def test_tasks_write_no_report_and_leave_nothing_to_train(
+    machines, board, tmp_path, cli, monkeypatch
+):
+    assert not list(machines.glob("*/*/report.html"))
+    names = [{x.name for x in machines.glob(f"{task}/runs/*")} for task in (1, 2)]
+    assert sorted(map(len, names)) == [2, 3] and not names[0] & names[1]
+    for task in (1, 2):
+        shutil.copytree(machines / f"{task}/runs", tmp_path / "runs", dirs_exist_ok=True)
+    monkeypatch.setattr("camix.trainer.Trainer.epochs", None)
+    cli("reproduce", machines / "board.py", f"--workdir={tmp_path}")
+    joined, whole = (
+        sorted((x["method"], x["seed"], x["nll"], x["training_flops"]) for x in read_csv(folder))
+        for folder in (board.parent, tmp_path / "board")
+    )
+    assert joined == whole and len(whole) == 4
+
+
+@pytest.mark.slow
+def test_a_task_does_not_wait_for_a_run_that_another_process_has(tmp_path, cli):
+    words = [
+        "reproduce",
+        "quickstart",
+        *TINY_FLAGS,
+        "--seeds=1",
+        "--task=0/4",
+        f"--workdir={tmp_path}",
+    ]
+    (name,) = (line.split()[-1] for line in cli(*words, "--dry-run").splitlines())
+    with RunFolder(tmp_path / "runs" / name).lock():
+        cli(*words)
+    assert not RunFolder(tmp_path / "runs" / name).finished
+
+
+@pytest.mark.slow
+def test_joining_counts_a_copy_once_and_keeps_other_recipes_apart(machines, tmp_path, cli):
+    for name in ("a", "b"):
+        shutil.copytree(machines / "2", tmp_path / name)
+    longer = ["--config.train.epochs=4", "--seeds=1", "--task=0/2", f"--workdir={tmp_path}/c"]
+    cli("reproduce", machines / "board.py", *longer)
+    camix.train(tiny_config(data__holdout=0.2), tmp_path / "loose/run")
+    cli("report", *(tmp_path / name for name in ("a", "b", "c", "loose")))
+    assert [(x["method"], x["seed"]) for x in read_csv(tmp_path / "a/board")] == [
+        ("Plain (train.epochs=3)", "0"),
+        ("Plain (train.epochs=3)", "1"),
+        ("Plain (train.epochs=4)", "0"),
+        ("BatchEnsemble, no mixing", "0"),
+    ]
+    assert "no runs" in cli("report", tmp_path / "a", tmp_path / "loose/run/tensorboard", status=2)
+
+
+@pytest.mark.slow
+def test_a_row_joins_published_ones_only_on_their_data_and_recipe(board, tmp_path, cli):
+    def compared(name, *flags, status=0):
+        cli("train", *FLAGS, *flags, f"--workdir={tmp_path}/{name}/run")
+        return cli("report", tmp_path / name, f"--compare={board}", status=status)
+
+    compared("own", "--config.train.optimizer=ivon")
+    ranking = cells(Study(tmp_path / "own/report", "", [], Analysis()), "leaderboard")
+    lines = {line["Method"].replace("\\", ""): line for line in ranking}
+    assert len(lines) == 3 and any("IVON" in name and "published" not in name for name in lines)
+    nlls = [float(x["scaled_nll"]) for x in read_csv(board.parent) if x["method"] == "Smooth"]
+    smooth = lines["Smooth [published]"]
+    assert smooth["Scaled NLL"] == f"{np.mean(nlls):.3f} ± {np.std(nlls, ddof=1):.3f}"
+    assert smooth["Chosen"].startswith("label smoothing")
+    assert len(read_csv(tmp_path / "own/report")) == 1
+    assert "train.epochs is '2'" in compared("short", "--config.train.epochs=2", status=2)
+    assert "train.learning_rate" in compared("rate", "--config.train.learning_rate=0.01", status=2)
+    assert "other data or splits" in compared("split", "--config.data.holdout=0.1", status=2)
+    assert "cifar10_6k" in cli("report", tmp_path / "own", "--compare", status=2)
+    early = ["reproduce", "quickstart", f"--compare={board}", f"--workdir={tmp_path}/early"]
+    assert "other data" in cli(*early, status=2) and not (tmp_path / "early").exists()
+    for name, content in {
+        "empty": "",
+        "other": "a,b\n1,2\n",
+        "cut": board.read_text().split("\n")[0],
+    }.items():
+        (tmp_path / name).write_text(content)
+        assert name in cli("report", tmp_path / "own", f"--compare={tmp_path / name}", status=2)
+
+
+def test_the_shipped_rows_have_the_leaderboards_recipe_and_a_method_adds_one_row(tmp_path, cli):
+    shipped, experiment = published.read("leaderboard"), find_experiment("leaderboard")[1]
+    (data,) = set(shipped.frame["data"])
+    for trial in expand(experiment, None, {}, 1):
+        shipped.check(trial.label, data[1:], published.recipe_of(trial.config), trial.row)
+    shipped.check_shift("Mine", "generated", 1000)
+    with pytest.raises(camix.InputError, match="corruption_limit=1000"):
+        shipped.check_shift("Mine", "generated", 10_000)
+    assert {len(row.values("test.scaled.nll")) for row in shipped.rows()} == {3}
+    assert "Name a method" in cli("reproduce", "leaderboard", "--compare", "--dry-run", status=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("key", "method"),
+    [
+        ("ensemble.method", "camix.models.kinds.lora:LoRAEnsemble"),
+        ("mixing.method", "forgetting"),
+        ("train.loss", "examples/repulsion.py:Repulsion"),
+        ("train.optimizer", "optax:lion"),
+        ("posterior.method", "examples/moving_average.py:MovingAverage"),
+        ("augment.method", "examples/cutout.py:cutout"),
+    ],
+)
+def test_a_users_method_is_one_new_row_of_the_leaderboard(key, method, cli, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[1])
+    experiment = find_experiment("leaderboard")[1]
+    before, after = (expand(experiment, None, flags, 1) for flags in ({}, {key: method}))
+    assert [t.name for t in after if t.label] == [t.name for t in before]
+    assert len(after) == len(before) + 1
+    listed = cli("reproduce", "leaderboard", f"--config.{key}={method}", "--compare", "--dry-run")
+    assert listed.count("to do") == 3  # Its three trials.
+
+
+def ranked(tmp_path, nlls, parameters):
+    rows = [
+        published.PublishedRow(
+            {},
+            [],
+            name=f"A method with a long name, number {index}",
+            figures={"scaled_nll": np.array(own), "parameters": np.array([size], float)},
+        )
+        for index, (own, size) in enumerate(zip(nlls, parameters, strict=True))
+    ]
+    return Study(tmp_path, "", [], Analysis(), published=rows)
+
+
+def test_rows_are_level_where_welchs_test_cannot_tell_them_apart(tmp_path):
+    nlls = [[1.0, 1.01, 1.02], [1.0, 1.02, 1.03], [0.9, 1.1, 1.3], [1.2, 1.21, 1.22], [1.3]]
+    table = leaderboard.leaderboard(ranked(tmp_path, nlls, [1] * 5))
+    assert [line[2] for line in table.rows] == ["2–3, 5", "1, 3, 5", "1–2, 4–5", "3, 5", "n/a"]
+    tests = (scipy.stats.ttest_ind(nlls[3], x, equal_var=False).pvalue for x in nlls[:3])
+    assert [p > 0.05 for p in tests] == [False, False, True]
+
+
+def test_no_label_of_nll_against_cost_is_hidden(tmp_path):
+    generator = np.random.default_rng(0)
+    nlls = [[x] for x in [*generator.normal(1.1, 0.002, 30), 0.9, 1.5]]
+    with style.styled():
+        figure = leaderboard.nll_against_cost(
+            ranked(tmp_path, nlls, generator.choice([1e5, 4e5], 32))
+        )
+        figure.draw_without_rendering()
+        (axes,) = figure.axes
+        boxes = [Text.get_window_extent(text) for text in axes.texts]  # Without their lines.
+    assert len(boxes) == 32 and not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    assert all(axes.bbox.contains(*corner) for box in boxes for corner in box.corners())
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair(camix.models.Kind):
+    def members(self, train):
+        return 2
+
+
+@pytest.mark.slow
+def test_a_swept_value_gets_lines_and_a_kind_without_a_size_shows_none(tmp_path, cli):
+    rows = Experiment.grid({"ensemble.method": ["batch", Pair], "ensemble.size": [3, 2]})
+    study = Experiment("Sizes", rows, settings=TINY, seeds=2).run(tmp_path)
+    labels = [row.label() for row in study.rows]
+    assert (
+        labels[:3] == ["BatchEnsemble, size 3", "BatchEnsemble, size 2", "Pair"]
+        and len(labels) == 3
+    )
+    line, *dots = swept.swept(study).axes[2].lines
+    seeds = [study.rows[index].values("test.nll") for index in (1, 0)]
+    np.testing.assert_allclose(line.get_xydata(), [[2, seeds[0].mean()], [3, seeds[1].mean()]])
+    np.testing.assert_allclose([each.get_ydata() for each in dots], seeds)
+
+    *panels, bar = errors.confusion(study).axes
+    assert all(len(x.texts) >= 10 and x.get_xlabel() and x.get_ylabel() for x in panels)
+    assert len(panels) == 3 and "%" in bar.get_ylabel()
+    cli("report", tmp_path / "runs")
+    assert not any(
+        "Pair" in x["method"] and "size" in x["method"] for x in read_csv(tmp_path / "runs/report")
+    )
+    assert "tab:sizes-table" in (tmp_path / "sizes/table.tex").read_text()
+    assert "tab:runs-table" in (tmp_path / "runs/report/table.tex").read_text()
+
+
+def test_arithmetic_is_that_of_the_matrix_products():
+    def flops(**settings):
+        trainer = trainer_for(
+            ensemble__method="single", model__width=512, train__batch_size=256, **settings
+        )
+        return count_flops(trainer.recipe, trainer.dataset)
+
+    first, rest, plain = 2 * 64 * 512, 2 * 512 * (512 + 10), flops()
+    assert plain["member"] == pytest.approx(first + rest, 0.01)
+    assert plain["training"] == pytest.approx(3 * 3 * 256 * (2 * first + 3 * rest), 0.03)
+    assert flops(train__optimizer="sam")["training"] == pytest.approx(2 * plain["training"], 0.03)
+
+
+@pytest.mark.slow
+def test_strangers_are_scored_with_the_run_and_shown_in_tables(tmp_path, cli, monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (2, 60, 16, 16, 3), np.uint8)
+    np.savez(tmp_path / "noise.npz", images=noise[0])
+    given = camix.data.Source(
+        *(camix.data.Split(x, np.arange(60) % 2) for x in noise[:1]), ["a", "b"]
+    )
+    monkeypatch.setitem(camix.data.dataset.READERS, "cifar100", lambda directory: given)
+    monkeypatch.chdir(tmp_path)
+    words = ["train", *TINY_FLAGS, "--workdir=runs/a"]
+    for names, message in {
+        "none.npz": "no file",
+        "digits": "own data",
+        "noise.npz,x/noise.npz": "one name",
+    }.items():
+        assert message in cli(*words, f"--config.data.ood={names}", status=2)
+    assert not Path("runs").exists()
+    cli(*words)
+    trained = Path("runs/a/result.json").read_bytes()
+    assert "60 strangers of noise" in cli(*words, "--config.data.ood=noise.npz,cifar100")
+    assert Path("runs/a/result.json").read_bytes() == trained
+
+    def auroc(images):
+        both = np.concatenate([saved_logits("runs/a"), camix.load("runs/a").logits(images)], 1)
+        confidence = scipy.special.softmax(np.float64(both), -1).mean(0).max(-1)
+        return sklearn.metrics.roc_auc_score(
+            np.arange(len(confidence)) >= len(confidence) - 60, -confidence
+        )
+
+    assert "noise: AUROC %" in cli("report", "runs")
+    (run,) = read_csv(Path("runs/report"))
+    for name in ("noise", "cifar100"):
+        assert float(run[f"ood_{name}_max_probability_auroc"]) == pytest.approx(auroc(noise[0]))
+    np.savez("noise.npz", images=noise[1])
+    found = json.loads(cli("evaluate", "runs/a", "--config.data.ood=noise.npz", "--json"))
+    assert found["strangers"]["noise"]["scores"]["max_probability"]["auroc"] == pytest.approx(
+        auroc(noise[1])
+    )
+    assert "60 strangers" in cli("evaluate", "runs/a", "--ood=cifar100")
