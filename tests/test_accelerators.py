@@ -17,7 +17,7 @@ from camix.data.dataset import DataInfo, Dataset
 from camix.data.encoder import Encoder
 from camix.data.image_files import ImageFiles
 from camix.data.source import Split
-from camix.losses import LOSSES, CrossEntropy
+from camix.losses import CrossEntropy
 from camix.models import layers
 from camix.models.pretrained.weights import Pretrained
 from camix.runs import assemble, schema
@@ -120,7 +120,11 @@ HALF = {"train.dtype": "bfloat16"}
         ("cifar10_fast", EVERYTHING | HALF | {"ensemble.method": "dropout"}),
         ("cifar10_small", {"augment.augmix": True, "train.accumulate": 2}),
         ("cifar10_small", {"ensemble.method": "deep", "mixing.method": "feedback"}),
-        *(("digits", {"train.loss": loss}) for loss in LOSSES if loss != "cross_entropy"),
+        *(("digits", {"train.loss": loss}) for loss in ("focal", "regmixup", "mit")),
+        *(("digits", {"train.optimizer": x}) for x in ("sam", "muon", "ivon")),
+        ("cifar10_small", {"augment.method": "trivial"}),
+        ("digits", {"posterior.method": "swag", "posterior.options.rank": 2}),
+        ("digits", {"posterior.method": "snapshots"}),
         *(("digits", HALF | {"ensemble.method": x}) for x in ("rank1", "sngp", "tabm", "lora")),
     ],
 )

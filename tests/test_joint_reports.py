@@ -1,5 +1,6 @@
 """Tasks on a cluster, folders from several machines, published rows, strangers, and the figures."""
 
+import csv
 import dataclasses
 import itertools
 import json
@@ -19,6 +20,7 @@ from test_step import trainer_for
 import camix
 from camix import Experiment
 from camix.report import errors, leaderboard, published, style, swept
+from camix.report.manifest import read_study
 from camix.report.results import Analysis, Study
 from camix.runs.folder import RunFolder
 from camix.runs.learners.arithmetic import count_flops
@@ -82,6 +84,9 @@ def test_tasks_write_no_report_and_leave_nothing_to_train(
     for task in (1, 2):
         shutil.copytree(machines / f"{task}/runs", tmp_path / "runs", dirs_exist_ok=True)
     monkeypatch.setattr("camix.trainer.Trainer.epochs", None)
+    for task in ("0/2", "1/2"):
+        cli("reproduce", machines / "board.py", f"--workdir={tmp_path}", f"--task={task}")
+    assert len(read_study(tmp_path / "board").runs) == 4
     cli("reproduce", machines / "board.py", f"--workdir={tmp_path}")
     joined, whole = (
         sorted((x["method"], x["seed"], x["nll"], x["training_flops"]) for x in read_csv(folder))
@@ -305,3 +310,17 @@ def test_strangers_are_scored_with_the_run_and_shown_in_tables(tmp_path, cli, mo
         auroc(noise[1])
     )
     assert "60 strangers" in cli("evaluate", "runs/a", "--ood=cifar100")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(",ACCURACY,", ",#REF!,"), (",ACCURACY,", ",inf,"), (",finished,", ",Finished,")],
+)
+def test_an_edited_cell_of_published_rows_is_named(old, new, tmp_path):
+    text = (Path(published.__file__).parent / "leaderboard.csv").read_text("utf-8")
+    old = old.replace("ACCURACY", next(csv.DictReader(text.splitlines()))["accuracy"])
+    (tmp_path / "saved.csv").write_text(text + ",,,\n", "utf-8-sig", newline="\r\n")
+    assert published.read(f"{tmp_path}/saved.csv").frame.equals(published.read("leaderboard").frame)
+    (tmp_path / "edited.csv").write_text(text.replace(old, new, 1), "utf-8")
+    with pytest.raises(camix.InputError, match=new.strip(",")):
+        published.read(f"{tmp_path}/edited.csv")

@@ -85,7 +85,7 @@ def _run(name: str, experiment: Experiment, args: argparse.Namespace) -> int:
     print(summary, end="")
     if args.task:
         done = sum(bool(run.result) for run in study.runs)
-        say(f"This task has {done} finished runs. For the report, repeat it without --task.")
+        say(f"Finished runs of this task: {done}. For the report, leave out --task.")
     failed = {
         run.folder.path.name: run.failure
         for run in study.runs

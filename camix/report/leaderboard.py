@@ -6,8 +6,10 @@ import numpy as np
 import scipy.optimize
 import scipy.stats
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from camix.report.formats import Table
+from camix.report.published import MARK
 from camix.report.results import Row, Study
 from camix.report.style import COLOURS
 from camix.report.tables import Column, best_cells, cell, column, member_columns
@@ -18,6 +20,7 @@ _COSTS = [
     Column("Prediction, MFLOP", "prediction_flops", ",.2f", 1e-6, cost=float),
 ]
 _LABEL_HEIGHT = 0.135  # In inches.
+_LEADER = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.5, "shrinkA": 0}
 
 
 def leaderboard(study: Study) -> Table:
@@ -55,7 +58,7 @@ def leaderboard(study: Study) -> Table:
         "count, for all training steps and for predicting one input."
     )
     if study.published:
-        note += " Rows marked [published] are read from a file, and were not trained here."
+        note += f" Rows marked{MARK} are read from a file, and were not trained here."
     if study.shift and (sizes := sorted({n for row in rows for n in row.values("shift.n")})):
         note += f" Each corrupted set has {' or '.join(f'{n:,.0f}' for n in sizes)} test images."
     return Table("leaderboard", "Ranking", header, lines, note, best_cells(rows, columns, first=5))
@@ -94,17 +97,20 @@ def nll_against_cost(study: Study) -> Figure | None:
     ):
         x = np.array([cost.scale * row.values(cost.path).mean() for row in rows])
         y = np.array([row.values(f"{study.split}.scaled.nll").mean() for row in rows])
-        is_published = [any(row is each for each in study.published) for row in rows]
-        axes.scatter(x, y, 14, ["0.55" if x else COLOURS[0] for x in is_published], zorder=3)
+        colours = ["0.55" if row.label().endswith(MARK) else COLOURS[0] for row in rows]
+        axes.scatter(x, y, 14, colours, zorder=3)
         axes.set(xlabel=cost.heading, ylabel="Scaled NLL", xscale="log")
-        _label_points(axes, x, y, [row.label() for row in rows], height)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:,.10g}")
+        axes.minorticks_off()
+        _label_points(axes, x, y, [row.label().removesuffix(MARK) for row in rows], height)
     return figure
 
 
 def _label_points(
     axes: Any, x: np.ndarray, y: np.ndarray, labels: list[str], height: float
 ) -> None:
-    """Each label goes to the right of its point, on a line of its own. `y` is in order."""
+    """Each label goes beside its point, on a line of its own. `y` is in order."""
     gap = (np.ptp(y) or 0.01) * _LABEL_HEIGHT / height
     for _ in range(10):  # The labels stretch the axis, and so need more of it.
         steps = gap * np.arange(len(y))
@@ -112,11 +118,16 @@ def _label_points(
         low, high = min(y[0], places[0]) - gap, max(y[-1], places[-1]) + gap
         gap = (high - low) * _LABEL_HEIGHT / height
     width = max(np.log(x.max() / x.min()), 1)
-    axes.set(ylim=(low, high), xlim=(x.min() / np.exp(0.05 * width), x.max() * np.exp(0.7 * width)))
-    line = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.5, "relpos": (0, 0.5), "shrinkA": 0}
+    axes.set(ylim=(low, high), xlim=(x.min() / np.exp(0.35 * width), x.max() * np.exp(0.7 * width)))
     for label, point, place in zip(labels, zip(x, y, strict=True), places, strict=True):
-        beside = point[0] * np.exp(0.06 * width), place
-        axes.annotate(label, point, beside, arrowprops=line, va="center", fontsize=7)
+        length = width * (0.06 + 0.012 * len(label))
+        ahead = np.log(x[np.abs(y - place) < 0.7 * gap] / point[0])
+        is_in_the_way = ((ahead > 0.04 * width) & (ahead < length)).any()
+        goes_left = is_in_the_way and np.log(point[0] / x.min()) + 0.35 * width > length
+        beside = point[0] * np.exp((-0.05 if goes_left else 0.05) * width), place
+        line = _LEADER | {"relpos": (int(goes_left), 0.5)}
+        side = "right" if goes_left else "left"
+        axes.annotate(label, point, beside, arrowprops=line, ha=side, va="center", fontsize=7)
 
 
 def _ranked(study: Study) -> list[Row]:

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.resources
 import io
+import re
 import statistics
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from camix.report.results import Row, Study
 from camix.runs import registry, schema
 
 SHIPPED = "leaderboard"
+MARK = " [published]"  # It ends the label of each such row.
 # Every row of a fair table has these alike.
 _BUDGET = (
     *("model.name", "model.depth", "model.width", "model.pretrained", "model.finetune"),
@@ -32,7 +34,9 @@ _OF_A_METHOD = (
     *("train.momentum", "train.schedule", "train.warmup", "train.lookahead"),
     *("train.label_smoothing", "model.norm_group"),
 )
-_NEEDED = ("method", "status", "data", "recipe", "scaled_nll")
+_NEEDED = ("method", "status", "data", "recipe", "accuracy", "scaled_nll")
+_STATUSES = ("finished", "awaiting rerun", "failed", "unfinished")  # The first two have figures.
+_FIGURE = re.compile(r"(\w+_)?(accuracy|nll|ece|aurc|disagreement|parameters|flops)|shift_n")
 
 
 def recipe_of(config: ConfigDict) -> str:
@@ -79,11 +83,10 @@ class Board:
         import pandas as pd
 
         def row(name: str, runs: Any) -> Row:
-            figures = {
-                key: pd.to_numeric(runs[key], errors="coerce").to_numpy(float) for key in runs
-            }
+            names = filter(_FIGURE.fullmatch, runs)
+            figures = {x: pd.to_numeric(runs[x], errors="coerce").to_numpy(float) for x in names}
             choice = printable(runs["chosen"].iloc[0]) if "chosen" in runs else ""
-            return PublishedRow({}, [], name=f"{name} [published]", figures=figures, choice=choice)
+            return PublishedRow({}, [], name=name + MARK, figures=figures, choice=choice)
 
         return [row(name, runs) for name, runs in self.frame.groupby("method", sort=False)]
 
@@ -133,19 +136,33 @@ def read(source: str) -> Board:
             raise InputError(f"There is no file {source}. --compare alone takes the leaderboard.")
         limits.check_bytes(source, file.stat().st_size, limits.TABLE_BYTES, "Give a results.csv.")
     try:
-        frame = pd.read_csv(io.BytesIO(file.read_bytes()), dtype=str, index_col=False)
+        frame = pd.read_csv(io.BytesIO(file.read_bytes()), dtype=str, keep_default_na=False)
     except ValueError as error:
         raise InputError(f"Cannot read {source} as a CSV file in UTF-8: {error}") from error
-    frame = frame.rename(columns=str.strip).fillna("").map(str.strip)
+    frame = frame.rename(columns=str.strip).fillna("").map(lambda x: " ".join(x.split()))
     if missing := [name for name in _NEEDED if name not in frame]:
         raise InputError(
             f"{source} has no column {missing[0]!r}. Give a results.csv with commas and figures on "
             "test, as `camix report` writes it."
         )
-    frame = frame[frame["status"] == "finished"]
-    if not len(frame) or pd.to_numeric(frame["scaled_nll"], errors="coerce").isna().any():
-        raise InputError(f"{source} must have finished runs, each with a number as its scaled_nll.")
+    frame = frame[(frame != "").any(axis=1)]
+    _check_cells(source, frame["status"], frame["status"].isin(_STATUSES))
+    frame = frame[frame["status"].isin(_STATUSES[:2])]
+    if not len(frame):
+        raise InputError(f"{source} has no finished run.")
+    _check_cells(source, frame["method"], frame["method"] != "")
+    for name in filter(_FIGURE.fullmatch, frame):
+        is_number = np.isfinite(pd.to_numeric(frame[name], errors="coerce"))
+        _check_cells(source, frame[name], is_number | (frame[name] == "") & (name not in _NEEDED))
     return Board(frame)
+
+
+def _check_cells(source: str, column: Any, is_sound: Any) -> None:
+    if not is_sound.all():
+        raise InputError(
+            f"{source} has {column[~is_sound].iloc[0]!r} in its column {column.name}. Give the "
+            "file as `camix report` wrote it."
+        )
 
 
 def compare(study: Study, source: str) -> None:

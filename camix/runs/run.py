@@ -278,7 +278,7 @@ class RunJob:
             say(line)
         with _explain_exhaustion(self.config.train):
             task, known = (dataset, self.config.seed, folder.journal()), {}
-            if (source := self._usable_source()) and isinstance(learner, NeuralNetwork):
+            if (source := self._usable_source(folder)) and isinstance(learner, NeuralNetwork):
                 say(f"Its weights are taken from {source.path.name}.")
                 predict: Any = learner.adopt(weights_of(source), *task)
             elif dataset.folds is None:
@@ -303,12 +303,14 @@ class RunJob:
 
         hosts.on_writer(finish)
 
-    def _usable_source(self) -> RunFolder | None:
-        source, info = self.source, self.dataset.info
-        if not (source and source.is_ours() and source.finished) or source.awaits_rerun:
+    def _usable_source(self, target: RunFolder) -> RunFolder | None:
+        source = self.source
+        if target.has_progress() or not (source and source.is_ours() and source.finished):
             return None
-        is_current = not record.what_changed(source, self.config, info)
-        return source if is_current and source.checkpoints.last_good() else None
+        is_stale = source.awaits_rerun or record.what_changed(
+            source, self.config, self.dataset.info
+        )
+        return None if is_stale or not source.checkpoints.epochs() else source
 
     def _describe(self, device_count: int) -> str:
         info = self.dataset.info

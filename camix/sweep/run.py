@@ -1,6 +1,8 @@
 """Runs an experiment from its rows to its report."""
 
+import contextlib
 import dataclasses
+import hashlib
 import json
 import math
 import os
@@ -83,7 +85,9 @@ def run_experiment(name: str, experiment: Design, request: Flags) -> tuple[Study
     share, which is all that its study holds, and writes no report.
     """
     every = _trials(experiment, request)
-    shown = _presentation(experiment) | {"command": request.command}
+    plan = hashlib.sha256(repr([(t.name, t.label, t.tune) for t in every]).encode()).hexdigest()
+    asked = {"command": request.command, "plan": plan[:16]}
+    shown = _presentation(experiment) | asked
     uses_holdout = "holdout" in experiment.splits
     if not all(trial.config.data.holdout for trial in every if uses_holdout or trial.tune):
         use = "shows" if uses_holdout else "tunes on"
@@ -111,7 +115,7 @@ def run_experiment(name: str, experiment: Design, request: Flags) -> tuple[Study
         hosts.on_writer(lambda: runner.ask_for_rerun(tuning.every_variant(trials)))
     if candidates:
         check_is_free(workdir / f"{name}_tuning", request.force)
-        about = _presentation(tuning.as_experiment(experiment)) | {"command": request.command}
+        about = _presentation(tuning.as_experiment(experiment)) | asked
         alone = dataclasses.replace(request, compare="")
         summaries.append(_complete(f"{name}_tuning", about, candidates, tuner, alone)[1])
         shown["tuning_failures"] = tuner.outcomes.failures
@@ -168,20 +172,18 @@ def _complete(
     name: str, shown: dict[str, Any], trials: list[Trial], runner: Runner, request: Flags
 ) -> tuple[Study, str]:
     """Trains the `trials`, and reports on them in the folder `name`."""
-    folder, flops = RunFolder(runner.workdir / name), {}
-    if (
-        "leaderboard" in shown["tables"]
-        or "nll_against_cost" in shown["figures"]
-        or request.compare
-    ):
-        rows = {repr(trial.row): runner.run(trial) for trial in trials}
-        flops = {row: run.learner.count_flops(run.dataset) for row, run in rows.items()}
+    folder, parts = RunFolder(runner.workdir / name), {*shown["tables"], *shown["figures"]}
+    shows_cost = request.compare or parts & {"leaderboard", "nll_against_cost"}
+    flops = _count_flops(runner, trials) if shows_cost else {}
 
     def manifest() -> dict[str, Any]:
         return _manifest(shown, trials, runner.outcomes, flops)
 
     def write_manifest() -> None:
-        folder.write(MANIFEST, manifest())
+        if request.task:
+            _add_to_manifest(folder, manifest())
+        else:
+            folder.write(MANIFEST, manifest())
 
     hosts.on_writer(write_manifest)  # Now, so that `camix report` can show a sweep as it runs.
     distinct = list({trial.name: trial for trial in trials}.values())  # Tuned rows can coincide.
@@ -199,6 +201,24 @@ def _complete(
     if request.compare:
         published.compare(study, request.compare)
     return study, f"{write_report(study, request.force)}\n"
+
+
+def _count_flops(runner: Runner, trials: list[Trial]) -> dict[str, Any]:
+    """By row. A method that cannot be traced fails as its own run, and stops no other."""
+    flops = {}
+    for row, run in {repr(trial.row): runner.run(trial) for trial in trials}.items():
+        with contextlib.suppress(Exception):
+            flops[row] = run.learner.count_flops(run.dataset)
+    return flops
+
+
+def _add_to_manifest(folder: RunFolder, own: dict[str, Any]) -> None:
+    """Keeps the runs that the other tasks of the same plan have listed."""
+    with folder.lock(wait=-1):
+        earlier = folder.read(MANIFEST) if folder.has(MANIFEST) else {}
+        kept = earlier["runs"] if earlier.get("plan") == own["plan"] else []
+        runs = {(entry["name"], entry["label"]): entry for entry in [*kept, *own["runs"]]}
+        folder.write(MANIFEST, own | {"runs": [*runs.values()]})
 
 
 def _manifest(
