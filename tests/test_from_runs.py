@@ -142,6 +142,7 @@ def test_a_student_is_a_run_that_remembers_its_teacher(runs, tmp_path, cli):
     teacher, student = tmp_path / "teacher", tmp_path / "student"
     shutil.copytree(runs / "wide", teacher)
     words = ["distill", teacher, f"--workdir={student}", "--config.model.width=32"]
+    words.append("--config.train.epochs=9")
     cli(*words)
     (ours,), theirs = (
         saved_logits(student),

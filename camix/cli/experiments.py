@@ -11,7 +11,8 @@ from camix.errors import InputError
 from camix.files import as_path
 from camix.report import published
 from camix.report.build import FIGURES, find_all, write_report
-from camix.report.manifest import analysis_of, check_baseline, find_studies
+from camix.report.finding import find_studies
+from camix.report.manifest import analysis_of, check_baseline
 from camix.runtime import process
 from camix.runtime.progress import say
 from camix.sweep.experiment import Experiment, find_experiment

@@ -1,10 +1,9 @@
-"""Finds a study: from an experiment's `runs.json`, or among loose run folders."""
+"""Reads a study from an experiment's `runs.json`."""
 
-import collections
 import dataclasses
 import json
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -13,86 +12,12 @@ from camix import plugins
 from camix.errors import InputError
 from camix.metrics.metric import find_metric
 from camix.posthoc import find_calibrator
-from camix.report import labels
 from camix.report.results import Analysis, Row, Run, Study
-from camix.runs import identity, schema
-from camix.runs.folder import RERUN, RunFolder
-from camix.runs.record import used_settings
-from camix.runs.registry import (
-    AUGMENTATION,
-    BLEND,
-    KIND,
-    LOSS,
-    MODEL,
-    OPTIMIZER,
-    POLICY,
-    POSTERIOR,
-    START,
-)
+from camix.report.rows import merged
+from camix.runs.folder import RunFolder
 
 MANIFEST = "runs.json"
 Additions = Mapping[str, Sequence[str]]  # Further "metrics", "calibrators" and "figures", by name.
-# A loose run's label names these methods, unless they are the usual ones.
-_NAMED = (LOSS.key, OPTIMIZER.key, AUGMENTATION.key, "augment.augmix", BLEND.key, POSTERIOR.key)
-
-
-def find_studies(directories: Sequence[epath.Path], additions: Additions) -> list[Study]:
-    """The experiments in or just below each directory; where it has none, all runs below it.
-
-    Several directories' experiments are joined by name. If each has one, they are joined whatever
-    their names. A joined study's report goes where its first part's would.
-    """
-    found, loose = [], []
-    for directory in dict.fromkeys(directories):
-        if not directory.is_dir():
-            raise InputError(f"There is no folder {directory}.")
-        manifests = [*directory.glob(MANIFEST), *sorted(directory.glob(f"*/{MANIFEST}"))]
-        if manifests:
-            found.append([read_study(path.parent, additions) for path in manifests])
-        else:
-            loose.append(directory)
-    if loose:
-        place = 0 if loose[0] == directories[0] else len(found)
-        found.insert(place, [_study_of_loose_runs(loose, additions)])
-    has_one_each = all(sum(not _is_tuning(x) for x in own) == 1 for own in found)
-    groups = collections.defaultdict(list)
-    for study in (study for own in found for study in own):
-        groups[_is_tuning(study) if has_one_each else study.directory.name].append(study)
-    return [_joined(group) if group[1:] else group[0] for group in groups.values()]
-
-
-def _is_tuning(study: Study) -> bool:
-    return study.directory.name.endswith("_tuning")
-
-
-def _key(run: Run) -> str:
-    """Copies of a run have one key, and so has a run that an experiment only plans."""
-    if not run.result:
-        return run.folder.path.name.rpartition("-")[2]
-    return identity.run_key(run.folder.config())
-
-
-def _joined(studies: list[Study]) -> Study:
-    """Rows of one label are seeds of one row only if their runs' settings agree in all else."""
-    first, rows = studies[0], dict[tuple[str, str], Row]()
-    for whole in (row for study in studies for row in study.rows):
-        for run in whole.runs:
-            anew = dataclasses.replace(run, analysis=first.analysis)
-            own, key = dataclasses.replace(whole, runs=[anew], suffix=""), (whole.name, _key(run))
-            if key not in rows or (own.finished and not rows[key].finished):
-                rows[key] = own
-    for group in _grouped([row for row in rows.values() if row.finished], _sameness):
-        configs = [row.runs[0].folder.config() for row in group]
-        varied = identity.differing_keys(configs)
-        for row, config in zip(group, configs, strict=True):
-            row.settings = {**row.settings, **{k: schema.flatten(config).get(k) for k in varied}}
-    return dataclasses.replace(
-        first,
-        rows=_merged([*rows.values()]),
-        shift=any(study.shift for study in studies),
-        notes=[note for study in studies for note in study.notes],
-        tuning_failures={k: x for study in studies for k, x in study.tuning_failures.items()},
-    )
 
 
 def read_study(directory: epath.Path, additions: Additions | None = None) -> Study:
@@ -128,7 +53,7 @@ def study_of(
         naming = entry.get("titles", {}), entry.get("label", "")
         return Row(entry["row"], [run], *naming, tuned=entry.get("tuned", ()))
 
-    rows = _merged([*map(row, manifest["runs"])])
+    rows = merged([*map(row, manifest["runs"])])
     shown = _at_hand(names["figures"]), _at_hand(names["tables"])
     rest = (manifest[key] for key in ("rank_by", "shift", "command"))
     study = Study(directory, manifest["title"], rows, analysis, *shown, *rest)
@@ -164,87 +89,3 @@ def _at_hand(names: Iterable[str]) -> list[str]:
             return False
 
     return [name for name in names if is_found(name)]
-
-
-def _study_of_loose_runs(directories: list[epath.Path], additions: Additions) -> Study:
-    folders = [folder for directory in directories for folder in _runs_below(directory)]
-    analysis = analysis_of(["test"], additions.get("metrics", []), additions.get("calibrators", []))
-    configs, notes = {}, []
-    for folder in folders:
-        try:
-            configs[folder] = folder.config()
-        except InputError as error:
-            notes.append(f"Left out: {error}")
-    if not configs:
-        raise InputError(" ".join(notes))
-
-    used = {folder: used_settings(folder, config) for folder, config in configs.items()}
-    effective = {key for config in configs.values() for key in identity.effective_settings(config)}
-    varied = {
-        key
-        for key in effective
-        if len({repr(each[key]) for each in used.values() if key in each}) > 1
-        or (key.startswith(schema.OPTIONS) and key != START)
-    }
-    rows = []
-    for folder, settings in used.items():
-        always = [KIND.key if KIND.key in settings else MODEL.key, POLICY.key]
-        always += [key for key in _NAMED if key in identity.effective_settings(configs[folder])]
-        keys = dict.fromkeys([*always, *(key for key in settings if key in varied - {"seed"})])
-        shown = {key: settings.get(key, schema.SETTINGS.get(key, [None])[0]) for key in keys}
-        titles = folder.read("run.json").get("titles", {})
-        rows.append(Row(shown, [Run(folder, settings["seed"], analysis)], titles))
-    rows = _merged(rows)
-    notes += [note for row in rows for note in _drop_copies(row)]
-    figures = ["error_and_ece", "reliability", *additions.get("figures", [])]
-    shift = any(folder.has("shift.json") for folder in configs)
-    home = directories[0] / "report"
-    return Study(home, "Runs", rows, analysis, figures, shift=shift, notes=notes)
-
-
-def _runs_below(directory: epath.Path) -> list[RunFolder]:
-    found = (
-        path for depth in range(4) for path in sorted(directory.glob("*/" * depth + "run.json"))
-    )
-    folders = (RunFolder(path.parent) for path in found if path.parent.name != RERUN)
-    if not (runs := [x for x in folders if x.is_ours() and not x.is_part()]):
-        raise InputError(f"There are no runs in {directory}. Give a --workdir.")
-    return runs
-
-
-def _drop_copies(row: Row) -> list[str]:
-    """Keeps one run of each seed, a finished one if possible. A backup is not a second seed."""
-    kept: dict[int, Run] = {}
-    for run in sorted(row.runs, key=lambda run: not run.result):
-        kept.setdefault(run.seed, run)
-    copies = [run for run in row.runs if run is not kept[run.seed]]
-    row.runs = list(kept.values())
-    return [
-        f"Left out: {run.folder.path} has the settings and seed of {kept[run.seed].folder.path}."
-        for run in copies
-    ]
-
-
-def _merged(rows: list[Row]) -> list[Row]:
-    """Joins rows of the same settings, and tells apart those that would then share a label."""
-    groups = _grouped(rows, _sameness)
-    for first, *others in groups:
-        first.runs += [run for row in others for run in row.runs]
-    merged = [group[0] for group in groups]
-    for alike in _grouped(merged, Row.label):
-        for row, suffix in zip(
-            alike, labels.distinctions([x.settings for x in alike]), strict=True
-        ):
-            row.suffix = suffix
-    return merged
-
-
-def _sameness(row: Row) -> str:
-    return json.dumps([row.settings, row.name], sort_keys=True)
-
-
-def _grouped(rows: list[Row], key: Callable[[Row], str]) -> list[list[Row]]:
-    groups = collections.defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return list(groups.values())

@@ -19,7 +19,6 @@ from camix.runs.folder import RunFolder
 from camix.runs.registry import BLEND, KIND, LOSS, POLICY, POSTERIOR
 
 LARGEST_BYTES = 2**30  # Its weights are constants of the student's compiled step.
-LONGER = 3  # A student trains so many times as long as its teacher did.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,7 +67,6 @@ def student_config(
     flat |= {POLICY.key: "mixup", "mixing.alpha": 1.0, POSTERIOR.key: "none"}
     flat |= {LOSS.key: "distillation", "train.teacher": str(teacher.path), "train.init_from": ""}
     flat |= {"train.label_smoothing": 0.0, "augment.jensen_shannon": 0.0, KIND.key: "single"}
-    flat["train.epochs"] *= LONGER
     if flat[BLEND.key] == "manifold":
         flat[BLEND.key] = "mixup"
     for key in set(schema.METHOD_KEYS) - overrides.keys():

@@ -1,42 +1,30 @@
 """Runs an experiment from its rows to its report."""
 
-import contextlib
 import dataclasses
 import hashlib
-import json
 import math
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from camix import plugins
 from camix.data.corruptions.sets import origin
-from camix.errors import InputError, unknown
+from camix.errors import InputError
 from camix.files import as_path
-from camix.metrics.metric import METRICS
-from camix.posthoc import CALIBRATORS
 from camix.report import published
-from camix.report.build import FIGURES, TABLES, find_all, write_report
+from camix.report.build import write_report
 from camix.report.files import check_is_free
-from camix.report.manifest import MANIFEST, analysis_of, check_baseline, study_of
+from camix.report.manifest import MANIFEST, check_baseline, study_of
 from camix.report.results import Study
-from camix.runs import identity
 from camix.runs.config import ConfigSource
-from camix.runs.folder import FORMAT, SPLITS, RunFolder
+from camix.runs.folder import RunFolder
 from camix.runtime import hosts, process
 from camix.sweep import sharing, tuning
 from camix.sweep.design import Design
 from camix.sweep.jobs import run_in_jobs
+from camix.sweep.manifest import add_to_manifest, count_flops, manifest_of, presentation
 from camix.sweep.ray_tune import RayOptions, run_on_ray
 from camix.sweep.runner import Outcomes, Runner, title_of
 from camix.sweep.trials import Trial, expand, refuse_objects
-
-_BUILT_IN: dict[str, Mapping[str, Any]] = {
-    "figures": FIGURES,
-    "tables": TABLES,
-    "metrics": METRICS,
-    "calibrators": CALIBRATORS,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +52,7 @@ def list_runs(experiment: Design, request: Flags) -> dict[str, str]:
     A tuned row's later seeds are listed once its tuning has finished.
     """
     runner, states = Runner(as_path(request.workdir), experiment.shift), {}
-    _presentation(experiment)
+    presentation(experiment)
     trials = _share(_trials(experiment, request), request)
     candidates = tuning.candidates(trials)
     is_tuned = all(runner.folder(trial).finished for trial in candidates)
@@ -87,7 +75,7 @@ def run_experiment(name: str, experiment: Design, request: Flags) -> tuple[Study
     every = _trials(experiment, request)
     plan = hashlib.sha256(repr([(t.name, t.label, t.tune) for t in every]).encode()).hexdigest()
     asked = {"command": request.command, "plan": plan[:16]}
-    shown = _presentation(experiment) | asked
+    shown = presentation(experiment) | asked
     uses_holdout = "holdout" in experiment.splits
     if not all(trial.config.data.holdout for trial in every if uses_holdout or trial.tune):
         use = "shows" if uses_holdout else "tunes on"
@@ -98,7 +86,7 @@ def run_experiment(name: str, experiment: Design, request: Flags) -> tuple[Study
     workdir = as_path(request.workdir)
     if request.baseline:
         shown["baseline"] = request.baseline
-        planned = study_of(workdir / name, _manifest(shown, every, Outcomes()))
+        planned = study_of(workdir / name, manifest_of(shown, every, Outcomes()))
         check_baseline(request.baseline, [planned])
     elif request.compare and experiment.is_published:
         shown["baseline"] = ""
@@ -115,7 +103,7 @@ def run_experiment(name: str, experiment: Design, request: Flags) -> tuple[Study
         hosts.on_writer(lambda: runner.ask_for_rerun(tuning.every_variant(trials)))
     if candidates:
         check_is_free(workdir / f"{name}_tuning", request.force)
-        about = _presentation(tuning.as_experiment(experiment)) | asked
+        about = presentation(tuning.as_experiment(experiment)) | asked
         alone = dataclasses.replace(request, compare="")
         summaries.append(_complete(f"{name}_tuning", about, candidates, tuner, alone)[1])
         shown["tuning_failures"] = tuner.outcomes.failures
@@ -174,14 +162,14 @@ def _complete(
     """Trains the `trials`, and reports on them in the folder `name`."""
     folder, parts = RunFolder(runner.workdir / name), {*shown["tables"], *shown["figures"]}
     shows_cost = request.compare or parts & {"leaderboard", "nll_against_cost"}
-    flops = _count_flops(runner, trials) if shows_cost else {}
+    flops = count_flops(runner, trials) if shows_cost else {}
 
     def manifest() -> dict[str, Any]:
-        return _manifest(shown, trials, runner.outcomes, flops)
+        return manifest_of(shown, trials, runner.outcomes, flops)
 
     def write_manifest() -> None:
         if request.task:
-            _add_to_manifest(folder, manifest())
+            add_to_manifest(folder, manifest())
         else:
             folder.write(MANIFEST, manifest())
 
@@ -201,57 +189,3 @@ def _complete(
     if request.compare:
         published.compare(study, request.compare)
     return study, f"{write_report(study, request.force)}\n"
-
-
-def _count_flops(runner: Runner, trials: list[Trial]) -> dict[str, Any]:
-    """By row. A method that cannot be traced fails as its own run, and stops no other."""
-    flops = {}
-    for row, run in {repr(trial.row): runner.run(trial) for trial in trials}.items():
-        with contextlib.suppress(Exception):
-            flops[row] = run.learner.count_flops(run.dataset)
-    return flops
-
-
-def _add_to_manifest(folder: RunFolder, own: dict[str, Any]) -> None:
-    """Keeps the runs that the other tasks of the same plan have listed."""
-    with folder.lock(wait=-1):
-        earlier = folder.read(MANIFEST) if folder.has(MANIFEST) else {}
-        kept = earlier["runs"] if earlier.get("plan") == own["plan"] else []
-        runs = {(entry["name"], entry["label"]): entry for entry in [*kept, *own["runs"]]}
-        folder.write(MANIFEST, own | {"runs": [*runs.values()]})
-
-
-def _manifest(
-    shown: dict[str, Any], trials: list[Trial], outcomes: Outcomes, flops: Mapping[str, Any] = {}
-) -> dict[str, Any]:
-    runs = [_entry(t, outcomes) | {"flops": flops.get(repr(t.row), {})} for t in trials]
-    return json.loads(json.dumps({"format": FORMAT, **shown, "runs": runs}))
-
-
-def _presentation(experiment: Design) -> dict[str, Any]:
-    """What the report is to show, by name. A name that leads nowhere is refused now."""
-    names = {
-        key: [plugins.chosen(each, table) for each in getattr(experiment, key)]
-        for key, table in _BUILT_IN.items()
-    }
-    find_all("figure", names["figures"], FIGURES)
-    find_all("table", names["tables"], TABLES)
-    analysis_of(experiment.splits, names["metrics"], names["calibrators"])
-    for split in set(experiment.splits) - set(SPLITS):
-        raise unknown("split", split, SPLITS)
-    return names | {
-        key: getattr(experiment, key) for key in ("title", "splits", "rank_by", "shift", "baseline")
-    }
-
-
-def _entry(trial: Trial, outcomes: Outcomes) -> dict[str, Any]:
-    return {
-        "name": trial.name,
-        "row": trial.row,
-        "label": trial.label,
-        "tuned": [key for key in trial.tune if key in trial.row],
-        "titles": identity.titles(trial.config),
-        "seed": trial.config.seed,
-        "failure": outcomes.failures.get(trial.name),
-        "changed": outcomes.changes.get(trial.name, ""),
-    }
