@@ -67,7 +67,7 @@ def test_the_config_goes_no_further_down_than_runs():
 def test_no_shared_code_asks_which_kind_it_has():
     asking = re.compile(r"""(==|!=| in) \(?["'](single|batch|dropout|deep|mlp|forest)["']""")
     files = [file.name for _, file in sources() if asking.search(file.read_text())]
-    assert files == ["compounding.py"]  # Its tables are about a single network.
+    assert files == [] and asking.search('if kind == "deep":')
 
 
 @pytest.mark.parametrize(

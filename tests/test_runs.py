@@ -191,7 +191,7 @@ def test_saved_on_two_devices_and_resumed_on_one(tmp_path, monkeypatch, save_eve
         monkeypatch.setattr(
             recipe,
             "choices_for",
-            lambda convolves: choices_for(convolves)._replace(most_cpu_devices=count),
+            lambda *model: choices_for(*model)._replace(most_cpu_devices=count),
         )
 
     config = tiny_config(mixing__method="mixup", train__optimizer="sgd")

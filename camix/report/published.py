@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from camix import plugins
 from camix.data import limits
@@ -39,7 +38,7 @@ _STATUSES = ("finished", "awaiting rerun", "failed", "unfinished")  # The first 
 _FIGURE = re.compile(r"(\w+_)?(accuracy|nll|ece|aurc|disagreement|parameters|flops)|shift_n")
 
 
-def recipe_of(config: ConfigDict) -> str:
+def recipe_of(config: Any) -> str:
     """The settings that two rows must share to be compared, as `results.csv` has them."""
     flat = schema.flatten(config)
     flat |= registry.model_sizes(flat)
