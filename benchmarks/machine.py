@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from camix.runtime.backend import has_bfloat16
+from camix.runtime.backend import cpu_has
 
 
 def describe() -> dict[str, Any]:
@@ -33,6 +33,6 @@ def describe() -> dict[str, Any]:
         "backend": device.platform,
         "description": f"{device.device_kind}, {os.cpu_count()} cores; {versions}",
         "has_peer": has_peer,
-        "cpu_has_bfloat16": is_cpu and has_bfloat16(),
+        "cpu_has_bfloat16": is_cpu and cpu_has("bf16"),
         "matmul_rate": {dtype: rate(dtype) for dtype in dtypes},
     }

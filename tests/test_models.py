@@ -14,7 +14,7 @@ from camix.models.kinds import KINDS
 from camix.models.layers import Linear, convolve
 from camix.runtime import backend
 from camix.runtime.backend import choices_for
-from camix.runtime.cpu.convolution import convolve_in_bfloat16, convolve_on_cpu
+from camix.runtime.cpu.convolution import convolve_on_cpu, convolve_with_amx
 
 KEY = jax.random.key(0)
 SMALL = functools.partial(models.convnet, depth=1, width=4)
@@ -186,25 +186,31 @@ def test_winograd_over_seven_pixels_rounds_as_its_docstring_says():
     assert np.linalg.norm(found - expected) < 2e-5 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("side", "error"), [(8, 0.015), (3, 0.01), (7, 0)])
-def test_bfloat16_products_round_by_about_a_percent_and_spare_large_tiles(side, error):
-    x, kernel = normal(64, side, side, 64), normal(3, 3, 64, 64)
+@pytest.mark.parametrize(
+    ("shape", "features"),
+    [((6, 31, 31, 24), 32), ((22, 7, 7, 128), 16), ((13, 5, 8, 17), 19), ((512, 1, 1, 16), 16)],
+)
+def test_amx_convolves_rounded_inputs_and_sums_in_float32(shape, features):
+    x, kernel = normal(*shape), normal(3, 3, shape[-1], features)
+    gradient = normal(*shape[:3], features)[::-1]
 
-    def value_and_gradients(function):
+    def value_and_gradients(function, x, kernel, gradient):
         y, backward = jax.vjp(lambda x, kernel: function(x, kernel, 1), x, kernel)
-        return y, *backward(normal(*y.shape))
+        return y, *backward(gradient)
 
-    compiled = jax.jit(value_and_gradients, static_argnums=0)
-    pairs = zip(compiled(convolve_in_bfloat16), compiled(convolve), strict=True)
-    *coarse, of_kernel = (np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
-    assert of_kernel < 1e-4 and all(error / 10 < each < error + 1e-4 for each in coarse)
+    options = dict(choices_for(convolves=True).compiler_options)
+    compiled = jax.jit(value_and_gradients, static_argnums=0, compiler_options=options)
+    rounded = (each.astype(jnp.bfloat16).astype(np.float32) for each in (x, kernel, gradient))
+    found = compiled(convolve_with_amx, x, kernel, gradient)
+    for ours, expected in zip(found, value_and_gradients(convolve, *rounded), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=2e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("has_it", [True, False])
-def test_a_cpu_keeps_float32_activations_and_needs_bfloat16_to_multiply_in_it(monkeypatch, has_it):
-    monkeypatch.setattr(backend, "has_bfloat16", lambda: has_it)
+def test_a_cpu_keeps_float32_activations_and_needs_amx_to_use_bfloat16(monkeypatch, has_it):
+    monkeypatch.setattr(backend, "cpu_has", lambda name: has_it or name != "amx_bf16")
     choices = choices_for(convolves=True, dtype="bfloat16")
-    assert choices.dtype == "float32" and (choices.convolve is convolve_in_bfloat16) == has_it
+    assert choices.dtype == "float32" and (choices.convolve is convolve_with_amx) == has_it
     assert (choices == choices_for(convolves=True)) != has_it
 
 

@@ -11,7 +11,7 @@ import jax
 import joblib
 
 from camix.models.layers import Convolve, convolve
-from camix.runtime.cpu.convolution import convolve_in_bfloat16, convolve_on_cpu
+from camix.runtime.cpu.convolution import convolve_on_cpu, convolve_with_amx
 from camix.runtime.devices import Options
 
 STEPS_PER_DISPATCH = 64
@@ -71,15 +71,16 @@ def choices_for(convolves: bool, dtype: str = "float32") -> BackendChoices:
     if jax.local_device_count() >= joblib.cpu_count():
         # No core is spare, so a loop that is cut up among threads only waits for another device.
         options["xla_disable_hlo_passes"] += ",cpu-parallel-task-assigner"
-    own = convolve_in_bfloat16 if dtype == "bfloat16" and has_bfloat16() else convolve_on_cpu
+    # Without AMX, bfloat16's products gain less than Winograd's algorithm saves in float32.
+    own = convolve_with_amx if dtype == "bfloat16" and cpu_has("amx_bf16") else convolve_on_cpu
     return choices._replace(convolve=own, compiler_options=tuple(options.items()))
 
 
 @functools.cache
-def has_bfloat16() -> bool:
-    """Whether Linux lists instructions that multiply bfloat16 for this CPU, as for Zen 4 or AMX."""
+def cpu_has(instructions: str) -> bool:
+    """Whether Linux lists these instructions for this CPU."""
     described = Path("/proc/cpuinfo")
-    return described.exists() and "bf16" in described.read_text()
+    return described.exists() and instructions in described.read_text()
 
 
 @functools.cache

@@ -10,31 +10,35 @@ import jax.numpy as jnp
 import numpy as np
 
 from camix.models.layers import convolve
-from camix.runtime.cpu import winograd
+from camix.runtime.cpu import amx, winograd
 
 _Pair = tuple[jax.Array, jax.Array]
 _barrier = jax.lax.optimization_barrier
 
 
-def convolve_on_cpu(
-    x: jax.Array, kernel: jax.Array, stride: int, coarse: bool = False
-) -> jax.Array:
-    """`layers.convolve`, by whichever method is fastest for these shapes.
-
-    If it may be `coarse`, it multiplies in bfloat16 wherever that is faster.
-    """
-    window, _, channels, features = kernel.shape
-    batch, height, width, _ = x.shape
+def convolve_on_cpu(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """`layers.convolve`, by whichever method is fastest for these shapes."""
+    window, _, channels, _ = kernel.shape
     if window == 1 or (window == 3 and channels <= 4):
         return _by_patches(x, kernel, stride)
-    # The transforms pay off with enough channels, and enough pixels to share a kernel.
-    worthwhile = min(channels, features) >= 16 and batch * height * width >= 512
-    if window == 3 and stride == 1 and worthwhile and x.dtype == jnp.float32:
-        return winograd.convolve(x, kernel, coarse and min(channels, features) >= 64)
+    if _is_large(x, kernel, stride):
+        return winograd.convolve(x, kernel)
     return _directly(x, kernel, stride)
 
 
-convolve_in_bfloat16 = functools.partial(convolve_on_cpu, coarse=True)
+def convolve_with_amx(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """`convolve_on_cpu`, but for the large convolutions, which multiply in bfloat16."""
+    if _is_large(x, kernel, stride):
+        return amx.convolve(x, kernel)
+    return convolve_on_cpu(x, kernel, stride)
+
+
+def _is_large(x: jax.Array, kernel: jax.Array, stride: int) -> bool:
+    """Whether it is 3×3 at stride 1, with channels and pixels enough to pay for a transform."""
+    window, _, channels, features = kernel.shape
+    batch, height, width, _ = x.shape
+    worthwhile = min(channels, features) >= 16 and batch * height * width >= 512
+    return window == 3 and stride == 1 and worthwhile and x.dtype == jnp.float32
 
 
 def _by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:

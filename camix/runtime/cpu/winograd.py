@@ -8,7 +8,7 @@ they would be computed many times over, so this is fast only where the compiler 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,7 +17,6 @@ import numpy as np
 
 _WORKSPACE = 2**19  # The values in a chunk's largest array, so that it stays in the cache.
 _FEWEST_TILES = 256  # In a chunk, to share the cost of reading the kernel.
-_MOST_COARSE_POINTS = 36  # Larger tiles magnify bfloat16's rounding too much.
 
 _Pair = tuple[jax.Array, jax.Array]
 _barrier = jax.lax.optimization_barrier
@@ -48,23 +47,19 @@ def _line(size: int) -> _Line:
     return _Line(m, -(-size // m), evaluation(m), evaluation(3), np.linalg.inv(evaluation(m + 2)).T)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def convolve(x: jax.Array, kernel: jax.Array, coarse: bool = False) -> jax.Array:
-    """`layers.convolve` of `x [N, H, W, C]` with `kernel [3, 3, C, F]`, at stride 1.
-
-    If it may be `coarse`, tiles of up to 4 × 4 are multiplied in bfloat16, which rounds by 1% of
-    the output. The kernel's gradient stays float32, which is no slower.
-    """
+@jax.custom_vjp
+def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`layers.convolve` of `x [N, H, W, C]` with `kernel [3, 3, C, F]`, at stride 1."""
     lines = _line(x.shape[1]), _line(x.shape[2])
-    product = _product_with(_kernels(kernel, *lines), coarse)
+    kernels = _kernels(kernel, *lines)
 
     def of_chunk(x: jax.Array) -> jax.Array:
-        return _image(product(_windows(x, *lines)), x.shape, *lines)
+        return _image(_windows(x, *lines) @ kernels, x.shape, *lines)
 
     return jax.lax.map(of_chunk, _chunks(x, kernel)).reshape(*x.shape[:3], -1)
 
 
-def _gradients(coarse: bool, saved: _Pair, gradient: jax.Array) -> _Pair:
+def _gradients(saved: _Pair, gradient: jax.Array) -> _Pair:
     """x's is a convolution of the output's with the turned kernel. The kernel's shares its windows.
 
     Only the inputs are kept for this, and none of the larger transforms.
@@ -72,12 +67,11 @@ def _gradients(coarse: bool, saved: _Pair, gradient: jax.Array) -> _Pair:
     x, kernel, gradient = _barrier((*saved, gradient))  # Or x would be transformed far too soon.
     lines = down, across = _line(x.shape[1]), _line(x.shape[2])
     kernels = _kernels(_barrier(kernel[::-1, ::-1].swapaxes(2, 3)), *lines)
-    product = _product_with(kernels, coarse)
 
     def of_chunk(sums: jax.Array, chunk: _Pair) -> _Pair:
         x, windows = chunk[0], _windows(chunk[1], *lines)
         sums += jax.lax.dot_general(_tiles(x, *lines), windows, (([1], [1]), ([0], [0])))
-        return sums, _image(product(windows), x.shape, *lines)
+        return sums, _image(windows @ kernels, x.shape, *lines)
 
     chunks = _chunks(x, kernel), _chunks(gradient, kernel)
     sums, of_x = jax.lax.scan(of_chunk, jnp.zeros((len(kernels), *kernel.shape[2:])), chunks)
@@ -86,14 +80,7 @@ def _gradients(coarse: bool, saved: _Pair, gradient: jax.Array) -> _Pair:
     return of_x.reshape(x.shape), _combine(across.g.T[::-1], jnp.unstack(sums, axis=1), 1)
 
 
-convolve.defvjp(lambda x, kernel, coarse: (convolve(x, kernel, coarse), (x, kernel)), _gradients)
-
-
-def _product_with(kernels: jax.Array, coarse: bool) -> Callable[[jax.Array], jax.Array]:
-    """From windows `[P, N·T·U, C]` to their float32 products with `kernels [P, C, F]`."""
-    if coarse and len(kernels) <= _MOST_COARSE_POINTS:
-        kernels = kernels.astype(jnp.bfloat16)
-    return lambda x: jnp.matmul(x.astype(kernels.dtype), kernels, preferred_element_type=x.dtype)
+convolve.defvjp(lambda x, kernel: (convolve(x, kernel), (x, kernel)), _gradients)
 
 
 def _chunks(x: jax.Array, kernel: jax.Array) -> jax.Array:
