@@ -11,7 +11,6 @@ import sys
 import zlib
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import scipy.special
@@ -190,7 +189,7 @@ def test_a_report_shows_classes_and_the_most_confident_mistakes(tmp_path, cli):
 
 
 def run_exported(inputs):
-    session = onnxruntime.InferenceSession("model.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession("model.onnx")
     metadata = session.get_modelmeta().custom_metadata_map
     return session.run(None, {session.get_inputs()[0].name: inputs})[0], metadata
 
