@@ -19,7 +19,7 @@ from test_step import trainer_for
 
 import camix
 from camix import Experiment
-from camix.report import errors, leaderboard, published, style, swept
+from camix.report import errors, labels, leaderboard, published, style, swept
 from camix.report.manifest import read_study
 from camix.report.results import Analysis, Study
 from camix.runs.folder import RunFolder
@@ -324,3 +324,13 @@ def test_an_edited_cell_of_published_rows_is_named(old, new, tmp_path):
     (tmp_path / "edited.csv").write_text(text.replace(old, new, 1), "utf-8")
     with pytest.raises(camix.InputError, match=new.strip(",")):
         published.read(f"{tmp_path}/edited.csv")
+
+
+def test_a_computed_value_is_shown_without_its_rounding_error():
+    key = "train.learning_rate"
+    assert labels.word(key, 3 * 0.006, {}) == "learning rate 0.018"
+    assert labels.distinctions([{key: 3 * 0.006}, {key: 1.0}]) == [
+        f" ({key}=0.018)",
+        f" ({key}=1.0)",
+    ]
+    assert len({*labels.distinctions([{key: 3 * 0.006}, {key: 0.018}])}) == 2

@@ -61,4 +61,6 @@ def distinctions(rows: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _short(value: Any) -> str:
+    if isinstance(value, float):
+        return repr(float(f"{value:.12g}"))  # Or three times 0.006 would be 0.018000000000000002.
     return plugins.short_name(value) if isinstance(value, str) else repr(value)
