@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from camix.runtime.cpu.chunks import in_chunks
+
 _WORKSPACE = 2**19  # The values in a chunk's patches, so that they stay in the cache.
 _FEWEST_PIXELS = 256  # In a chunk, to share the cost of reading the kernel.
 
@@ -47,10 +49,9 @@ convolve.defvjp(lambda x, kernel: (convolve(x, kernel), (x, kernel)), _gradients
 
 def _chunks(x: jax.Array) -> jax.Array:
     """`x [N, H, W, C]` as `[N / n, n, H, W, C]`, with the largest n that the workspace allows."""
-    images, height, width, channels = x.shape
+    _, height, width, channels = x.shape
     most = max(_WORKSPACE // (9 * channels), _FEWEST_PIXELS, height * width) // (height * width)
-    size = max(n for n in range(1, most + 1) if images % n == 0)
-    return x.reshape(-1, size, height, width, channels)
+    return in_chunks(x, most)
 
 
 def _patches(x: jax.Array) -> jax.Array:

@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from camix.runtime.cpu.chunks import in_chunks
+
 _WORKSPACE = 2**19  # The values in a chunk's largest array, so that it stays in the cache.
 _FEWEST_TILES = 256  # In a chunk, to share the cost of reading the kernel.
 
@@ -88,8 +90,7 @@ def _chunks(x: jax.Array, kernel: jax.Array) -> jax.Array:
     down, across = _line(x.shape[1]), _line(x.shape[2])
     tiles, points = down.tiles * across.tiles, (down.m + 2) * (across.m + 2)
     most = max(_WORKSPACE // (points * max(kernel.shape)), _FEWEST_TILES, tiles) // tiles
-    size = max(n for n in range(1, most + 1) if len(x) % n == 0)
-    return x.reshape(-1, size, *x.shape[1:])
+    return in_chunks(x, most)
 
 
 def _kernels(kernel: jax.Array, down: _Line, across: _Line) -> jax.Array:
