@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from camix.metrics import ece
     from camix.posthoc.calibration import Calibration
     from camix.posthoc.fitting import calibrate
+    from camix.runs.adapt import adapt
     from camix.runs.combine import combine
     from camix.runs.config import default_config, load_config
     from camix.runs.learners.learner import Learner
@@ -33,6 +34,7 @@ __all__ = [
     "Recipe",
     "Trainer",
     "TrainingError",
+    "adapt",
     "augment",
     "calibrate",
     "combine",
@@ -59,6 +61,7 @@ _HOMES = {
     "Learner": "runs.learners.learner",
     "Recipe": "training.recipe",
     "Trainer": "trainer",
+    "adapt": "runs.adapt",
     "calibrate": "posthoc.fitting",
     "combine": "runs.combine",
     "configure": "runtime.process",

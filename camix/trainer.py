@@ -38,6 +38,7 @@ from camix.models.model_summary import count_marks
 from camix.optim import Pass
 from camix.optim.lookahead import follow_changes, look_ahead
 from camix.posterior import Clock
+from camix.posterior.norm import refit_norm
 from camix.runtime import devices
 from camix.runtime.backend import BackendChoices
 from camix.trained import Trained, Variables, fitted_to
@@ -105,6 +106,8 @@ class Trainer:
         state = self.devices.replicate(start)
         for number in range(int(start.step) // self.steps_per_epoch + 1, self.recipe.epochs + 1):
             state, scalars = self.train_epoch(state, number, advance)
+            if self.recipe.refit_norm and number == self.recipe.epochs:
+                state = self.devices.replicate(self.refitted(devices.unreplicate(state)))
             logits = (validate or self.validate)(state, number)
             states.check_finite(logits, "Validation's logits", number)
             policy = devices.unreplicate(state.policy)
@@ -158,12 +161,22 @@ class Trainer:
             state = state._replace(average=follow_changes(state.average, state.variables, after))
         return self.devices.replicate(state.with_variables(after))
 
+    def refitted(self, state: TrainState) -> TrainState:
+        """`state` with BatchNorm's statistics of unmixed examples, in place of blended ones'."""
+        return state.with_variables(refit_norm(self._trained(state), {}))
+
     def finish(self, state: TrainState) -> Trained:
         """The model that the last epoch's `state` gives, with the posterior's members."""
-        trained = Trained(
+        trained = self._trained(state)
+        members = self.recipe.posterior.members(state.posterior, trained)
+        if self.recipe.refit_norm:  # A snapshot has kept the statistics of its time.
+            members = [refit_norm(trained, x) if "batch_stats" in x else x for x in members]
+        return trained.with_samples(members)
+
+    def _trained(self, state: TrainState) -> Trained:
+        return Trained(
             self.predictor, state.variables, lambda: self.dataset.train, optimizer=state.optimizer
         )
-        return trained.with_samples(self.recipe.posterior.members(state.posterior, trained))
 
 
 class Keys(NamedTuple):

@@ -16,7 +16,7 @@ import camix
 PACKAGE = Path(camix.__file__).parent
 # Each may import only those before it.
 ORDER = """errors files outputs plugins metrics models augment losses optim posthoc runtime data
-    trained posterior training trainer evaluation scoring runs report sweep cli
+    trained posterior training trainer evaluation adaptation scoring runs report sweep cli
     __main__""".split()  # noqa: SIM905
 
 

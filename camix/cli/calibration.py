@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from camix import plugins
-from camix.cli.predictions import read, with_runs_origin
+from camix.cli.predictions import read, read_unlabelled
 from camix.errors import InputError
 from camix.files import as_path, is_stream
 from camix.metrics import Predictions
@@ -16,7 +16,8 @@ from camix.metrics.origin import Origin
 from camix.outputs import Outputs
 from camix.plugins.trust import UntrustedCode
 from camix.posthoc import fitting
-from camix.posthoc.calibration import Calibration
+from camix.posthoc.calibration import Calibration, warning_about
+from camix.posthoc.reference import sample_of
 from camix.report.calibration import describe
 from camix.scoring import files, output
 
@@ -78,14 +79,12 @@ def apply_command(args: argparse.Namespace) -> None:
     if not write:
         raise InputError(f"--out must name a .csv or .npz file; it is {args.out!r}.")
     calibration = Calibration.load(args.calibration)
-    predictions, reading = files.read_unlabelled(
-        Path(args.file), calibration, args.logits, args.label_column
-    )
-    predictions = with_runs_origin(Path(args.file), predictions)
+    predictions, reading = read_unlabelled(args.file, calibration, args.logits, args.label_column)
     origin = Origin(predictions.origin.model or calibration.origin.model, calibration.digest)
-    predictions = files.named_as(calibration.class_names, predictions, reading)
-    print(reading, file=sys.stderr)
     found = calibration.decide(calibration.calibrated(predictions))
+    sample, reference = calibration.calibrated(sample_of(predictions)), calibration.reference
+    if reference and reference.compare(sample, calibration.class_names).shifted:
+        warnings.warn(warning_about(calibration), stacklevel=1)
     del predictions
     content = write(files.other_columns(reading), found, calibration.class_names, origin)
     outputs.write(args.out, content)

@@ -124,6 +124,11 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     evaluate.add_argument(
         "--reuse", action="store_true", help="for --shift, go on although the data has changed"
     )
+    evaluate.add_argument(
+        "--adapt", action="store_true", help="with --shift or --data, try `camix adapt` on each set"
+    )
+    _add_calibration_flag(evaluate, "judge the calibrated predictions and their decisions")
+    _add_scaled_flag(evaluate)
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
     predict = command("predict", "predict", "Classify new inputs with a finished run.")
@@ -217,7 +222,11 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     apply.add_argument("--out", required=True, metavar="FILE", help="a .csv or .npz file")
     _add_reading_flags(apply, needs_labels=False)
 
-    for writer in (preview, predict, export, reproduce, sweep, report, score, calibrate, apply):
+    adapt = command("adapt", "adapt", "Test whether new inputs have shifted, and adapt to them.")
+    _add_adapt_flags(adapt)
+
+    writers = preview, predict, export, reproduce, sweep, report, score, calibrate, apply, adapt
+    for writer in writers:
         writer.add_argument(
             "--force", action="store_true", help="replace a file that this command did not write"
         )
@@ -254,7 +263,7 @@ def _add_scaled_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_calibration_flag(parser: argparse.ArgumentParser, use: str) -> None:
-    parser.add_argument("--calibration", metavar="CAL", help=f"from `camix calibrate`: {use}")
+    parser.add_argument("--calibration", metavar="CAL", help=f"from `calibrate` or `adapt`: {use}")
 
 
 def _add_calibrate_flags(parser: argparse.ArgumentParser) -> None:
@@ -278,6 +287,20 @@ def _add_calibrate_flags(parser: argparse.ArgumentParser) -> None:
         help="the share of familiar inputs that `predict` may call unfamiliar",
     )
     _add_reading_flags(parser)
+
+
+def _add_adapt_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="RUN_OR_CAL", help="a run folder, or any model's calibration")
+    add("input", metavar="INPUT", help="new inputs for a run; new predictions for a calibration")
+    add("--out", required=True, metavar="CAL", help="the JSON file to write")
+    add("--labels", metavar="FILE", help="the true labels of some of the inputs")
+    add("--label-column", default="", metavar="NAME", help="their column or array in that file")
+    add("--shares", metavar="cat=0.8,dog=0.1", help="the classes' shares, if you know them")
+    _add_calibration_flag(parser, "for a run, start from this and not from its temperature")
+    _add_scaled_flag(parser)
+    add("--logits", action="store_true", help="the predictions are logits")
+    add("--json", action="store_true", help="print one JSON object")
 
 
 def _add_training_flags(

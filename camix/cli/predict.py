@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -20,6 +21,7 @@ from camix.posthoc.calibration import Calibration
 from camix.runs.data import were_seen
 from camix.runs.folder import RunFolder
 from camix.runs.load import load
+from camix.runs.reference import warn_of_shift
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
 
@@ -77,31 +79,33 @@ def _columns(
 
         columns |= decision_columns(found, classifier.class_names)
         if found.unfamiliar is not None:
+            rate = f", at a false-alarm rate of {100 * calibration.false_alarms:g}%"
             say(
-                f"{found.unfamiliar.sum():,} of {len(names):,} inputs are unfamiliar, at a "
-                f"false-alarm rate of {100 * calibration.false_alarms:g}%."
+                f"{found.unfamiliar.sum():,} of {len(names):,} inputs are unfamiliar"
+                f"{'' if calibration.is_adapted else rate}."
             )
+    folder = RunFolder(args.workdir)
+    groups = groups_of(folder, Path(args.input), names, classifier.class_names)
+    warn_of_shift(folder, classifier, calibration, args.scaled, examples, found.probs, groups)
     if args.probs:
-        columns |= _for_scoring(classifier, names, examples, found.probs, args)
+        columns |= _for_scoring(folder, classifier, names, examples, found.probs, groups)
     return columns | {COLUMN: [str(origin)] * len(names)}
 
 
 def _for_scoring(
+    folder: RunFolder,
     classifier: Classifier,
     names: list[str],
     examples: Inputs,
     probs: np.ndarray,
-    args: argparse.Namespace,
+    groups: np.ndarray | None,
 ) -> dict[str, Any]:
     """Each class's probability, and what `score` and `calibrate` must know of the examples."""
-    classes, columns = classifier.class_names, {}
-    homes = [set(PurePath(name).parts[:-1]) & set(classes) for name in names]
-    labels = [min(home, default="") for home in homes]
+    classes, columns = classifier.class_names, dict[str, Any]()
+    homes = _homes(names, classes)
     if all(len(home) == 1 for home in homes):
-        columns["true_label"] = labels
+        columns["true_label"] = [*map(min, homes)]
     columns |= {f"prob_{name}": x for name, x in zip(classes, probs.T, strict=True)}
-    folder = RunFolder(args.workdir)
-    groups = _groups(folder, Path(args.input), dict(zip(names, labels, strict=True)))
     if groups is not None:
         columns["subject_id"] = groups.tolist()
     own = np.column_stack([classifier.model.marks(examples), marks.of_groups(groups, len(names))])
@@ -111,8 +115,18 @@ def _for_scoring(
     return columns
 
 
-def _groups(folder: RunFolder, path: Path, labelled: dict[str, str]) -> np.ndarray | None:
+def _homes(names: list[str], classes: Sequence[str]) -> list[set[str]]:
+    """For each input, the classes after which a folder above it is named."""
+    known = set(classes)
+    return [known.intersection(PurePath(name).parts[:-1]) for name in names]
+
+
+def groups_of(
+    folder: RunFolder, path: Path, names: list[str], classes: Sequence[str]
+) -> np.ndarray | None:
     """Each input's group `[N]`, from its `.npz` or from a table beside the images."""
+    homes = zip(names, _homes(names, classes), strict=True)
+    labelled = {name: min(home, default="") for name, home in homes}
     column = folder.config().data.group_column
     try:
         if not path.is_dir():

@@ -11,6 +11,7 @@ from camix.metrics import Predictions
 from camix.metrics.origin import RAW, SCALED, Origin
 from camix.posthoc import Temperature
 from camix.posthoc.calibration import Calibration
+from camix.scoring import files
 from camix.scoring.files import named_as, read_predictions
 from camix.scoring.reading import Reading
 
@@ -30,6 +31,18 @@ def read(
         predictions = with_runs_origin(path, predictions)
     if calibration:
         predictions = named_as(calibration.class_names, predictions, reading)
+    print(reading, file=sys.stderr)
+    return predictions, reading
+
+
+def read_unlabelled(
+    name: str, calibration: Calibration, logits: bool, label_column: str = ""
+) -> tuple[Predictions, Reading]:
+    """As `read`, for a file that `calibration` is to be applied to."""
+    predictions, reading = files.read_unlabelled(Path(name), calibration, logits, label_column)
+    predictions = named_as(
+        calibration.class_names, with_runs_origin(Path(name), predictions), reading
+    )
     print(reading, file=sys.stderr)
     return predictions, reading
 

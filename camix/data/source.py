@@ -23,6 +23,11 @@ class EncodedImages(abc.ABC):
         """A subset, still on disk."""
 
 
+def take(inputs: np.ndarray | EncodedImages, indices: np.ndarray) -> np.ndarray | EncodedImages:
+    """The `inputs` at `indices [n]`, in that order."""
+    return inputs[indices] if isinstance(inputs, np.ndarray) else inputs.take(indices)
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     """Inputs, as uint8 images `[N, H, W, C]` or float32 rows `[N, F]`, and int labels `[N]`.
@@ -40,10 +45,8 @@ class Split:
 
     def take(self, indices: np.ndarray) -> "Split":
         """The examples at `indices [n]`, in that order."""
-        inputs = self.inputs
-        subset = inputs[indices] if isinstance(inputs, np.ndarray) else inputs.take(indices)
         groups = None if self.groups is None else self.groups[indices]
-        return Split(subset, self.labels[indices], groups=groups)
+        return Split(take(self.inputs, indices), self.labels[indices], groups=groups)
 
 
 @dataclasses.dataclass(frozen=True)

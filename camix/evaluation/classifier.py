@@ -17,6 +17,7 @@ from camix.data.dataset import DataInfo
 from camix.data.encoder import Encoder
 from camix.data.image_files import ImageFiles
 from camix.data.images import Framing, naming_all_unreadable
+from camix.data.looks import looks_of
 from camix.data.source import EncodedImages
 from camix.errors import InputError, TrainingError
 from camix.evaluation.inputs import read_inputs
@@ -87,21 +88,38 @@ class Model:
 
     def outputs(self, examples: Inputs, with_features: bool = True) -> list[np.ndarray]:
         """Logits `[M, N, K]`, and features `[N, F]`: a frozen model's, or else the network's."""
-        trained, predictor = self.trained, self.trained.predictor
+        trained, predictor, inputs = self.trained, self.trained.predictor, self.encoded(examples)
+        if self.encoder:
+            return [self.network_logits(inputs), np.asarray(inputs)]
+        if not with_features:
+            return [self.network_logits(inputs)]
+        with naming_all_unreadable(inputs):
+            logits, features = predictor.outputs(
+                predictor.devices.replicate(trained.variables), inputs
+            )
+        has_more = trained.samples or trained.others
+        return [
+            self.network_logits(inputs) if has_more else checked_logits(logits, "input"),
+            features,
+        ]
+
+    def encoded(self, examples: Inputs) -> Inputs:
+        """What the trained network takes: a frozen model's features, or else the `examples`."""
+        if not self.encoder:
+            return examples
         with naming_all_unreadable(examples):
-            if self.encoder:
-                digests = (
-                    marks.content_digests(examples) if isinstance(examples, ImageFiles) else None
-                )
-                features = self.encoder.features(examples, digests)
-                found = [trained(features), features]
-            elif with_features:
-                found = predictor.outputs(predictor.devices.replicate(trained.variables), examples)
-                found[0] = trained(examples) if trained.samples or trained.others else found[0]
-            else:
-                found = [trained(examples)]
-        checked_logits(found[0], "input")
-        return found
+            digests = marks.content_digests(examples) if isinstance(examples, ImageFiles) else None
+            return self.encoder.features(examples, digests)
+
+    def network_logits(self, inputs: Inputs) -> np.ndarray:
+        """Each member's logits `[M, N, K]`, for `inputs` that are `encoded`."""
+        with naming_all_unreadable(inputs):
+            return checked_logits(self.trained(inputs), "input")
+
+    def looks(self, inputs: Inputs) -> np.ndarray:
+        """The `looks_of` `inputs` that are `encoded`, `[N, D]`."""
+        with naming_all_unreadable(inputs):
+            return looks_of(inputs, self.trained.predictor.framing)
 
 
 class Classifier:
@@ -167,14 +185,12 @@ class Classifier:
         except InputError as error:
             warnings.warn(f"{error} So no input is tested for being unfamiliar.", stacklevel=2)
             familiar = None
-        logits, *features = self.model.outputs(examples, with_features=bool(familiar))
-        unknown = np.zeros(len(names), np.int32)
-        raw = Predictions.from_logits(logits[..., order], unknown, calibration.class_names)
-        given = Temperature(self.temperature).apply(raw) if is_scaled else raw
+        logits, *features = self.model_for(calibration).outputs(examples, bool(familiar))
         # The sets of a file of format 1, which names no data, stay those that it gave.
         needs_marks = calibration.sets and calibration.sets.score != "lac" and calibration.data
         own = self.model.marks(examples, by_pixels=False)[:, 0] if needs_marks else None
-        found, back = calibration.decide(calibration.calibrated(given), own), order.argsort()
+        found = calibration.decide(self.calibrated(logits, calibration, scaled), own)
+        back = order.argsort()
         origin = self.origin(is_scaled)._replace(calibration=calibration.digest)
         probs = noted(np.asarray(found.probs)[:, back], origin)
         return Decided(
@@ -186,6 +202,32 @@ class Classifier:
             None if found.sets is None else found.sets[:, back],
             found.abstain,
             familiar.distances(features[0]) > limit if familiar else None,
+        )
+
+    def model_for(self, calibration: Calibration | None) -> Model:
+        """The model, with any statistics for its BatchNorm that `calibration` has."""
+        if not calibration or calibration.statistics is None:
+            return self.model
+        self.class_order(calibration)  # It refuses another model's.
+        trained = self.trained.with_statistics(calibration.statistics)
+        return dataclasses.replace(self.model, trained=trained)
+
+    def calibrated(
+        self, logits: np.ndarray, calibration: Calibration, scaled: bool | None
+    ) -> Predictions:
+        """The `logits [M, N, K]` of `model_for(calibration)`, calibrated and in its order."""
+        order, unknown = self.class_order(calibration), np.zeros(logits.shape[1], np.int32)
+        given = Predictions.from_logits(logits[..., order], unknown, calibration.class_names)
+        if self.is_scaled(scaled, calibration):
+            given = Temperature(self.temperature).apply(given)
+        return calibration.after_statistics.calibrated(given)
+
+    def own_calibration(self, scaled: bool | None = None) -> Calibration:
+        """The calibration with which `decide` gives the probabilities of `predict`."""
+        calibrator = Temperature(self.temperature if self.is_scaled(scaled) else 1.0)
+        examples, origin = self._result["validation"]["n"], self.origin(is_scaled=False)
+        return Calibration(
+            tuple(self.class_names), "temperature", calibrator, examples, origin=origin
         )
 
     def is_scaled(self, scaled: bool | None, calibration: Calibration | None = None) -> bool:

@@ -47,7 +47,7 @@ def to_onnx(classifier: Classifier, calibration: Calibration | None, scaled: boo
     """The file's contents. It gives the probabilities of `predict`, or of `decide`."""
     import jax2onnx
 
-    model, is_scaled = classifier.model, classifier.is_scaled(scaled, calibration)
+    model, is_scaled = classifier.model_for(calibration), classifier.is_scaled(scaled, calibration)
     order = classifier.class_order(calibration) if calibration else None
     temperature, origin = classifier.temperature if is_scaled else 1.0, classifier.origin(is_scaled)
     origin = origin._replace(calibration=calibration.digest) if calibration else origin
@@ -143,10 +143,12 @@ def _probabilities(
         found = log_softmax(found / temperature)
         if calibration:
             permutation = np.eye(len(order), dtype=np.float32)[:, order]
-            scale = calibration.calibrator.scale  # type: ignore[attr-defined]
-            if (order == np.arange(len(order))).all():
-                return jax.nn.softmax(scale(found))[0]
-            return jax.nn.softmax(scale(found @ permutation))[0] @ permutation.T
+            is_in_order = (order == np.arange(len(order))).all()
+            found = found if is_in_order else found @ permutation
+            for step in filter(None, [calibration.calibrator, calibration.correction]):
+                found = step.scale(found)  # type: ignore[attr-defined]
+            probs = jax.nn.softmax(found)[0]
+            return probs if is_in_order else probs @ permutation.T
         return jnp.exp(found)[0]
 
     return probabilities

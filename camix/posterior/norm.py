@@ -1,4 +1,4 @@
-"""BatchNorm's statistics for weights that training never ran with."""
+"""BatchNorm's statistics for weights or inputs that training never ran with."""
 
 import functools
 from collections.abc import Callable

@@ -23,6 +23,8 @@ from camix.posthoc import calibrator_class, stored
 from camix.posthoc.abstention import Abstention
 from camix.posthoc.calibrator import Calibrator, right_or_wrong
 from camix.posthoc.conformal import Sets
+from camix.posthoc.reference import Reference
+from camix.posthoc.shares import Correction
 from camix.posthoc.sparing import Sparing
 
 LARGEST_FILE_BYTES = 2**28
@@ -56,6 +58,10 @@ class Calibration:
         labels: each class as the labels gave it, such as 3 or True; None if only by its name.
         data: a digest of the predictions that it was fitted to.
         camix: the version that fitted it.
+        reference: what its examples were like; None in a file of format 1.
+        is_adapted: whether `camix.adapt` has changed it for other inputs.
+        statistics: any new ones for the run's BatchNorm, as `Trained.with_statistics` takes them.
+        correction: any that follows the calibrator, for new shares or a new temperature.
     """
 
     class_names: tuple[str, ...]
@@ -70,12 +76,21 @@ class Calibration:
     labels: Sequence[Any] | None = None
     data: str = ""
     camix: str = camix.__version__
+    reference: Reference | None = None
+    is_adapted: bool = False
+    statistics: np.ndarray | None = None
+    correction: Correction | None = None
 
     @property
     def spared(self) -> list[str]:
         """The classes that keep their probabilities, because too few examples were of them."""
         places = self.calibrator.spared if isinstance(self.calibrator, Sparing) else ()
         return [self.class_names[place] for place in places]
+
+    @property
+    def after_statistics(self) -> Self:
+        """What is left to apply to the predictions of a model that has taken its `statistics`."""
+        return dataclasses.replace(self, statistics=None)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -87,14 +102,7 @@ class Calibration:
 
         A data frame's columns are matched by name. For two classes, `[N]` is the second's.
         """
-        shape, classes = np.shape(scores), len(self.class_names)
-        is_one_column = classes == 2 and len(shape) > 0 and shape[1:] in ((), (1,))
-        if not is_one_column and (len(shape) not in (2, 3) or shape[-1] != classes):
-            raise InputError(
-                f"This calibration takes scores [N, {classes}]; they are {list(shape)}."
-            )
-        unknown = np.zeros(shape[-2:][0], np.int32)
-        given = checked_predictions(scores, unknown, logits, self.class_names)
+        given = self.unlabelled(scores, logits)
         found = self.decide(self.calibrated(given))
         origin = Origin(given.origin.model or self.origin.model, self.digest)
         return (
@@ -102,6 +110,17 @@ class Calibration:
             if found.probs is None
             else found._replace(probs=noted(found.probs.copy(), origin))
         )
+
+    def unlabelled(self, scores: ArrayLike, logits: bool) -> Predictions:
+        """The arguments of `apply` as checked predictions, whose labels mean nothing."""
+        shape, classes = np.shape(scores), len(self.class_names)
+        is_one_column = classes == 2 and len(shape) > 0 and shape[1:] in ((), (1,))
+        if not is_one_column and (len(shape) not in (2, 3) or shape[-1] != classes):
+            raise InputError(
+                f"This calibration takes scores [N, {classes}]; they are {list(shape)}."
+            )
+        unknown = np.zeros(shape[-2:][0], np.int32)
+        return checked_predictions(scores, unknown, logits, self.class_names)
 
     def check_origin(self, theirs: Origin) -> None:
         """Refuses another model's predictions, and those that were treated unlike its own."""
@@ -125,6 +144,11 @@ class Calibration:
 
     def calibrated(self, predictions: Predictions) -> Predictions:
         """`predictions` after the calibrator, in its order of classes. Others are refused."""
+        if self.statistics is not None:
+            raise InputError(
+                "This calibration renews its run's BatchNorm, so it cannot be applied to saved "
+                "predictions. Give it to `camix predict`, `evaluate` or `export`, with the run."
+            )
         self.check_origin(predictions.origin)
         if self.is_top_label:
             self._check_is_mostly_known(predictions)
@@ -136,6 +160,7 @@ class Calibration:
                 "This calibration needs every class's probability, and these are top labels only."
             )
         calibrated = self.calibrator.apply(self._in_order(predictions))
+        calibrated = self.correction.apply(calibrated) if self.correction else calibrated
         return dataclasses.replace(calibrated, class_names=self.class_names).sampled_as(predictions)
 
     def decide(self, calibrated: Predictions, marks: np.ndarray | None = None) -> Decisions:
@@ -212,6 +237,9 @@ class Calibration:
         abstention: Any,
         origin: dict[str, str],
         spared: list[int],
+        reference: Any = None,
+        statistics: list[float] | None = None,
+        correction: Any = None,
         **rest: Any,
     ) -> Self:
         fitted: Any = calibrator_class(method).from_json(json.dumps(calibrator))
@@ -224,6 +252,9 @@ class Calibration:
             sets=sets and Sets(**sets),
             abstention=abstention and Abstention(**abstention),
             origin=Origin(**origin),
+            reference=reference and Reference.from_fields(**reference),
+            statistics=None if statistics is None else np.array(statistics, np.float32),
+            correction=correction and Correction.from_json(json.dumps(correction)),
             **rest,
         )
 
@@ -231,7 +262,8 @@ class Calibration:
         """The calibrated confidence `[8]` in fixed predictions, from unsure to nearly certain."""
         noise = np.random.RandomState(0).normal(size=(8, len(self.class_names)))
         labels, logits = np.zeros(8, int), noise * np.arange(8)[:, None]
-        return self.calibrated(Predictions.from_logits(logits, labels, self.class_names)).confidence
+        given = Predictions.from_logits(logits, labels, self.class_names)
+        return self.after_statistics.calibrated(given).confidence
 
     def _try_out(self, recorded: list[float] | None) -> None:
         """A file or a calibrator that was edited fails here, and not on someone's predictions."""
@@ -267,6 +299,16 @@ class Calibration:
             f"The calibration is for {listed(self.class_names)}, and these predictions are of "
             f"{listed(theirs)}. Name their columns after the same classes, or calibrate anew."
         )
+
+
+def warning_about(calibration: Calibration) -> str:
+    """The line for inputs that differ from those of the calibration's `reference`."""
+    promises = {"sets": calibration.sets, "abstentions": calibration.abstention}
+    harm = "their confidence may be wrong"
+    if names := [name for name, promise in promises.items() if promise]:
+        harm = f"{' and '.join(names)} no longer carry their guarantee"
+    whose = "those it was adapted to" if calibration.is_adapted else "those it was calibrated on"
+    return f"The model's inputs differ from {whose}, so {harm}. See `camix adapt`."
 
 
 def labels_from(names: Sequence[str]) -> np.ndarray:

@@ -19,6 +19,7 @@ from camix.posthoc.abstention import Abstention
 from camix.posthoc.calibration import Calibration, labels_from
 from camix.posthoc.calibrator import Unchanged, right_or_wrong
 from camix.posthoc.conformal import Sets, TooFewExamples
+from camix.posthoc.reference import Reference, sample_of
 from camix.posthoc.sparing import Sparing, sparing_rare_classes
 
 FEWEST_EXAMPLES = 2 * choice.FOLDS
@@ -109,7 +110,7 @@ def fit(
     """The calibration of `predictions`. Guarantees come from `fresh`, or else from half of them."""
     if request.coverage is not None and predictions.scores is None:
         raise InputError("Sets need every class's probability, and these are top labels only.")
-    data = digest_of(predictions)
+    data, sample = digest_of(predictions), sample_of(predictions)
     if predictions.groups is not None and len(set(predictions.groups)) < FEWEST_EXAMPLES:
         raise InputError(f"Calibrating needs {FEWEST_EXAMPLES} groups of examples or more.")
     if request.has_guarantee and fresh is None:
@@ -118,7 +119,8 @@ def fit(
         if fresh is not None and not len(fresh):
             raise TooFewExamples("A guarantee needs more than one example.")
         calibration = _fit_calibrator(predictions, request, fewest=1 if fresh else FEWEST_EXAMPLES)
-        calibration = dataclasses.replace(calibration, data=data)
+        reference = Reference.of(calibration.calibrated(sample))
+        calibration = dataclasses.replace(calibration, data=data, reference=reference)
         if fresh is None or not request.has_guarantee:
             return calibration
         guide, fresh = map(calibration.calibrated, (predictions, fresh))

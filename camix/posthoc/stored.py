@@ -51,14 +51,43 @@ def check(fields: dict[str, Any]) -> None:
         _check_part(sets, "sets.", {"thresholds": (lambda x: _are_finite(x, (count,), 0), wanted)})
     if fields["abstention"] is not None:
         _check_part(fields["abstention"], "abstention.", _OF_ABSTENTION)
+    _check_adaptation(fields, classes)
     fitted = 2 if fields["is_top_label"] else classes - len(fields["spared"])
     _check_part(fields["calibrator"], "calibrator.", _of_calibrator(fields, fitted))
 
 
-def _of_calibrator(fields: dict[str, Any], classes: int) -> dict[str, Rule]:
-    def array(*shape: int) -> Rule:
-        return lambda x: _are_finite(x, shape), f"finite numbers shaped {list(shape)}"
+def _check_adaptation(fields: dict[str, Any], classes: int) -> None:
+    if "is_adapted" in fields:
+        _check_part(fields, "", {"is_adapted": _FLAG})
+    if fields.get("statistics") is not None:
+        _check_part(fields, "", {"statistics": (lambda x: _are_finite(x, (len(x),)), "finite")})
+    if (correction := fields.get("correction")) is not None:
+        _check_part(
+            correction, "correction.", {"offsets": _array(classes), "temperature": _POSITIVE}
+        )
+    if (reference := fields.get("reference")) is None:
+        return
+    rules: dict[str, Rule] = {
+        "shares": (lambda x: _are_finite(x, (classes,), 1e-12), "above 0 for each class"),
+        "predicted": (
+            lambda x: _are_finite(x, (classes,), 0) and all(type(n) is int for n in x),
+            "a count for each class",
+        ),
+    }
+    _check_part(reference, "reference.", rules)
+    for name in ("confidence", "looks"):
+        if (signs := reference[name]) is not None:
+            size = len(signs["mean"])
+            rules = {"sizes": _array(classes), "class_means": _array(classes, size)}
+            rules |= {"mean": _array(size), "covariance": _array(size, size)}
+            _check_part(signs, f"reference.{name}.", rules)
 
+
+def _array(*shape: int) -> Rule:
+    return lambda x: _are_finite(x, shape), f"finite numbers shaped {list(shape)}"
+
+
+def _of_calibrator(fields: dict[str, Any], classes: int) -> dict[str, Rule]:
     def are_corners(corners: Any) -> bool:
         return _are_finite(corners, (1 if classes == 2 else classes,), 1)
 
@@ -66,15 +95,15 @@ def _of_calibrator(fields: dict[str, Any], classes: int) -> dict[str, Rule]:
         return _are_finite(values, (sum(fields["calibrator"]["corners"]),), 0) and max(values) <= 1
 
     scaling: dict[str, Rule] = {
-        "temperature": (lambda x: _is_number(x) and x > 0, "above 0"),
+        "temperature": _POSITIVE,
         "smoothing": (lambda x: _is_number(x) and 0 <= x < 1, "at least 0 and below 1"),
     }
     shares: Rule = are_shares, "a number from 0 to 1 for each corner"
     methods: dict[str, dict[str, Rule]] = {
         "temperature": scaling,
-        "vector": scaling | {"weights": array(classes), "offsets": array(classes)},
-        "matrix": scaling | {"weights": array(classes, classes), "offsets": array(classes)},
-        "platt": {"slope": array(), "offset": array()},
+        "vector": scaling | {"weights": _array(classes), "offsets": _array(classes)},
+        "matrix": scaling | {"weights": _array(classes, classes), "offsets": _array(classes)},
+        "platt": {"slope": _array(), "offset": _array()},
         "isotonic": {
             "corners": (are_corners, "a count for each function"),
             "inputs": shares,
@@ -112,6 +141,7 @@ def _are_names(names: Any) -> bool:
 
 
 _FRACTION: Rule = lambda x: _is_number(x) and 0 < x < 1, "above 0 and below 1"
+_POSITIVE: Rule = lambda x: _is_number(x) and x > 0, "above 0"
 _FLAG: Rule = lambda x: isinstance(x, bool), "true or false"
 _NOT_NEGATIVE: Rule = lambda x: _is_number(x) and x >= 0, "at least 0"
 _OF_SETS: dict[str, Rule] = {

@@ -19,7 +19,7 @@ from camix.report.files import PAGE, write_files
 from camix.report.formats import Table
 from camix.report.results import Study
 from camix.report.setup import describe_setup
-from camix.report.tables import all_tables, results_csv
+from camix.report.tables import adaptation_table, all_tables, results_csv
 from camix.runs.record import describe_change
 
 FIGURES: dict[str, Callable[[Study], Figure | None]] = {
@@ -43,6 +43,7 @@ TABLES: dict[str, Callable[[Study], Table | None]] = {
     "mixup_effects": compounding.mixup_effects,
     "claims": compounding.claims,
     "leaderboard": leaderboard.leaderboard,
+    "adaptation": adaptation_table,
 }
 
 

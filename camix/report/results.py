@@ -14,7 +14,7 @@ from camix.metrics.metric import METRICS, measure
 from camix.posthoc import Calibrator, Temperature
 from camix.report import labels
 from camix.report.formats import printable
-from camix.runs.folder import OOD, RunFolder
+from camix.runs.folder import ADAPTATION, OOD, RunFolder
 from camix.runs.registry import KIND, POSTERIOR, START
 from camix.runs.summary import as_predictions
 
@@ -54,7 +54,7 @@ class Run:
 
     @functools.cached_property
     def result(self) -> dict[str, Any]:
-        """`result.json`, with "shift", "ood" and the analysis's values; or nothing."""
+        """`result.json`, with later evaluations and the analysis's values; or nothing."""
         try:
             self.folder.settle()
             if not self.folder.finished:
@@ -67,6 +67,8 @@ class Run:
                 result["shift"] = shift | {"n": min(shift.get("limit") or whole, whole)}
                 if counts := [x["effective_n"] for x in shift["sets"] if "effective_n" in x]:
                     result["shift"]["effective_n"] = min(counts)
+            if self.folder.has(ADAPTATION):
+                result["adaptation"] = self.folder.read(ADAPTATION)
             if self.folder.has(OOD):
                 result["ood"] = {k: x["scores"] for k, x in self.folder.read(OOD)["sets"].items()}
         except InputError as error:

@@ -12,6 +12,7 @@ from camix.errors import InputError
 from camix.metrics import Metric
 from camix.metrics.intervals import accuracy_interval
 from camix.metrics.metric import HEADLINE, METRICS
+from camix.report.adaptation import trials_table
 from camix.report.formats import Table
 from camix.report.intervals import interval_tables
 from camix.report.published import column_of, recipe_of
@@ -174,6 +175,15 @@ def _shift_tables(study: Study) -> list[Table]:
             "Means over 15 types.",
         ),
     ]
+
+
+def adaptation_table(study: Study) -> Table | None:
+    """The trials of `data.try_adapting`, with the seeds' sets taken together."""
+    runs = {
+        row.label(): [x for run in row.finished if (x := run.value("adaptation.trials"))]
+        for row in study.rows
+    }
+    return trials_table(runs, "Adapting without labels") if any(runs.values()) else None
 
 
 def _ood_tables(study: Study) -> list[Table]:

@@ -56,7 +56,7 @@ def _model_blueprint(settings: Settings) -> dict[str, Any]:
 
 def _training_blueprint(settings: Settings) -> dict[str, Any]:
     keys = "train.epochs", "train.label_smoothing", "train.decay_batch_norm", "train.lookahead"
-    parts = _by_name(settings, *keys, "augment.crop", "augment.flip") | {
+    parts = _by_name(settings, *keys, "train.refit_norm", "augment.crop", "augment.flip") | {
         "policy": registry.POLICY.part(settings),
         "augmentation": registry.AUGMENTATION.part(settings),
         "loss": LOSS.part(settings),

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.origin import RAW, Origin
@@ -9,6 +11,7 @@ from camix.posthoc.calibration import Calibration
 from camix.posthoc.fitting import Request, fit
 from camix.runs import record, schema
 from camix.runs.folder import RunFolder
+from camix.runs.reference import as_run_has_it, looks_in
 from camix.runs.registry import has_folds
 from camix.runs.summary import as_predictions
 
@@ -47,4 +50,10 @@ def calibrate_run(folder: RunFolder, request: Request) -> tuple[Calibration, str
             f"{source}, and an earlier camix did not check that. Train it again with --rerun, "
             f"{_ELSEWHERE}"
         )
-    return fit(validation, request, fresh, remedy), source
+    calibration, order = (
+        fit(validation, request, fresh, remedy),
+        np.arange(len(validation.class_names)),
+    )
+    looks = looks_in(folder, reads_data=False)
+    reference = calibration.reference and as_run_has_it(calibration.reference, folder, order, looks)
+    return dataclasses.replace(calibration, reference=reference), source

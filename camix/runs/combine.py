@@ -13,7 +13,7 @@ from camix.plugins import trust
 from camix.runs import identity, record, schema, summary
 from camix.runs.config import resolved
 from camix.runs.data import seen_by
-from camix.runs.folder import PARTS, SEEN, SPLITS, RunFolder
+from camix.runs.folder import LOOKS, PARTS, SEEN, SPLITS, RunFolder
 from camix.runs.load import load_model
 from camix.runs.provenance import provenance
 from camix.runs.registry import POSTERIOR, has_folds
@@ -57,6 +57,8 @@ def combine(
             (folder.path / PARTS).rmtree()
         for source, part in zip(sources, folder.parts(), strict=True):
             _copy_run(source, part)
+        if sources[0].has(LOOKS):
+            folder.write_predictions("looks", **sources[0].predictions("looks", "mean"))
         for name, arrays in saved.items():
             folder.write_predictions(name, **arrays)
         folder.write("result.json", _result(sources, saved))

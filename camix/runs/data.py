@@ -88,8 +88,13 @@ def familiar_of(folder: RunFolder, model: Model, overrides: dict | None = None) 
     found = Familiar.of(
         dataset, np.asarray if model.encoder else lambda x: predictor.outputs(variables, x)[1]
     )
+    keep(folder, "familiar", found._asdict())
+    return found
+
+
+def keep(folder: RunFolder, name: str, arrays: dict[str, np.ndarray]) -> None:
+    """Saves what was computed from the run's data, unless its folder cannot be written."""
     try:
-        hosts.on_writer(lambda: folder.write_predictions("familiar", **found._asdict()))
+        hosts.on_writer(lambda: folder.write_predictions(name, **arrays))
     except InputError as error:
         warnings.warn(f"{error} Until then it is computed each time.", stacklevel=1)
-    return found

@@ -27,11 +27,13 @@ SPLITS = ("train", "validation", "holdout", "test")
 RERUN = ".rerun"
 SHIFT_FILES = ("shift.json", "shift-progress.json")
 FAMILIAR = "predictions/familiar.npz"
-OOD = "ood.json"
+LOOKS, MOMENTS = "predictions/looks.npz", "predictions/moments.npz"
+OOD, ADAPTATION = "ood.json", "adaptation.json"
 PARTS = "parts"  # In a combined run, this holds a copy of each run that it was made from.
-DERIVED = (*SHIFT_FILES, FAMILIAR, OOD)  # Made from a finished run's model, and gone with it.
+# These are made from a finished run's model, and go with it.
+DERIVED = (*SHIFT_FILES, FAMILIAR, MOMENTS, OOD, ADAPTATION)
 SEEN = "predictions/seen.npz"
-_FURTHER_ARRAYS = ("map", "mistakes", "probe", "posterior")
+_FURTHER_ARRAYS = ("map", "mistakes", "probe", "posterior", "looks")
 _OUTPUTS = ("metrics.jsonl", *(f"predictions/{x}.npz" for x in (*SPLITS, *_FURTHER_ARRAYS)))
 _RECORDS = ("run.json", "config.json", SEEN)
 
@@ -97,7 +99,7 @@ class RunFolder:
 
     def check_is_free_or_ours(self) -> None:
         """Refuses a folder that has files by a run's names, and is not a run's."""
-        names = [*_RECORDS, "result.json", *SHIFT_FILES, OOD, "metrics.jsonl"]
+        names = [*_RECORDS, "result.json", *SHIFT_FILES, OOD, ADAPTATION, "metrics.jsonl"]
         foreign = [name for name in names if self.has(name)]
         folders = [self.path / name for name in ("checkpoints", "predictions", "tensorboard")]
         foreign += [path.name for path in folders if path.exists() and not _is_empty(path)]
@@ -153,9 +155,9 @@ class RunFolder:
 
     def advice(self, name: str) -> str:
         """How to mend this run, and no other, when its file `name` is damaged."""
-        if name in (*SHIFT_FILES, OOD):
+        if name in (*SHIFT_FILES, OOD, ADAPTATION):
             return "Remove that file, and evaluate again."
-        if name in (FAMILIAR, "predictions/mistakes.npz"):
+        if name in (FAMILIAR, LOOKS, MOMENTS, "predictions/mistakes.npz"):
             return "Remove that file."
         if self.has(f"{PARTS}/0/run.json") or self.is_part():
             return "Combine the runs again, with --rerun."

@@ -28,10 +28,13 @@ _TRAINING_CODE = (
 _BYSTANDERS = (
     *(f"metrics/{x}.py" for x in ("arrays", "classes", "detection", "intervals", "selective")),
     *("data/sources/download.py", "models/pretrained/hub.py", "runtime/cpu/heap.py"),
-    *("runs/learners/footprint.py", "runs/learners/arithmetic.py"),
+    *("runs/learners/footprint.py", "runs/learners/arithmetic.py", "data/looks.py"),
 )
 # These say how to find the examples, or are for evaluation.
-_NOT_THE_EXAMPLES = ("dir", "layout", "weight_column", "corruptions", "corruption_limit", "ood")
+_NOT_THE_EXAMPLES = (
+    *("dir", "layout", "weight_column"),
+    *("corruptions", "corruption_limit", "ood", "try_adapting"),
+)
 PATH_KEYS = (*schema.METHOD_KEYS, *registry.EARLIER, "model.pretrained")
 
 

@@ -20,7 +20,8 @@ from camix.errors import InputError
 from camix.models.pretrained import hub
 from camix.models.pretrained.weights import Pretrained
 from camix.plugins.trust import UntrustedCode
-from camix.runs import assemble, identity, probe, record, schema, strangers, summary
+from camix.runs import assemble, identity, probe, record, schema, shift, strangers, summary
+from camix.runs.adapt import try_adapting
 from camix.runs.config import ConfigSource, load_config, unused_options
 from camix.runs.data import keys_as_begun, seen_by
 from camix.runs.folder import DERIVED, SPLITS, RunFolder
@@ -28,6 +29,7 @@ from camix.runs.learners.learner import Learner
 from camix.runs.learners.network import NeuralNetwork
 from camix.runs.load import load_model, save_samples, weights_of
 from camix.runs.provenance import provenance
+from camix.runs.reference import validation_looks
 from camix.runs.registry import fine_tunes
 from camix.runs.teacher import Teacher
 from camix.runtime import hosts, process
@@ -188,6 +190,8 @@ class RunJob:
         """Refuses settings that cannot work, before anything is written or compiled."""
         self.learner.check(self.dataset)
         strangers.check(self.config, self.dataset, self.pretrained)
+        if self.config.data.try_adapting:
+            shift.check(self.config, self.dataset)
         if self.teacher:
             frozen = None if fine_tunes(self.config) else self.pretrained
             self.teacher.check(self.dataset.info, frozen.sha256 if frozen else "")
@@ -223,6 +227,8 @@ class RunJob:
                 self._train(self.folder.rerun if task == _Task.RERUN else self.folder)
                 hosts.on_writer(lambda: self.folder.settle(is_locked=True))
             strangers.evaluate(self.folder, self.config)
+            if self.config.data.try_adapting:
+                try_adapting(self.folder, self.config, self.dataset, again=False)
         return (
             record.what_changed(self.folder, self.config, self.dataset.info) if self.reuse else ""
         )
@@ -296,6 +302,8 @@ class RunJob:
                 folder.write_predictions("probe", logits=probe.answers(predict, dataset.info))
             if isinstance(predict, Trained) and self.config.posterior.method != "none":
                 save_samples(folder, predict)
+            if isinstance(predict, Trained):
+                folder.write_predictions("looks", **validation_looks(dataset))
             folder.remove(*DERIVED)
             for name, arrays in (saved | summary.mistakes(saved["test"], dataset)).items():
                 folder.write_predictions(name, **arrays)

@@ -35,7 +35,7 @@ def check(config: ConfigDict, dataset: Dataset, split: str = "test", limit: int 
 
 def is_current(folder: RunFolder, config: ConfigDict) -> bool:
     """Whether the folder has results on the corruptions that `config` asks for."""
-    return _is_of(_saved(folder, _RESULT), _asked(config))
+    return _is_of(saved(folder, _RESULT), _asked(config))
 
 
 def evaluate_shift(
@@ -81,9 +81,9 @@ def _asked(config: ConfigDict) -> dict[str, Any]:
     return {"source": origin(data.name, data.corruptions), "limit": data.corruption_limit}
 
 
-def _is_of(saved: dict[str, Any], asked: dict[str, Any]) -> bool:
+def _is_of(found: dict[str, Any], asked: dict[str, Any]) -> bool:
     """A file without a limit is of the whole test split."""
-    return (saved.get("source"), saved.get("limit", 0)) == (asked["source"], asked["limit"])
+    return (found.get("source"), found.get("limit", 0)) == (asked["source"], asked["limit"])
 
 
 def _scores(
@@ -106,7 +106,7 @@ def _score_all(
     classifiers: dict[RunFolder, Classifier], read: Reader, asked: dict[str, Any]
 ) -> None:
     folders = [*classifiers]
-    begun = {folder: _saved(folder, _PROGRESS) for folder in folders}
+    begun = {folder: saved(folder, _PROGRESS) for folder in folders}
     sets: dict[RunFolder, list[Any]] = {
         f: each["sets"] if _is_of(each, asked) else [] for f, each in begun.items()
     }
@@ -124,7 +124,7 @@ def _score_all(
         hosts.on_writer(functools.partial(_finish, folder, asked, sets[folder]))
 
 
-def _saved(folder: RunFolder, name: str) -> dict[str, Any]:
+def saved(folder: RunFolder, name: str) -> dict[str, Any]:
     """A file that is absent or damaged is made again."""
     try:
         return folder.read(name)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from camix.data import groups
-from camix.data.column_names import may_group, may_weigh, plain, role_of
+from camix.data.column_names import may_group, may_weigh, plain, role_of, surely_groups
 from camix.data.csv_text import canonical
 from camix.data.groups import NONE
 from camix.errors import InputError
@@ -38,8 +38,10 @@ def take(reading: Reading, frame: pd.DataFrame, labels: Labels) -> None:
             )
         elif origin := _origin(reading, column):
             reading.extras["origin"] = origin
-    if reading.calibration:  # Applying one needs neither weights nor groups.
+    if reading.calibration:  # Applying one needs no weights, and groups only to test for a shift.
         for name in [x for x in frame if x in names and _groups(frame, x)]:
+            if surely_groups(name) and frame[name].notna().all():
+                reading.extras["groups"] = pd.factorize(frame[name])[0]
             del frame[name]
         return
     if name := _weight_column(reading, frame, [name for name in names if name in frame]):
@@ -60,7 +62,7 @@ def attached(reading: Reading, predictions: Predictions) -> Predictions:
     origin = extras.get("origin", Origin(calibration=RAW if predictions.are_logits else ""))
     predictions = dataclasses.replace(predictions, origin=origin)
     if reading.calibration:
-        return predictions
+        return dataclasses.replace(predictions, groups=extras.get("groups"))
     for kind, name in {"group": reading.columns.group, "weight": reading.columns.weight}.items():
         if name not in ("", NONE) and f"{kind}s" not in extras:
             raise InputError(f"{reading.path} has no {name!r}, which --{kind}-column names.")

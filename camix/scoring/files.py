@@ -35,7 +35,7 @@ def read_predictions(
         given = _read_labels(
             Reading(labels, False, named, None, reading.notes, extras=reading.extras)
         )
-    if _is_arrays(path):
+    if is_arrays(path):
         predictions = archives.read_predictions(reading, given)
     else:
         frame = _read_table(reading, needs_truth=not given)
@@ -53,7 +53,7 @@ def read_unlabelled(
     a single score is a class's probability or the confidence in a prediction.
     """
     reading = Reading(path, logits, Columns(label_column), calibration=calibration)
-    if _is_arrays(path):
+    if is_arrays(path):
         return extras.attached(reading, archives.read_predictions(reading, None)), reading
     frame = _read_table(reading, needs_truth=True, may_lack_it=True)
     truths = [x for x in reading.ignored_truths(list(frame)) if not has_fractions(frame[x])]
@@ -81,7 +81,8 @@ def other_columns(reading: Reading) -> list[tuple[str, np.ndarray]]:
     return table.read_text(reading.path, reading.is_header, reading.lines, {*reading.scores})
 
 
-def _is_arrays(path: Path) -> bool:
+def is_arrays(path: Path) -> bool:
+    """Whether a file is an `.npy` or an `.npz`. One that cannot be read at all is refused."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     if path.suffix.lower() in _UNREAD:
@@ -120,7 +121,7 @@ def _read_table(reading: Reading, needs_truth: bool, may_lack_it: bool = False) 
 
 def _read_labels(reading: Reading) -> Labels:
     """From a file that holds the labels alone, one to a line, or among other columns or arrays."""
-    if _is_arrays(reading.path):
+    if is_arrays(reading.path):
         return archives.read_labels(reading)
     if records.holds_records(reading.path):
         return _labels_among_columns(reading)

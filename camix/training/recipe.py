@@ -70,6 +70,7 @@ class Recipe:
     decay_batch_norm: bool = True
     pretrained_rate_factor: float = 1.0
     lookahead: int = 0
+    refit_norm: bool = False
     dtype: str = "float32"
     norm_group: int = 0
     test_time: str = "none"
@@ -215,7 +216,7 @@ class Recipe:
         unused: Any = dict.fromkeys(["init", "update", "describe"])
         own_dominates = self.policy.own_dominates and matters
         policy = dataclasses.replace(self.policy, own_dominates=own_dominates, **unused)
-        return dataclasses.replace(self, policy=policy)
+        return dataclasses.replace(self, policy=policy, refit_norm=False)
 
     def check(self, info: DataInfo, examples: int) -> None:
         """Refuses settings that so many `examples` of this data rule out."""

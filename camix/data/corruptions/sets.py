@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,7 +16,15 @@ from camix.data.sources.download import data_directory
 from camix.data.splits import stratified_order
 from camix.errors import InputError
 
-Reader = Callable[[str, int], Split]  # From a corruption's name and severity.
+Choose = Callable[[np.ndarray], np.ndarray]  # From a set's labels [N], the rows [n] to take.
+_Whole = Callable[[str, int], Split]  # From a corruption's name and severity.
+
+
+class Reader(Protocol):
+    """Loads one corrupted set: the rows that are chosen, or else as many as its limit allows."""
+
+    def __call__(self, name: str, severity: int, choose: Choose | None = None) -> Split: ...
+
 
 PUBLISHED = {
     "cifar10": ("CIFAR-10-C", 2535967),
@@ -44,22 +52,34 @@ def corrupted_sets(
         raise InputError(f"This run has no {split}. Train it with --config.data.{split}=0.1.")
     if split != "test" and dataset.resize:
         raise InputError("With a pretrained model, only the test split can be corrupted.")
-    if origin(name, choice) == "generated":
-        return _generated(dataset, split, limit)
-    if split != "test":
+    is_generated = origin(name, choice) == "generated"
+    if split != "test" and not is_generated:
         raise InputError(
             f"The published corruptions are of the test split. For the {split}, pass "
             "--config.data.corruptions=generated."
         )
-    read = _published(name, directory, dataset)
-    return lambda corruption, severity: _cut(read(corruption, severity), limit)
+    whole = _to_corrupt(dataset, split) if is_generated else _published(name, directory, dataset)
+
+    def read(name: str, severity: int, choose: Choose | None = None) -> Split:
+        found = whole(name, severity)
+        if choose:
+            found = found.take(choose(found.labels))
+        elif limit:
+            found = found.take(np.sort(stratified_order(found.labels)[:limit]))
+        if not is_generated:
+            return found
+        return dataclasses.replace(found, inputs=corrupt(np.asarray(found.inputs), name, severity))
+
+    return read
 
 
-def _cut(split: Split, limit: int) -> Split:
-    return split.take(np.sort(stratified_order(split.labels)[:limit])) if limit else split
+def clean_set(dataset: Dataset, split: str) -> Split:
+    """The examples that are corrupted, as they are."""
+    own = dataset.held_out[split]
+    return dataclasses.replace(own, inputs=_test_images(dataset)) if split == "test" else own
 
 
-def _published(name: str, directory: str, dataset: Dataset) -> Reader:
+def _published(name: str, directory: str, dataset: Dataset) -> _Whole:
     title, record = PUBLISHED[name]
     home = data_directory(directory)
     roots = (parent / form for parent in (home, home.parent) for form in (title, title.lower()))
@@ -78,8 +98,9 @@ def _test_images(dataset: Dataset) -> Any:
     return dataset.originals if dataset.resize else dataset.held_out["test"].inputs
 
 
-def _generated(dataset: Dataset, split: str, limit: int) -> Reader:
-    images: Any = _test_images(dataset) if split == "test" else dataset.held_out[split].inputs
+def _to_corrupt(dataset: Dataset, split: str) -> _Whole:
+    clean = clean_set(dataset, split)
+    images: Any = clean.inputs
     is_array = isinstance(images, np.ndarray)
     is_image = is_array and images.dtype == np.uint8 and images.shape[-1] in (1, 3)
     if not is_image or max(images.shape[1:]) > LARGEST_GENERATED_SIDE:
@@ -88,12 +109,10 @@ def _generated(dataset: Dataset, split: str, limit: int) -> Reader:
             "Corruptions can be generated for grey or RGB uint8 images in memory, of up to "
             f"{LARGEST_GENERATED_SIDE} pixels a side. This data is {found}."
         )
-    clean = _cut(dataclasses.replace(dataset.held_out[split], inputs=images), limit)
-    images = np.asarray(clean.inputs)
-    return lambda name, severity: dataclasses.replace(clean, inputs=corrupt(images, name, severity))
+    return lambda name, severity: clean
 
 
-def _arrays(root: Path, dataset: Dataset) -> Reader:
+def _arrays(root: Path, dataset: Dataset) -> _Whole:
     """`NAME.npy` holds the five severities one after another."""
 
     def mapped(name: str) -> np.ndarray:
@@ -118,7 +137,7 @@ def _arrays(root: Path, dataset: Dataset) -> Reader:
     return read
 
 
-def _class_folders(root: Path, dataset: Dataset) -> Reader:
+def _class_folders(root: Path, dataset: Dataset) -> _Whole:
     """`NAME/SEVERITY/CLASS/`, with or without the archives' groups (`blur/`, `noise/`) above."""
 
     @functools.cache

@@ -85,6 +85,7 @@ class NeuralNetwork(Learner):
                     )
                 started = time.monotonic()
         if not (epochs or done):  # The earlier run's weights are kept as its only checkpoint.
+            state = trainer.refitted(state) if self.recipe.refit_norm else state
             hosts.on_writer(lambda: checkpoints.save(1, state))
         return trainer.finish(state)
 

@@ -1,0 +1,170 @@
+"""The forms of `camix evaluate` that take new data, strangers or a calibration."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from camix.adaptation import trials
+from camix.data import groups, marks
+from camix.data.column_names import Columns
+from camix.data.corruptions.sets import clean_set
+from camix.data.source import Split
+from camix.errors import InputError
+from camix.evaluation.classifier import Model
+from camix.evaluation.inputs import read_labelled
+from camix.evaluation.novelty import separation
+from camix.evaluation.shift import measured
+from camix.metrics import Predictions
+from camix.metrics.classes import class_measures
+from camix.plugins import chosen
+from camix.posthoc import Temperature
+from camix.posthoc.calibration import Calibration
+from camix.posthoc.reference import FEWEST_INPUTS
+from camix.posthoc.temperature import is_supported
+from camix.report.adaptation import trials_table
+from camix.report.classes import describe_classes
+from camix.report.formats import printable
+from camix.report.run import (
+    describe_new_data,
+    describe_separation,
+)
+from camix.report.score import describe
+from camix.runs import strangers
+from camix.runs.adapt import run_adapter
+from camix.runs.calibrate import saved_predictions
+from camix.runs.data import dataset_of, familiar_of, were_seen
+from camix.runs.folder import RunFolder
+from camix.runs.load import load
+from camix.runtime.progress import say
+from camix.scoring.scorecard import decision_measures, scorecard
+
+FREE_KEYS = ("data.dir", "data.corruptions", "data.corruption_limit", "data.ood")
+
+
+def with_calibration(
+    folder: RunFolder, calibration: Calibration, args: argparse.Namespace
+) -> tuple[dict[str, Any], str]:
+    """As `camix score --calibration`, on --data or test. "before" has what `predict` gives."""
+    classifier, name = load(folder.path), args.data or "test"
+    if args.data:
+        split = _new_data(folder, classifier.model, args)[0]
+        logits = classifier.model.logits(split.inputs)
+        saved: dict[str, Any] = {"logits": logits, "labels": split.labels, "groups": split.groups}
+    else:
+        saved = folder.predictions("test")
+    renewed, model = saved["logits"], classifier.model_for(calibration)
+    if calibration.statistics is not None:
+        if not args.data:
+            split = clean_set(dataset_of(folder, args.overrides), "test")
+        renewed = model.logits(model.read(split.inputs)[1])
+
+    def predictions(logits: Any, own: Calibration, scaled: bool | None) -> Predictions:
+        labels = classifier.class_order(own).argsort()[saved["labels"]]
+        found = classifier.calibrated(logits, own, scaled)
+        return dataclasses.replace(found, labels=labels, groups=saved.get("groups"))
+
+    before = scorecard(predictions(saved["logits"], classifier.own_calibration(), None))
+    calibrated = predictions(renewed, calibration, args.scaled)
+    after = scorecard(calibrated) | decision_measures(calibration, calibrated)
+    text = describe([name, f"{name} (calibrated)"], [before, after], None, [])
+    return after | {"before": before}, text
+
+
+def with_adaptation(
+    folder: RunFolder, calibration: Calibration | None, args: argparse.Namespace
+) -> tuple[dict[str, Any], str]:
+    """--data before and after `camix adapt`, without its labels and with some."""
+    adapter = run_adapter(folder, calibration, args.scaled, _where(args))
+    split = _new_data(folder, adapter.classifier.model, args)[0]
+    if len(split) < FEWEST_INPUTS:
+        raise InputError(f"Adapting needs {FEWEST_INPUTS} inputs or more; there are {len(split)}.")
+    found = [trials.means_of("Without labels", [trials.trial(adapter, split, always=True)])]
+    if sets := trials.trial_with_labels(adapter, split):
+        found.append(trials.means_of(f"With {trials.LABELS} labels, on the rest", sets))
+    return {"trials": found}, describe_trials(found, args.data)
+
+
+def describe_trials(found: list[dict[str, Any]], where: str) -> str:
+    """The table of one run's trials of adaptation."""
+    table = trials_table({"": [found]}, f"Adapting to {printable(where)}")
+    return f"{table.text()}\n{table.note}"
+
+
+def _where(args: argparse.Namespace) -> dict[str, Any]:
+    """The overrides that say where to find the run's own data."""
+    return {key: value for key, value in args.overrides.items() if key in FREE_KEYS}
+
+
+def _new_data(folder: RunFolder, model: Model, args: argparse.Namespace) -> tuple[Split, int]:
+    """The examples of --data that the run has not trained on, and how many it has."""
+    keys = folder.config(args.overrides).data  # Its columns are the run's, unless a flag says.
+    columns = Columns(group=keys.group_column, weight=keys.weight_column)
+    split, reading = read_labelled(chosen(args.data, {}), model.info.class_names, columns)
+    say(reading)
+    new = _unseen(folder, model, split, _where(args))
+    return new, len(split) - len(new)
+
+
+def as_it_is(
+    folder: RunFolder, model: Model, args: argparse.Namespace
+) -> tuple[dict[str, Any], str]:
+    """The measures of --data, or else of the test split; and how --ood stands apart from that."""
+    data, ood = args.data, args.ood
+    names, result = model.info.class_names, folder.read("result.json")
+    overrides = _where(args)
+    others = model.read(strangers.strangers_at(ood, folder.config(overrides)))[1] if ood else None
+    left_out = {}
+    if data:
+        new, seen = _new_data(folder, model, args)
+        left_out = {"n_seen_in_training": seen}
+        logits, *features = model.outputs(new.inputs, with_features=bool(ood))
+        predictions = Predictions.from_logits(logits, new.labels, names)
+        predictions = dataclasses.replace(predictions, groups=new.groups)
+    else:
+        predictions = saved_predictions(folder, "test")
+        logits = np.asarray(predictions.scores)
+    found = measured(predictions, result["temperature"]) | default_class_measures(
+        predictions, result
+    )
+    found |= left_out
+    texts = [
+        describe_new_data(data or "test", found, result["temperature"]),
+        describe_classes(found),
+    ]
+    if others is not None:
+        familiar = familiar_of(folder, model, overrides)
+        distances = familiar.distances(features[0]) if data else familiar.test
+        their_logits, their_features = model.outputs(others)
+        theirs = their_logits, familiar.distances(their_features)
+        found |= {"ood": separation((logits, distances), theirs), "n_ood": len(others)}
+        texts.append(describe_separation(found))
+    return found, "\n\n".join(texts)
+
+
+def _unseen(folder: RunFolder, model: Model, split: Split, overrides: dict[str, Any]) -> Split:
+    """The examples that the run has not trained on, as the model takes them, in their groups."""
+    examples = model.read(split.inputs)[1]
+    group_marks = marks.of_groups(split.groups, len(split))
+    own = np.column_stack([model.marks(examples), group_marks])
+    is_seen = were_seen(folder, own, overrides)
+    if is_seen.all():
+        flag = f" If its groups only share their names, add {groups.GROUP_FLAG}=none."
+        raise InputError(
+            f"The run has trained on all {len(split):,} of these examples, or on their groups. "
+            f"Give it new ones.{'' if split.groups is None else flag}"
+        )
+    if is_seen.any():
+        say(f"Left out {is_seen.sum():,} examples: the run has trained on them, or on their group.")
+    numbers = groups.connected(own if folder.config().data.copies == "together" else own[:, -1:])
+    found = Split(examples, split.labels, groups=numbers).take(np.flatnonzero(~is_seen))
+    is_grouped = len(np.unique(numbers[~is_seen])) < len(found)
+    return found if is_grouped else dataclasses.replace(found, groups=None)
+
+
+def default_class_measures(predictions: Predictions, result: dict[str, Any]) -> dict[str, Any]:
+    """Of the probabilities that `predict` gives by default."""
+    if is_supported(result["temperature"], result["validation"]):
+        predictions = Temperature(result["temperature"]).apply(predictions)
+    return class_measures(predictions)

@@ -1,0 +1,45 @@
+"""A few numbers that say how an input looks, whatever it shows, to notice when inputs change."""
+
+import numpy as np
+import scipy.fft
+
+from camix.data import batches
+from camix.data.images import Framing
+from camix.data.source import EncodedImages
+
+_BANDS = np.array([0, 1 / 16, 1 / 4, 1 / 2])  # Where each starts, as a share of the frequencies.
+_DIRECTIONS = 24
+_AT_A_TIME = 64
+
+
+def looks_of(inputs: np.ndarray | EncodedImages, framing: Framing) -> np.ndarray:
+    """Float32 `[N, D]` for images or rows of features, as a network takes them."""
+    ids = np.resize(np.arange(len(inputs)), (-(-len(inputs) // _AT_A_TIME), _AT_A_TIME))
+    describe = _of_images if len(framing.shape) == 3 else _of_rows
+    parts = (describe(x.astype("f4")) for x in batches.evaluation_batches(inputs, ids, framing))
+    return np.concatenate([*parts], dtype=np.float32)[: len(inputs)]
+
+
+def _of_images(images: np.ndarray) -> np.ndarray:
+    """The energy in 4 × 4 bands of spatial frequency; each channel's mean, and its colourfulness.
+
+    Noise raises the high bands and blur lowers them, by a factor, so energies are in logs.
+    """
+    grey = images.mean(-1)
+    energy = np.square(scipy.fft.dctn(grey, axes=(1, 2), norm="ortho"))
+    energy[:, 0, 0] = 0
+    for axis in (1, 2):
+        starts = np.unique(np.ceil(_BANDS * (energy.shape[axis] - 1)).astype(int))
+        energy = np.add.reduceat(energy, starts, axis)
+    colour = (images - grey[..., None]).var((1, 2))
+    powers = np.column_stack([energy.reshape(len(images), -1) / grey[0].size, colour])
+    floor = 1e-6 * np.square(images).mean((1, 2, 3))[:, None] + 1e-12
+    return np.column_stack([np.log(powers + floor), images.mean((1, 2))])
+
+
+def _of_rows(rows: np.ndarray) -> np.ndarray:
+    """The features, or fixed random sums of them if there are many; and the log of their size."""
+    size = np.log(np.square(rows).mean(1) + 1e-12)
+    if rows.shape[1] > _DIRECTIONS:
+        rows = rows @ np.random.RandomState(0).normal(size=(rows.shape[1], _DIRECTIONS))
+    return np.column_stack([rows, size])

@@ -1,0 +1,102 @@
+"""What `camix adapt` says of its result, and the table of its trials."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from camix.adaptation.adapter import Adaptation
+from camix.posthoc.calibration import Calibration
+from camix.report.formats import Table, printable
+
+_MOST_SHARES = 10
+LEGEND = (
+    "Means over the sets, before and after adapting to each without its labels. Always renews "
+    "every layer's statistics whatever the inputs are, and told is given the classes' shares."
+)
+
+
+def as_json(found: Adaptation) -> dict[str, Any]:
+    """What `camix adapt --json` prints."""
+    calibration, correction = found.calibration, found.calibration.correction
+    return {
+        "shifted": found.shifted,
+        "in_inputs": found.in_inputs,
+        "in_shares": found.shares is not None,
+        "renewed_statistics": calibration.statistics is not None,
+        "shares": found.shares,
+        "temperature": correction.temperature if correction else 1.0,
+        "n": found.examples,
+        "n_labelled": found.labelled,
+        "coverage": calibration.sets and calibration.sets.coverage,
+        "risk": calibration.abstention and calibration.abstention.risk,
+    }
+
+
+def describe(found: Adaptation, given: Calibration) -> str:
+    """What differs, what was done about it, and what has become of the guarantees of `given`."""
+    calibration, count = found.calibration, f"{found.examples:,}"
+    if not found.shifted:
+        lines = [f"These {count} inputs cannot be told from validation's."]
+    elif found.in_inputs:
+        lines = [f"These {count} inputs are shifted, by more than their classes' shares explain."]
+    else:
+        lines = [f"These {count} inputs are shifted in their classes' shares."]
+    if calibration.statistics is not None:
+        lines.append("BatchNorm's statistics are renewed.")
+    if found.shares:
+        lines.append(f"The predictions are corrected for these shares: {_listed(found.shares)}.")
+    if found.labelled and calibration.correction:
+        lines.append(
+            f"This was chosen by {found.labelled:,} labels, which add a temperature of "
+            f"{calibration.correction.temperature:.2f}."
+        )
+    if calibration.statistics is None and not calibration.correction:
+        advice = " No step is safe without labels: give a hundred to --labels."
+        lines.append("The predictions stay as they are." + (advice if found.shifted else ""))
+    return "\n".join([*lines, *_guarantees(found, given)])
+
+
+def _guarantees(found: Adaptation, given: Calibration) -> list[str]:
+    calibration, lines = found.calibration, list[str]()
+    if not calibration.is_adapted:
+        return lines
+    for name, before, now in [
+        ("Sets", given.sets, calibration.sets),
+        ("Abstentions", given.abstention, calibration.abstention),
+    ]:
+        if now:
+            lines.append(f"{name} are renewed, and hold for inputs like the labelled ones.")
+        elif before:
+            lines.append(f"{name} are left out. Their guarantee needs enough new --labels.")
+    if calibration.abstention and calibration.abstention.threshold is None:
+        lines.append("No threshold proves the risk on these labels, so it always abstains.")
+    if not found.labelled:
+        lines.append("Without labels, nothing shows how accurate the predictions now are.")
+    return lines
+
+
+def _listed(shares: Mapping[str, float]) -> str:
+    names = sorted(shares, key=shares.__getitem__, reverse=True)
+    shown = [f"{printable(name)} {shares[name]:.0%}" for name in names[:_MOST_SHARES]]
+    return ", ".join([*shown, "..."] if len(names) > _MOST_SHARES else shown)
+
+
+def trials_table(runs: Mapping[str, Sequence[Sequence[dict[str, Any]]]], title: str) -> Table:
+    """From each method's runs, each with its list of trials. Cells are means over the runs."""
+    rows = [_row(method, same) for method, own in runs.items() for same in zip(*own, strict=False)]
+    header = ["New inputs", "Size", "Sets", "Shifted %"]
+    header += [x for heading in ("Accuracy %", "NLL", "ECE %") for x in (heading, "after")]
+    return Table("adaptation", title, [*header, "Others' accuracy %"], rows, LEGEND)
+
+
+def _row(method: str, trials: Sequence[dict[str, Any]]) -> list[str]:
+    def mean(key: str, measure: str = "") -> float:
+        return float(np.mean([each[key][measure] if measure else each[key] for each in trials]))
+
+    row = [", ".join(filter(None, [method, trials[0]["inputs"]])), f"{mean('n'):,.0f}"]
+    row += [f"{sum(each['sets'] for each in trials):,}", f"{100 * mean('shifted'):.1f}"]
+    for name, scale, form in [("accuracy", 100, ".1f"), ("nll", 1, ".3f"), ("ece", 100, ".1f")]:
+        row += [format(scale * mean(when, name), form) for when in ("before", "after")]
+    others = (name for name in ("always", "told") if name in trials[0])
+    return [*row, ", ".join(f"{x} {100 * mean(x, 'accuracy'):.1f}" for x in others)]

@@ -1,0 +1,121 @@
+"""Reads the labels of some inputs, from a file that has one for each or that names the inputs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import pandas as pd
+
+from camix.data import arrays
+from camix.data.column_names import Columns, plain, role_of
+from camix.data.csv_text import canonical, read_lines
+from camix.errors import InputError
+from camix.scoring import files, records, table
+from camix.scoring.reading import Reading, shortened
+
+_OF_ROWS = ("row", "rows", "index", "indices", "idx", "input")  # These count from 0.
+
+
+def read_some_labels(
+    path: Path, count: int, names: Mapping[str, Sequence[str]], label_column: str = ""
+) -> tuple[np.ndarray, str]:
+    """The label of each of `count` inputs as text `[N]`, empty if it has none; and how it was read.
+
+    `names` has what the inputs are called: a prediction file's other columns, or under "" their
+    files' names. A column of the same name, or one of rows' numbers, says which input is meant.
+    """
+    reading = Reading(path, columns=Columns(label_column))
+    frame = _read(reading)
+    candidates = [*frame] if len(frame.columns) == 1 else reading.truth_candidates([*frame])
+    if len(candidates) > 1 and role_of(candidates[0]) == role_of(candidates[1]):
+        raise reading.two_truths(*candidates[:2])
+    if not candidates:
+        raise InputError(
+            f"{path} has nothing called true_label or label. It has: {shortened([*frame])}. Name "
+            "the labels with --label-column=NAME."
+        )
+    truth = candidates[0]
+    labels = frame[truth].astype(object).fillna("").astype(str)
+    others = frame.drop(columns=truth)[labels != ""]
+    key, rows = _rows_of(reading, others, count, names)
+    if key:
+        found = np.full(count, "", object)
+        found[rows] = labels[labels != ""]
+        return found, f"Read {path}: {truth} as the labels of the inputs that {key} names."
+    if len(frame) != count:
+        raise InputError(
+            f"{path} has {len(frame):,} labels for {count:,} inputs, and nothing says which they "
+            "are for. Add a column `input`, with files' names or rows' numbers from 0; or give "
+            "each input a label, with -1 where it is not known."
+        )
+    return labels.to_numpy(), f"Read {path}: {truth} as the labels, in the inputs' order."
+
+
+def _read(reading: Reading) -> pd.DataFrame:
+    path = reading.path
+    if not files.is_arrays(path):
+        if records.holds_records(path):
+            return records.read(path)
+        lines = pd.Series(read_lines(path)).str.strip(',;\t "\r\n')
+        if lines[:100].str.contains("[,;\t|]").any():
+            frame = table.read_table(path, lambda x: _names_labels(reading, x), lambda _: True)
+            if frame is None:
+                raise InputError(f"{path} has no header, such as: input,label")
+            reading.lines = frame.index
+            return frame
+        starts = [i + 1 for i, x in lines[:100].items() if role_of(x) in ("truth", "label")]
+        return pd.DataFrame({"label": lines[min(starts, default=0) :][lambda x: x != ""]})
+    if path.suffix.lower() == ".npy":
+        found = {"label": arrays.read_array(path.open("rb"), str(path))}
+    else:
+        listed = arrays.list_arrays(path)
+        wanted = [*reading.truth_candidates(listed), *(x for x in listed if plain(x) in _OF_ROWS)]
+        found = arrays.read_arrays(path, listed if len(listed) == 1 else wanted)
+    columns = {name: pd.Series(x.squeeze()) for name, x in found.items() if x.squeeze().ndim == 1}
+    if not columns:
+        raise InputError(f"{path} has no array of labels, shaped [N] and called labels.")
+    return pd.DataFrame(columns)
+
+
+def _names_labels(reading: Reading, names: list[str]) -> bool:
+    if reading.label_column:
+        return plain(reading.label_column) in map(plain, names)
+    return sum(map(bool, names)) > 1 and any(
+        role_of(name) in ("truth", "label", "class") for name in names
+    )
+
+
+def _rows_of(
+    reading: Reading, frame: pd.DataFrame, count: int, names: Mapping[str, Sequence[str]]
+) -> tuple[str, np.ndarray]:
+    """The first column that names inputs, and their rows. One that names only some is refused."""
+    by_column = {plain(name): values for name, values in names.items() if name}
+    for key in map(str, frame):
+        keys = frame[key].astype(object).fillna("").astype(str).map(_spelling)
+        own = by_column.get(plain(key)) if plain(key) in by_column else names.get("")
+        choices = [] if own is None else _lookups(own)
+        if plain(key) in _OF_ROWS and plain(key) not in by_column:
+            choices += _lookups([*map(str, range(count))])[:1]
+        rows = max((keys.map(x) for x in choices), key=pd.Series.count, default=keys[:0])
+        if rows.count() or (choices and role_of(key) == "bookkeeping" and len(frame) != count):
+            for is_wrong, fault in [
+                (rows.isna(), "is not among the inputs"),
+                (rows.duplicated(), "has a label already"),
+            ]:
+                if is_wrong.any():
+                    value = frame[key][is_wrong].iloc[0]
+                    raise InputError(f"In {reading.path}, the {key} {str(value)!r} {fault}.")
+            return key, rows.to_numpy(int)
+    return "", np.empty(0, int)
+
+
+def _lookups(names: Sequence[str]) -> list[dict[str, int]]:
+    """Each input's row by its name, its file's name or its stem, where those all differ."""
+    whole = [*map(_spelling, map(str, names))]
+    paths = [*map(PurePosixPath, whole)]
+    forms = whole, [x.name for x in paths], [_spelling(x.stem) for x in paths]
+    return [{x: row for row, x in enumerate(form)} for form in forms if len({*form}) == len(form)]
+
+
+def _spelling(name: str) -> str:
+    return canonical(name).replace("\\", "/").removeprefix("./")
