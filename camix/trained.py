@@ -142,19 +142,6 @@ class Trained:
             raise TrainingError(f"{what} are not finite. Look for a negative variance in it.")
         return dataclasses.replace(self, samples=whole, others=())
 
-    def with_statistics(self, statistics: np.ndarray) -> "Trained":
-        """The model with these values of "batch_stats": all arrays of all `sets`, end to end."""
-        old, tree = jax.tree.flatten([own.get("batch_stats", {}) for _, own in self.sets()])
-        if len(statistics) != sum(x.size for x in old):
-            raise InputError("These statistics of BatchNorm are another model's. Adapt it anew.")
-        parts = np.split(statistics, np.cumsum([x.size for x in old])[:-1])
-        new = [x.reshape(was.shape).astype(was.dtype) for x, was in zip(parts, old, strict=True)]
-        first, *others = (
-            dataclasses.replace(part, variables=own | {"batch_stats": x}, samples=(), others=())
-            for (part, own), x in zip(self.sets(), jax.tree.unflatten(tree, new), strict=True)
-        )
-        return dataclasses.replace(first, others=others)
-
     def _outputs(self, variables: Variables, inputs: Any, with_features: bool = False) -> Any:
         x = self.model.preprocess(jnp.asarray(inputs, jnp.float32))
         x = jnp.broadcast_to(x, (self.model.members(train=False), *x.shape))

@@ -134,7 +134,7 @@ class Adapter:
             abstention=None,
             reference=reference,
             is_adapted=True,
-            statistics=step.statistics,
+            renewal=step.renewal,
             correction=step.correction,
         )
 

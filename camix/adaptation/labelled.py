@@ -72,8 +72,8 @@ def _candidates(new: NewInputs, shift: Shift, shares: np.ndarray | None) -> list
     if shift.shifted or shares is not None:
         steps += [Step(new.predictions), new.reweighted()]
     if shift.in_inputs and (renew := new.renew):
-        uneven = new.renewed(renew, np.asarray(new.uneven_shares(renew, insists=True)))
-        steps += [Step(*renew(new.reference.shares, False)), uneven]
+        steps += [Step(*renew(new.reference.shares, probes)) for probes in (True, False)]
+        steps.append(new.renewed_and_reweighted(renew))
     return steps
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from camix.adaptation.adapter import Adapter
-from camix.adaptation.norm import Norms
+from camix.adaptation.probe import Baseline
 from camix.adaptation.steps import NewInputs
 from camix.data.source import take
 from camix.evaluation.classifier import Classifier
+from camix.evaluation.norms import Norms
 from camix.metrics import Predictions
 from camix.posthoc.calibration import Calibration
 
@@ -21,13 +22,13 @@ _WEIGHT_OF_OLD = 16  # The stored statistics count as so many inputs (Schneider 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RunAdapter(Adapter):
-    """`find_moments` gives validation's `Norms.class_moments`. It is called only when needed.
+    """`find_baseline` is called only if the statistics are to be renewed.
 
     `scaled` is as for `Classifier.decide`.
     """
 
     classifier: Classifier
-    find_moments: Callable[[Norms], np.ndarray]
+    find_baseline: Callable[[Norms], Baseline]
     scaled: bool | None = None
 
     def new_inputs(self, examples: Any, rows: np.ndarray) -> NewInputs:
@@ -39,30 +40,31 @@ class RunAdapter(Adapter):
             return self.classifier.calibrated(logits, calibration, self.scaled)
 
         @functools.cache
-        def renewed(shares: tuple[float, ...], first_half: bool) -> tuple[Predictions, np.ndarray]:
-            depths, weight = self._norms.depths, len(rows) / (len(rows) + _WEIGHT_OF_OLD)
-            strength = weight * (depths < (0.5 if first_half else 1))
-            wanted = np.tensordot(shares, self._moments, 1)
-            logits, statistics = self._norms.renewed(inputs, wanted, strength)
-            return calibrated(logits), statistics
+        def renewed(shares: tuple[float, ...], probes: bool) -> tuple[Predictions, np.ndarray]:
+            moments, probe = self._baseline
+            wanted = np.tensordot(shares, moments[self.classifier.class_order(calibration)], 1)
+            strength = (
+                len(rows)
+                / (len(rows) + _WEIGHT_OF_OLD)
+                * (probe if probes else np.ones_like(probe))
+            )
+            framing = model.trained.predictor.framing
+            logits, renewal = self.classifier.norms.renewed(inputs, framing, wanted, strength)
+            return calibrated(logits), renewal
 
-        def renew(shares: np.ndarray, first_half: bool) -> tuple[Predictions, np.ndarray]:
-            return renewed(tuple(shares), first_half)
+        def renew(shares: np.ndarray, probes: bool) -> tuple[Predictions, np.ndarray]:
+            return renewed(tuple(shares), probes)
 
         looks = model.looks(take(inputs, np.arange(min(len(rows), MOST_LOOKS))))
         predictions = calibrated(model.network_logits(inputs))
-        has_norms = len(self._norms.depths) > 0
+        has_norms = len(self.classifier.norms.depths) > 0
         return NewInputs(predictions, self.reference, looks, renew if has_norms else None)
 
     def predict(self, examples: Any, rows: np.ndarray, calibration: Calibration) -> Predictions:
-        """With any statistics that `calibration` has."""
+        """With any renewal that `calibration` has."""
         logits = self.classifier.model_for(calibration).logits(take(examples, rows))
         return self.classifier.calibrated(logits, calibration, self.scaled)
 
     @functools.cached_property
-    def _norms(self) -> Norms:
-        return Norms(self.classifier.trained)
-
-    @functools.cached_property
-    def _moments(self) -> np.ndarray:
-        return self.find_moments(self._norms)[self.classifier.class_order(self.calibration)]
+    def _baseline(self) -> Baseline:
+        return self.find_baseline(self.classifier.norms)

@@ -96,9 +96,9 @@ def trial(
         steps["told"] = new.choose(shift, told[order])
     found, passes = {"before": new.predictions}, dict[int, Predictions]()
     for name, step in steps.items():
-        if step.statistics is not None:  # They are judged as `predict` would use them.
-            if (key := id(step.statistics)) not in passes:
-                own = dataclasses.replace(adapter.calibration, statistics=step.statistics)
+        if step.renewal is not None:  # They are judged as `predict` would use them.
+            if (key := id(step.renewal)) not in passes:
+                own = dataclasses.replace(adapter.calibration, renewal=step.renewal)
                 passes[key] = adapter.predict(examples, rows, own)
             step = step._replace(predictions=passes[key])
         found[name] = step.corrected

@@ -55,7 +55,7 @@ def with_calibration(
     else:
         saved = folder.predictions("test")
     renewed, model = saved["logits"], classifier.model_for(calibration)
-    if calibration.statistics is not None:
+    if calibration.renewal is not None:
         if not args.data:
             split = clean_set(dataset_of(folder, args.overrides), "test")
         renewed = model.logits(model.read(split.inputs)[1])

@@ -21,6 +21,7 @@ from camix.data.looks import looks_of
 from camix.data.source import EncodedImages
 from camix.errors import InputError, TrainingError
 from camix.evaluation.inputs import read_inputs
+from camix.evaluation.norms import Norms
 from camix.evaluation.novelty import Familiar
 from camix.metrics import Predictions
 from camix.metrics.origin import RAW, SCALED, Origin, noted
@@ -206,11 +207,15 @@ class Classifier:
 
     def model_for(self, calibration: Calibration | None) -> Model:
         """The model, with any statistics for its BatchNorm that `calibration` has."""
-        if not calibration or calibration.statistics is None:
+        if not calibration or calibration.renewal is None:
             return self.model
         self.class_order(calibration)  # It refuses another model's.
-        trained = self.trained.with_statistics(calibration.statistics)
-        return dataclasses.replace(self.model, trained=trained)
+        return dataclasses.replace(self.model, trained=self.norms.applied(calibration.renewal))
+
+    @functools.cached_property
+    def norms(self) -> Norms:
+        """Its BatchNorm layers."""
+        return Norms(self.trained)
 
     def calibrated(
         self, logits: np.ndarray, calibration: Calibration, scaled: bool | None
@@ -220,7 +225,7 @@ class Classifier:
         given = Predictions.from_logits(logits[..., order], unknown, calibration.class_names)
         if self.is_scaled(scaled, calibration):
             given = Temperature(self.temperature).apply(given)
-        return calibration.after_statistics.calibrated(given)
+        return calibration.after_renewal.calibrated(given)
 
     def own_calibration(self, scaled: bool | None = None) -> Calibration:
         """The calibration with which `decide` gives the probabilities of `predict`."""

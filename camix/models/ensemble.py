@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from camix.errors import InputError
 from camix.models.kinds import BatchEnsemble, Kind
 from camix.models.layers import Convolve, Layers, convolve
+from camix.models.renewal import renewing
 
 Features = Callable[[jax.Array, Layers], jax.Array]
 # From the rows at a backbone's mark, their network's index and the mark's number, the new rows.
@@ -156,14 +157,15 @@ class Ensemble(nn.Module):
         updated = [name for name in variables if train and name != "params"]
         with_features = with_features or VARIANCE in variables
         collections: Any
-        logits, collections = self.clone(sows_features=with_features).apply(
-            variables,
-            x,
-            train,
-            at_mark,
-            rngs={} if key is None else {"dropout": key},
-            mutable=[*updated, "intermediates"],
-        )
+        with renewing(variables, x.shape[1]):
+            logits, collections = self.clone(sows_features=with_features).apply(
+                variables,
+                x,
+                train,
+                at_mark,
+                rngs={} if key is None else {"dropout": key},
+                mutable=[*updated, "intermediates"],
+            )
         sown, features = collections.pop("intermediates", {}), None
         if with_features:
             rows = jnp.concatenate([own for each in sown.values() for own in each["features"]])

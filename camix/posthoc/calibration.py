@@ -60,7 +60,7 @@ class Calibration:
         camix: the version that fitted it.
         reference: what its examples were like; None in a file of format 1.
         is_adapted: whether `camix.adapt` has changed it for other inputs.
-        statistics: any new ones for the run's BatchNorm, as `Trained.with_statistics` takes them.
+        renewal: any new statistics for the run's BatchNorm, as factors and offsets `[2, C]`.
         correction: any that follows the calibrator, for new shares or a new temperature.
     """
 
@@ -78,7 +78,7 @@ class Calibration:
     camix: str = camix.__version__
     reference: Reference | None = None
     is_adapted: bool = False
-    statistics: np.ndarray | None = None
+    renewal: np.ndarray | None = None
     correction: Correction | None = None
 
     @property
@@ -88,9 +88,9 @@ class Calibration:
         return [self.class_names[place] for place in places]
 
     @property
-    def after_statistics(self) -> Self:
-        """What is left to apply to the predictions of a model that has taken its `statistics`."""
-        return dataclasses.replace(self, statistics=None)
+    def after_renewal(self) -> Self:
+        """What is left to apply to the predictions of a model that has taken its `renewal`."""
+        return dataclasses.replace(self, renewal=None)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -144,7 +144,7 @@ class Calibration:
 
     def calibrated(self, predictions: Predictions) -> Predictions:
         """`predictions` after the calibrator, in its order of classes. Others are refused."""
-        if self.statistics is not None:
+        if self.renewal is not None:
             raise InputError(
                 "This calibration renews its run's BatchNorm, so it cannot be applied to saved "
                 "predictions. Give it to `camix predict`, `evaluate` or `export`, with the run."
@@ -238,7 +238,7 @@ class Calibration:
         origin: dict[str, str],
         spared: list[int],
         reference: Any = None,
-        statistics: list[float] | None = None,
+        renewal: list[float] | None = None,
         correction: Any = None,
         **rest: Any,
     ) -> Self:
@@ -253,7 +253,7 @@ class Calibration:
             abstention=abstention and Abstention(**abstention),
             origin=Origin(**origin),
             reference=reference and Reference.from_fields(**reference),
-            statistics=None if statistics is None else np.array(statistics, np.float32),
+            renewal=None if renewal is None else np.array(renewal, np.float32),
             correction=correction and Correction.from_json(json.dumps(correction)),
             **rest,
         )
@@ -263,7 +263,7 @@ class Calibration:
         noise = np.random.RandomState(0).normal(size=(8, len(self.class_names)))
         labels, logits = np.zeros(8, int), noise * np.arange(8)[:, None]
         given = Predictions.from_logits(logits, labels, self.class_names)
-        return self.after_statistics.calibrated(given).confidence
+        return self.after_renewal.calibrated(given).confidence
 
     def _try_out(self, recorded: list[float] | None) -> None:
         """A file or a calibrator that was edited fails here, and not on someone's predictions."""

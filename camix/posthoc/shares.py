@@ -4,32 +4,62 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import scipy.special
 
 from camix.metrics.scores import log_softmax
 from camix.posthoc.calibrator import Scaling
 
-_MOST_STEPS, _TOLERANCE = 1000, 1e-5
+_MOST_STEPS, _TOLERANCE, _DRAWS = 1000, 1e-5, 100
 SMALLEST_SHARE = 1e-6
 
 
-def estimate_shares(probs: np.ndarray, old: np.ndarray, pull: float = 0.5) -> np.ndarray:
+def estimate_shares(probs: np.ndarray, old: np.ndarray) -> np.ndarray:
     """The classes' shares q `[K]` among new inputs, from their calibrated `probs [N, K]`, by EM.
 
     `old [K]` is the mean prediction π on validation. Each step weighs the predictions by q / π,
     and takes their mean as q (Alexandari et al., 2020, https://arxiv.org/abs/1901.06852). It counts
-    `pull` further inputs for each class, in the old shares, so that no class is ever ruled out.
+    a few further inputs in the old shares, so that no class is ever ruled out.
 
-    >>> probs = np.array([[0.8, 0.2]] * 74 + [[0.2, 0.8]] * 26)
-    >>> estimate_shares(probs, np.array([0.5, 0.5]), pull=0).round(2)
+    >>> probs = np.array([[0.8, 0.2]] * 7400 + [[0.2, 0.8]] * 2600)
+    >>> estimate_shares(probs, np.array([0.5, 0.5])).round(2)
     array([0.9, 0.1])
     """
-    likelihoods, shares, extra = probs / old, old, pull * len(old)
+    likelihoods, shares = probs / old, old
     for _ in range(_MOST_STEPS):
         counts = shares * (1 / (likelihoods @ shares) @ likelihoods)
-        shares, before = (counts + extra * old) / (len(probs) + extra), shares
+        shares, before = _smoothed(counts, len(probs), old), shares
         if np.abs(shares - before).max() < _TOLERANCE:
             break
     return shares
+
+
+def gain_beyond_chance(
+    probs: np.ndarray, old: np.ndarray, size: int
+) -> tuple[np.ndarray, float, float]:
+    """The shares `[K]`; the log-likelihood that they gain an input; and that, less chance's gain.
+
+    Chance gains something both on these inputs, and on the `size` examples that gave `old [K]`.
+    """
+    shares, count = estimate_shares(probs, old), max(round(1 / (1 / len(probs) + 1 / size)), 1)
+    gain = np.log(probs @ (shares / old)).mean()
+    drawn = np.random.default_rng(0).multinomial(count, old / old.sum(), _DRAWS)
+    by_chance = (drawn * np.log(_smoothed(drawn, count, old) / old)).sum() / (count * _DRAWS)
+    return shares, float(gain), float(gain - by_chance)
+
+
+def imbalance(probs: np.ndarray, old: np.ndarray, size: int) -> float:
+    """The part of the information in `probs [N, K]` that other shares than `old [K]` explain.
+
+    It is near 0 if the shares have not changed, and near 1 for a single class.
+    """
+    information = scipy.special.rel_entr(probs, old).sum(1).mean()
+    return float(gain_beyond_chance(probs, old, size)[2] / max(information, 1e-12))
+
+
+def _smoothed(counts: np.ndarray, total: int, old: np.ndarray) -> np.ndarray:
+    """Half an input more for each class, but no more than a tenth of the `total`."""
+    extra = min(len(old) / 2, total / 10)
+    return (counts + extra * old) / (total + extra)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -59,8 +59,8 @@ def check(fields: dict[str, Any]) -> None:
 def _check_adaptation(fields: dict[str, Any], classes: int) -> None:
     if "is_adapted" in fields:
         _check_part(fields, "", {"is_adapted": _FLAG})
-    if fields.get("statistics") is not None:
-        _check_part(fields, "", {"statistics": (lambda x: _are_finite(x, (len(x),)), "finite")})
+    if fields.get("renewal") is not None:
+        _check_part(fields, "", {"renewal": _RENEWAL})
     if (correction := fields.get("correction")) is not None:
         _check_part(
             correction, "correction.", {"offsets": _array(classes), "temperature": _POSITIVE}
@@ -142,6 +142,7 @@ def _are_names(names: Any) -> bool:
 
 _FRACTION: Rule = lambda x: _is_number(x) and 0 < x < 1, "above 0 and below 1"
 _POSITIVE: Rule = lambda x: _is_number(x) and x > 0, "above 0"
+_RENEWAL: Rule = lambda x: _are_finite(x, (2, np.size(x) // 2)), "two lists of finite numbers"
 _FLAG: Rule = lambda x: isinstance(x, bool), "true or false"
 _NOT_NEGATIVE: Rule = lambda x: _is_number(x) and x >= 0, "at least 0"
 _OF_SETS: dict[str, Rule] = {

@@ -23,7 +23,7 @@ def as_json(found: Adaptation) -> dict[str, Any]:
         "shifted": found.shifted,
         "in_inputs": found.in_inputs,
         "in_shares": found.shares is not None,
-        "renewed_statistics": calibration.statistics is not None,
+        "renewed_statistics": calibration.renewal is not None,
         "shares": found.shares,
         "temperature": correction.temperature if correction else 1.0,
         "n": found.examples,
@@ -42,7 +42,7 @@ def describe(found: Adaptation, given: Calibration) -> str:
         lines = [f"These {count} inputs are shifted, by more than their classes' shares explain."]
     else:
         lines = [f"These {count} inputs are shifted in their classes' shares."]
-    if calibration.statistics is not None:
+    if calibration.renewal is not None:
         lines.append("BatchNorm's statistics are renewed.")
     if found.shares:
         lines.append(f"The predictions are corrected for these shares: {_listed(found.shares)}.")
@@ -51,7 +51,7 @@ def describe(found: Adaptation, given: Calibration) -> str:
             f"This was chosen by {found.labelled:,} labels, which add a temperature of "
             f"{calibration.correction.temperature:.2f}."
         )
-    if calibration.statistics is None and not calibration.correction:
+    if calibration.renewal is None and not calibration.correction:
         advice = " No step is safe without labels: give a hundred to --labels."
         lines.append("The predictions stay as they are." + (advice if found.shifted else ""))
     return "\n".join([*lines, *_guarantees(found, given)])

@@ -85,8 +85,8 @@ def run_adapter(
     validation = reference.reference_of(folder, classifier, calibration, scaled, reads_data=True)
     if not calibration.reference:
         calibration = dataclasses.replace(calibration, reference=validation)
-    find_moments = functools.partial(reference.moments_in, folder, overrides=overrides)
-    return RunAdapter(calibration, validation, classifier, find_moments, scaled)
+    find_baseline = functools.partial(reference.baseline_in, folder, overrides=overrides)
+    return RunAdapter(calibration, validation, classifier, find_baseline, scaled)
 
 
 def adapt_run(

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from camix.adaptation.norm import Norms
 from camix.adaptation.of_run import MOST_LOOKS
+from camix.adaptation.probe import Baseline
 from camix.data.dataset import Dataset
 from camix.data.looks import looks_of
 from camix.data.source import take
 from camix.errors import InputError
 from camix.evaluation.classifier import Classifier
+from camix.evaluation.norms import Norms
 from camix.metrics import Predictions
 from camix.posthoc.calibration import Calibration, warning_about
-from camix.posthoc.reference import FEWEST_INPUTS, Reference, some_rows
+from camix.posthoc.reference import FEWEST_INPUTS, MOST_INPUTS, Reference, some_rows
 from camix.posthoc.signs import Signs
 from camix.runs import schema
 from camix.runs.data import dataset_of, keep
@@ -43,16 +44,16 @@ def looks_in(folder: RunFolder, reads_data: bool) -> Signs | None:
     return Signs(**arrays)
 
 
-def moments_in(folder: RunFolder, norms: Norms, overrides: dict | None = None) -> np.ndarray:
-    """The moments `[K, 2, C]` of each class on validation. The first call reads the run's data."""
+def baseline_in(folder: RunFolder, norms: Norms, overrides: dict | None = None) -> Baseline:
+    """What BatchNorm is renewed against. The first call reads the run's data."""
     if folder.has(MOMENTS):
-        return folder.predictions("moments", "moments")["moments"]
+        return Baseline(**folder.predictions("moments", *Baseline._fields))
     dataset = dataset_of(folder, overrides)
     split = dataset.held_out["validation"]
-    split = split.take(some_rows(len(split), max(5_000, 20 * len(dataset.info.class_names))))
-    moments = norms.class_moments(split, dataset.framing)
-    keep(folder, "moments", {"moments": moments})
-    return moments
+    split = split.take(some_rows(len(split), max(MOST_INPUTS, 20 * len(dataset.info.class_names))))
+    found = Baseline.of(norms, split, dataset.framing, folder.read("result.json")["temperature"])
+    keep(folder, "moments", found._asdict())
+    return found
 
 
 def as_run_has_it(
