@@ -14,6 +14,7 @@ EXPERIMENT = Experiment(
         }
     ),
     figures=["error_and_ece", "reliability", "mixed_classes", "class_gaps"],
+    settings={"train.refit_norm": False},
 )
 
 if __name__ == "__main__":

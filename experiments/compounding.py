@@ -38,6 +38,7 @@ EXPERIMENT = Experiment(
     tables=["mixup_effects", "claims"],
     config="cifar10_6k",
     seeds=3,
+    settings={"train.refit_norm": False},
 )
 
 if __name__ == "__main__":

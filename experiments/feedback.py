@@ -18,6 +18,7 @@ EXPERIMENT = Experiment(
     figures=["error_and_ece", "reliability", "mixed_classes", "shift"],
     seeds=3,
     shift=True,
+    settings={"train.refit_norm": False},
 )
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ EXPERIMENT = Experiment(
     config="cifar10_12k",
     seeds=3,
     shift=True,
+    settings={"train.refit_norm": False},
 )
 
 if __name__ == "__main__":

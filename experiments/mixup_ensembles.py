@@ -15,6 +15,7 @@ EXPERIMENT = Experiment(
         }
     ),
     figures=["error_and_ece", "reliability"],
+    settings={"train.refit_norm": False},
 )
 
 if __name__ == "__main__":

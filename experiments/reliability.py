@@ -15,6 +15,7 @@ EXPERIMENT = Experiment(
         }
     ),
     figures=["reliability"],
+    settings={"train.refit_norm": False},
 )
 
 if __name__ == "__main__":

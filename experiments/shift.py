@@ -15,6 +15,7 @@ EXPERIMENT = Experiment(
     ),
     figures=["shift"],
     shift=True,
+    settings={"train.refit_norm": False},
 )
 
 if __name__ == "__main__":

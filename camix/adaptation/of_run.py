@@ -42,14 +42,10 @@ class RunAdapter(Adapter):
         @functools.cache
         def renewed(shares: tuple[float, ...], probes: bool) -> tuple[Predictions, np.ndarray]:
             moments, probe = self._baseline
-            wanted = np.tensordot(shares, moments[self.classifier.class_order(calibration)], 1)
-            strength = (
-                len(rows)
-                / (len(rows) + _WEIGHT_OF_OLD)
-                * (probe if probes else np.ones_like(probe))
-            )
-            framing = model.trained.predictor.framing
-            logits, renewal = self.classifier.norms.renewed(inputs, framing, wanted, strength)
+            norms, order = self.classifier.norms, self.classifier.class_order(calibration)
+            weight = len(rows) / (len(rows) + _WEIGHT_OF_OLD)
+            target = norms.target(moments[order], np.array(shares), probe if probes else 1, weight)
+            logits, renewal = norms.renewed(inputs, model.trained.predictor.framing, target)
             return calibrated(logits), renewal
 
         def renew(shares: np.ndarray, probes: bool) -> tuple[Predictions, np.ndarray]:

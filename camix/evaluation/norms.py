@@ -6,7 +6,7 @@ A *renewal* is a factor and an offset, `[2, C]`. `camix.models.renewal` says wha
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +22,35 @@ from camix.runtime.devices import Options
 from camix.trained import Inputs, Trained, Variables
 
 
-def renewal(found: Any, wanted: Any, strength: Any, epsilon: Any) -> tuple[Any, Any]:
-    """The factor and offset `[C]` that take values with the moments `found` to those `wanted`.
+class Target(NamedTuple):
+    """Where a renewal takes each channel's mean and the log of its variance.
 
-    With a `strength [C]` below 1, the mean and the log of the variance go that share of the way.
+    Attributes:
+        centre: the two, `[2, C]`, for validation's classes in the shares that are expected.
+        spread: how far `[2, C]` from that the furthest class lies.
+        strength: the share `[C]` of a gap that is closed, if the gap is within the spread. More of
+            a wider one is closed, since no class explains it.
+        weight: how much `[C]` of all that is done, from 0 to 1.
     """
-    ours, theirs = ((x[1] - x[0] ** 2).clip(0) + epsilon for x in (found, wanted))
-    factor = (theirs / ours) ** (strength / 2)
-    return factor, wanted[0] - factor * (wanted[0] + strength * (found[0] - wanted[0]))
+
+    centre: Any
+    spread: Any
+    strength: Any
+    weight: Any
+
+    def renewal(self, moments: Any, epsilon: Any) -> tuple[Any, Any]:
+        """The factor and the offset `[C]` for values with these `moments [2, C]`."""
+        xp, gap = moments.__array_namespace__(), _centre(moments, epsilon) - self.centre
+        explained = xp.square(self.spread / xp.maximum(xp.abs(gap), self.spread + 1e-12))
+        closed = gap * self.weight * (1 - (1 - self.strength) * explained)
+        factor = xp.exp(-closed[1] / 2)
+        return factor, self.centre[0] - factor * (self.centre[0] + closed[0])
+
+
+def _centre(moments: Any, epsilon: Any) -> Any:
+    """The mean and the log of the variance, from `moments [..., 2, C]` and in that shape."""
+    xp, mean = moments.__array_namespace__(), moments[..., 0, :]
+    return xp.stack([mean, xp.log((moments[..., 1, :] - mean**2).clip(0) + epsilon)], axis=-2)
 
 
 class Norms:
@@ -51,25 +72,34 @@ class Norms:
     def class_moments(self, split: Split, framing: Framing) -> np.ndarray:
         """The moments `[K, 2, C]` of each class. One without examples gets those of all."""
         labels, classes = split.labels, self._predictor.model.num_classes
-        sums, idle = np.zeros((classes, 2, len(self.depths))), np.ones((2, len(self.depths)))
-        for rows, _, own in self._batches(split.inputs, framing, idle, 0 * self.depths):
+        sums, zeros = np.zeros((classes, 2, len(self.depths))), np.zeros((2, len(self.depths)))
+        idle = Target(zeros, zeros, *zeros)
+        for rows, _, own in self._batches(split.inputs, framing, idle):
             np.add.at(sums, labels[rows], own)
         counts = np.bincount(labels, minlength=classes)[:, None, None]
         means = np.where(counts, sums / np.maximum(counts, 1), sums.sum(0) / len(labels))
         return means.astype(np.float32)
 
+    def target(
+        self, moments: np.ndarray, shares: np.ndarray, strength: Any = 1.0, weight: float = 1.0
+    ) -> Target:
+        """For classes with these `moments [K, 2, C]`, in these `shares [K]`."""
+        centre = _centre(np.tensordot(shares, moments, 1), self._epsilons)
+        spread = np.abs(_centre(moments, self._epsilons) - centre).max(0)
+        return Target(centre, spread, *(np.full(len(self.depths), x) for x in (strength, weight)))
+
     def renewed(
-        self, inputs: Inputs, framing: Framing, wanted: np.ndarray, strength: np.ndarray
+        self, inputs: Inputs, framing: Framing, target: Target
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The logits `[M, N, K]` while `inputs` are taken to the moments `wanted`, and the renewal.
+        """The logits `[M, N, K]` while `inputs` are taken to the `target`, and that renewal.
 
         This is one pass. Each batch goes by the moments so far, so the order must be random.
         """
-        logits, total = [], np.zeros(wanted.shape)
-        for _, own_logits, own in self._batches(inputs, framing, wanted, strength):
+        logits, total = [], np.zeros(target.centre.shape)
+        for _, own_logits, own in self._batches(inputs, framing, target):
             logits.append(own_logits)
             total += own.sum(0)
-        found = renewal(total / len(inputs), wanted, strength, self._epsilons)
+        found = target.renewal(total / len(inputs), self._epsilons)
         return np.concatenate(logits, axis=1), np.array(found, np.float32)
 
     def applied(self, found: np.ndarray) -> Trained:
@@ -88,24 +118,22 @@ class Norms:
         return np.split(values.astype(np.float32), self._ends, axis=-1)
 
     def _batches(
-        self, inputs: Inputs, framing: Framing, wanted: np.ndarray, strength: np.ndarray
+        self, inputs: Inputs, framing: Framing, target: Target
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Each batch's rows `[B]`, its logits `[M, B, K]` and its examples' moments `[B, 2, C]`."""
-        size, total = self._predictor.batch_size, np.zeros(wanted.shape)
+        size, total = self._predictor.batch_size, np.zeros(target.centre.shape)
         places = np.arange(-(-len(inputs) // size) * size).reshape(-1, size)
         ids = np.minimum(places, len(inputs) - 1)
-        passes = [
-            functools.partial(
-                _compiled(part.predictor.model, part.predictor.options), jax.device_put(own)
-            )
-            for part, own in self._sets
-        ]
+        runs = [_compiled(part.predictor.model, part.predictor.options) for part, _ in self._sets]
+        weights, targets = (own for _, own in self._sets), map(Target, *map(self._by_set, target))
+        given = jax.device_put([*zip(weights, targets, strict=True)])
         for step, batch in enumerate(batches.evaluation_batches(inputs, ids, framing)):
             is_real = places[step] < len(inputs)
-            given = zip(passes, *map(self._by_set, (total, wanted, strength)), strict=True)
-            logits, moments = zip(
-                *(run(batch, is_real, step, *own) for run, *own in given), strict=True
-            )
+            found = [
+                run(*own, so_far, batch, is_real, step)
+                for run, own, so_far in zip(runs, given, self._by_set(total), strict=True)
+            ]
+            logits, moments = zip(*found, strict=True)
             own_moments = np.concatenate(moments, axis=-1)[is_real]
             total += own_moments.sum(0)
             yield ids[step, is_real], np.concatenate(logits)[:, is_real], own_moments
@@ -140,12 +168,11 @@ def _depths(layers: list[NormLayer]) -> list[float]:
 def _compiled(model: Ensemble, options: Options) -> Callable[..., Any]:
     def run(
         variables: Variables,
+        target: Target,
+        total: jax.Array,
         inputs: jax.Array,
         is_real: jax.Array,
         step: jax.Array,
-        total: jax.Array,
-        wanted: jax.Array,
-        strength: jax.Array,
     ) -> tuple[jax.Array, jax.Array]:
         size = len(inputs)
         moments = [jnp.zeros((size, 2, 0))]
@@ -155,7 +182,7 @@ def _compiled(model: Ensemble, options: Options) -> Callable[..., Any]:
             moments.append(own.transpose(2, 0, 1, 3).reshape(size, 2, -1))
             added = jnp.where(is_real[:, None, None], moments[-1], 0).sum(0)
             so_far = (total[:, at] + added) / (step * size + is_real.sum())
-            return renewal(so_far, wanted[:, at], strength[at], layer.epsilon)
+            return Target(*(x[..., at] for x in target)).renewal(so_far, layer.epsilon)
 
         with before_norms(size, renewal_so_far):
             logits = _logits(model, variables, inputs, step)

@@ -12,8 +12,8 @@ from camix.posthoc.shares import SMALLEST_SHARE, estimate_shares
 from camix.posthoc.signs import Signs
 
 FEWEST_INPUTS, MOST_INPUTS = 30, 5_000
-LEVEL = 0.01  # Of each of the three tests.
-_SHUFFLES = 999
+LEVEL = 0.005  # Of each of the three tests.
+_SHUFFLES = 1999
 
 
 class Shift(NamedTuple):

@@ -31,7 +31,7 @@ _OF_THE_OPTIMIZER = ("train.optimizer", "train.learning_rate", "train.weight_dec
 _OF_A_METHOD = (
     *_OF_THE_OPTIMIZER,
     *("train.momentum", "train.schedule", "train.warmup", "train.lookahead"),
-    *("train.label_smoothing", "model.norm_group"),
+    *("train.label_smoothing", "model.norm_group", "train.refit_norm"),
 )
 _NEEDED = ("method", "status", "data", "recipe", "accuracy", "scaled_nll")
 _STATUSES = ("finished", "awaiting rerun", "failed", "unfinished")  # The first two have figures.
@@ -42,6 +42,7 @@ def recipe_of(config: Any) -> str:
     """The settings that two rows must share to be compared, as `results.csv` has them."""
     flat = schema.flatten(config)
     flat |= registry.model_sizes(flat)
+    flat["train.refit_norm"] &= registry.mixes(flat)
     values = (plugins.short_name(str(flat[key])) for key in (*_BUDGET, *_OF_A_METHOD))
     return " ".join(
         map("{}={}".format, (*_BUDGET, *_OF_A_METHOD), (x.replace(" ", "_") for x in values))

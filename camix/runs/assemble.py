@@ -56,7 +56,7 @@ def _model_blueprint(settings: Settings) -> dict[str, Any]:
 
 def _training_blueprint(settings: Settings) -> dict[str, Any]:
     keys = "train.epochs", "train.label_smoothing", "train.decay_batch_norm", "train.lookahead"
-    parts = _by_name(settings, *keys, "train.refit_norm", "augment.crop", "augment.flip") | {
+    parts = _by_name(settings, *keys, "augment.crop", "augment.flip") | {
         "policy": registry.POLICY.part(settings),
         "augmentation": registry.AUGMENTATION.part(settings),
         "loss": LOSS.part(settings),
@@ -71,6 +71,8 @@ def _training_blueprint(settings: Settings) -> dict[str, Any]:
     if fine_tunes(settings) and settings["model.finetune"] == "all":
         parts |= _by_name(settings, "train.pretrained_rate_factor")
     has_plain_loss = settings[LOSS.key] == schema.SETTINGS[LOSS.key].default
+    if registry.mixes(settings):
+        parts |= _by_name(settings, "train.refit_norm")
     if registry.mixes(settings) or not has_plain_loss:  # Any other loss may ask for a blend.
         parts["blend"] = registry.BLEND.part(settings)
     if settings["augment.augmix"] or settings[LOSS.key] not in LOSS.table:

@@ -14,6 +14,7 @@ from camix.scoring import files, records, table
 from camix.scoring.reading import Reading, shortened
 
 _OF_ROWS = ("row", "rows", "index", "indices", "idx", "input")  # These count from 0.
+_OF_FILES = ("file", "filename", "path", "filepath", "image")
 
 
 def read_some_labels(
@@ -97,7 +98,7 @@ def _rows_of(
         if plain(key) in _OF_ROWS and plain(key) not in by_column:
             choices += _lookups([*map(str, range(count))])[:1]
         rows = max((keys.map(x) for x in choices), key=pd.Series.count, default=keys[:0])
-        if rows.count() or (choices and role_of(key) == "bookkeeping" and len(frame) != count):
+        if rows.count() or (choices and plain(key) in (*_OF_ROWS, *_OF_FILES)):
             for is_wrong, fault in [
                 (rows.isna(), "is not among the inputs"),
                 (rows.duplicated(), "has a label already"),

@@ -117,6 +117,9 @@ def run_experiment(name: str, experiment: Design, request: Flags) -> tuple[Study
 
 def _trials(experiment: Design, request: Flags) -> list[Trial]:
     """Beside its published results, an experiment needs only the rows that the user has added."""
+    if request.compare == published.SHIPPED:  # Its rows keep the statistics of their training.
+        settings = {"train.refit_norm": False, **experiment.settings}
+        experiment = dataclasses.replace(experiment, settings=settings)
     trials = expand(experiment, request.config, request.overrides, request.seeds)
     if not (request.compare and experiment.is_published):
         return trials

@@ -1,0 +1,299 @@
+"""The test for a shift and the classes' new shares, on predictions whose truth is known."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+import scipy.special
+import scipy.stats
+
+import camix
+from camix.adaptation.given import places_of, shares_of
+from camix.data.images import Framing
+from camix.data.looks import looks_of
+from camix.metrics import Predictions
+from camix.posthoc.reference import Reference, chance_of_counts
+from camix.posthoc.shares import estimate_shares, imbalance
+from camix.posthoc.signs import Signs
+from camix.scoring.some_labels import read_some_labels
+
+NAMES = ["cat", "dog", "owl"]
+EVEN, SKEWED = np.full(3, 1 / 3), np.array([0.85, 0.1, 0.05])
+
+
+def draw(seed, count, shares=EVEN, signal=1.5):
+    """Gaussian classes. At a `signal` of 1.5 these are the true probabilities for even shares."""
+    generator, classes = np.random.default_rng(seed), len(shares)
+    labels = generator.choice(classes, count, p=shares)
+    x = generator.normal(size=(count, classes)) + signal * np.eye(classes)[labels]
+    return scipy.special.softmax(1.5 * x, axis=1), labels
+
+
+def save(path, probs, **columns):
+    pd.DataFrame(probs, columns=NAMES).add_prefix("prob_").assign(**columns).to_csv(
+        path, index=False
+    )
+    return path
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    options = {"method": "temperature", "coverage": 0.9, "risk": 0.2}
+    return camix.calibrate(*draw(0, 4000), class_names=NAMES, **options)
+
+
+def test_em_finds_the_likeliest_shares():
+    probs, _ = draw(1, 3000, SKEWED)
+
+    def cost(logs):
+        shares = scipy.special.softmax(logs)
+        return -np.log(probs @ shares).sum() - 0.5 * np.log(shares).sum()
+
+    best = scipy.special.softmax(scipy.optimize.minimize(cost, np.zeros(3)).x)
+    np.testing.assert_allclose(estimate_shares(probs, EVEN), best, atol=2e-4)
+    np.testing.assert_allclose(best, SKEWED, atol=0.03)
+
+
+@pytest.mark.parametrize("classes", [2, 10, 100, 1000])
+@pytest.mark.parametrize("count", [50, 1000])
+def test_imbalance_tells_one_class_from_even_shares_at_any_size(classes, count):
+    old = np.full(classes, 1 / classes)
+
+    def of(shares):
+        labels = (generator := np.random.default_rng(0)).choice(classes, count, p=shares)
+        x = generator.normal(size=(count, classes)) + 4 * np.eye(classes)[labels]
+        return imbalance(scipy.special.softmax(4 * x, axis=1), old, 5000)
+
+    assert of(old) < 0.05 and of(np.eye(classes)[0]) > 0.25  # The two limits of `NewInputs`.
+
+
+def test_the_test_of_signs_is_hotellings():
+    generator = np.random.default_rng(0)
+    old, new = generator.normal(size=(200, 4)), generator.normal(0.2, size=(40, 4))
+    pooled = (199 * np.cov(old.T) + 39 * np.cov(new.T)) / 238
+    gap = new.mean(0) - old.mean(0)
+    square = 200 * 40 / 240 * gap @ np.linalg.solve(pooled, gap)
+    expected = scipy.stats.f.sf(square * 235 / (4 * 238), 4, 235)
+    assert Signs.of(old, np.ones((200, 1))).chance_of(new) == pytest.approx(expected)
+
+
+def test_the_test_of_counts_is_pearsons():
+    old, new = np.array([300, 350, 350]), np.array([70, 60, 70])
+    expected = scipy.stats.chi2_contingency([old, new]).pvalue
+    assert chance_of_counts(old, new) == pytest.approx(expected, abs=0.04)
+
+
+@pytest.mark.parametrize(("classes", "count"), [(2, 30), (10, 50), (10, 1000), (100, 150)])
+def test_inputs_of_the_same_kind_are_seldom_called_shifted(classes, count):
+    """The looks have heavy tails, and each trial has a validation set of its own."""
+    even, alarms = np.full(classes, 1 / classes), []
+    for seed in range(150):
+        old, new = (Predictions.from_probs(*draw([seed, n], n, even)) for n in (500, count))
+        looks = np.random.default_rng(seed).standard_t(4, (500 + count, 20))
+        signs = Signs.of(looks[:500], np.eye(classes)[old.labels])
+        reference = Reference(**vars(Reference.of(old)) | {"looks": signs})
+        alarms.append(reference.compare(new, new.class_names, looks[500:]).shifted)
+    assert np.mean(alarms) <= 0.05
+
+
+def test_looks_follow_noise_blur_and_colour():
+    images = np.random.default_rng(0).integers(100, 140, (70, 16, 16, 3), np.uint8)
+    looks = lambda x: looks_of(x, Framing((16, 16, 3))).mean(0)  # noqa: E731
+    plain = looks(images)
+    np.testing.assert_allclose(plain[-3:], images.mean((0, 1, 2)), rtol=1e-5)
+    energy = np.exp(looks_of(images, Framing((16, 16, 3)))[:, :16]).sum(1)
+    np.testing.assert_allclose(energy, images.mean(-1).var((1, 2)), rtol=0.01)  # Parseval.
+    np.testing.assert_allclose(looks(2 * (images - 100))[1:16] - plain[1:16], np.log(4), atol=0.2)
+    assert looks(images[:, ::2].repeat(2, 1))[15] < plain[15] - 0.3
+
+
+def test_a_class_of_one_example_is_not_given_away():
+    signs = np.random.default_rng(0).normal(size=(20, 3))
+    summary = Signs.of(signs, np.eye(2)[[1] + [0] * 19])
+    np.testing.assert_allclose(summary.class_means, [signs[1:].mean(0), signs.mean(0)])
+
+
+def test_new_shares_are_corrected_as_well_as_known_ones(fitted):
+    (new, _), (probs, labels) = draw(1, 1000, SKEWED), draw(2, 20_000, SKEWED)
+    found, told = camix.adapt(fitted, new), camix.adapt(fitted, new, shares=SKEWED)
+    assert found.shifted and not found.in_inputs
+    exact = probs * SKEWED / (probs @ SKEWED)[:, None]
+    assert np.abs(told.calibration.apply(probs).probs - exact).mean() < 0.005
+    accuracy = np.mean(found.calibration.apply(probs).label == labels)
+    assert (
+        accuracy > np.mean(exact.argmax(1) == labels) - 0.005 > np.mean(probs.argmax(1) == labels)
+    )
+    assert found.calibration.sets is found.calibration.abstention is None
+
+
+def test_inputs_of_the_same_kind_keep_their_calibration(fitted):
+    probs, labels = draw(3, 1000)
+    for given in (None, dict(enumerate(labels[:100]))):
+        found = camix.adapt(fitted, probs, given)
+        assert not found.shifted and found.calibration is fitted
+
+
+def test_a_corruptions_bias_is_not_taken_for_shares(fitted):
+    probs = draw(4, 1000, signal=0.5)[0] ** 0.5 * [1.5, 1, 1]
+    found = camix.adapt(fitted, probs / probs.sum(1, keepdims=True))
+    assert found.shifted and found.in_inputs and found.calibration.correction is None
+    assert found.calibration.sets is None
+
+
+def test_one_patients_many_rows_count_once(fitted):
+    sets, groups = [draw(seed, 60)[0].repeat(40, 0) for seed in range(10)], np.arange(60).repeat(40)
+    assert sum(camix.adapt(fitted, probs).shifted for probs in sets) >= 7
+    assert sum(camix.adapt(fitted, probs, groups=groups).shifted for probs in sets) <= 1
+
+
+def test_labels_renew_the_temperature_and_the_guarantees(fitted):
+    probs, labels = draw(6, 20_000, signal=0.75)
+    covered, temperatures = [], []
+    for seed in range(30):
+        new, known = draw([7, seed], 600, signal=0.75)
+        calibration = camix.adapt(fitted, new, dict(enumerate(known[:400]))).calibration
+        covered.append(calibration.apply(probs).sets[np.arange(len(labels)), labels].mean())
+        temperatures.append(calibration.correction.temperature)
+    assert fitted.apply(probs).sets[np.arange(len(labels)), labels].mean() < 0.8
+    assert np.mean(covered) == pytest.approx(0.9, abs=0.012)
+    assert np.median(temperatures) == pytest.approx(2, rel=0.15)
+
+
+def test_too_few_labels_renew_only_what_they_can(fitted):
+    new, known = draw(8, 600, signal=0.5)
+    calibration = camix.adapt(fitted, new, dict(enumerate(known[:30]))).calibration
+    assert calibration.sets and calibration.abstention is None
+
+
+def test_the_command_on_any_frameworks_file(fitted, cli, capsys, tmp_path):
+    fitted.save(cal := tmp_path / "cal.json")
+    same, new = save(tmp_path / "same.csv", draw(3, 500)[0]), tmp_path / "new.csv"
+    probs, labels = draw(9, 500, SKEWED)
+    save(new, probs, photo=[f"p{i}" for i in range(500)])
+
+    def warns(calibration, file):
+        assert camix.cli.main(["apply", *map(str, (calibration, file)), f"--out={out}.csv"]) == 0
+        return [line for line in capsys.readouterr().err.splitlines() if "differ" in line]
+
+    out = tmp_path / "adapted.json"
+    assert not warns(cal, same)
+    (line,) = warns(cal, new)
+    assert "sets and abstentions no longer carry their guarantee" in line
+    found = json.loads(cli("adapt", cal, new, f"--out={out}", "--json"))
+    assert found["shifted"] and found["shares"]["cat"] == pytest.approx(0.85, abs=0.06)
+    assert not warns(out, new) and "prediction_set" not in pd.read_csv(f"{out}.csv")
+    assert warns(out, same)
+    assert "adapted already" in cli("adapt", out, new, f"--out={out}.2", status=2)
+    some = pd.DataFrame({"photo": [f"p{i}" for i in range(500)], "label": np.take(NAMES, labels)})
+    some.sample(200, random_state=0).to_csv(tmp_path / "some.csv", index=False)
+    text = cli("adapt", cal, new, f"--out={out}", f"--labels={tmp_path / 'some.csv'}")
+    assert "200 labels" in text and "Sets are renewed" in text
+    assert "cat 70%, " in cli("adapt", cal, new, f"--out={out}", "--shares=CAT=0.7")
+
+
+def test_top_labels_are_tested_and_left_alone(cli, tmp_path):
+    for name, (probs, labels) in {"old": draw(0, 1000), "new": draw(1, 400, signal=0)}.items():
+        table = {"true_label": labels, "pred_label": probs.argmax(1), "confidence": probs.max(1)}
+        pd.DataFrame(table).to_csv(tmp_path / f"{name}.csv", index=False)
+    cli("calibrate", tmp_path / "old.csv", f"--out={tmp_path}/cal.json")
+    words = "adapt", tmp_path / "cal.json", tmp_path / "new.csv", f"--out={tmp_path}/new.json"
+    assert "shifted" in (text := cli(*words)) and "stay as they are" in text
+    assert "top labels" in cli(*words, "--shares=0.5,0.25,0.25", status=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"labels": [0] * 100}, "500 inputs, and labels shaped"),
+        ({"labels": {0: "cat"}}, "Labels help from 20"),
+        ({"labels": {500: "cat"}}, "row 500"),
+        ({"labels": ["cow"] * 500}, "cow"),
+        ({"labels": [None] * 500}, "None of the inputs"),
+        ({"shares": [0.5, 0.5]}, "each of the 3"),
+        ({"shares": {"cat": 85}}, "add up to 1"),
+        ({"shares": {"cat": np.nan}}, "add up to 1"),
+        ({"shares": {"cow": 0.5}}, "cow"),
+        ({"groups": np.arange(500) % 9}, "30 groups"),
+    ],
+)
+def test_mistakes_are_named(fitted, options, message):
+    with pytest.raises(camix.InputError, match=message):
+        camix.adapt(fitted, draw(0, 500)[0], **options)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("correction.temperature", 0),
+        ("correction.offsets", [0, 1]),
+        ("reference.shares", [0, 0.5, 0.5]),
+        ("reference.confidence.covariance", [[1]]),
+        ("renewal", [1, 2, 3]),
+    ],
+)
+def test_an_edited_value_is_refused_by_name(fitted, tmp_path, path, value):
+    part = fields = json.loads(camix.adapt(fitted, draw(1, 300, SKEWED)[0]).calibration.to_json())
+    *parents, name = path.split(".")
+    for key in parents:
+        part = part[key]
+    part[name] = value
+    (tmp_path / "cal.json").write_text(json.dumps(fields))
+    with pytest.raises(camix.InputError, match=path):
+        camix.Calibration.load(tmp_path / "cal.json")
+
+
+def test_labels_and_shares_in_each_form():
+    assert places_of(["Owl", None, 0, np.nan, -1, 1.0], 6, NAMES).tolist() == [2, -1, 0, -1, -1, 1]
+    assert places_of([-1, 1, None], 3, ["-1", "1"]).tolist() == [0, 1, -1]
+    np.testing.assert_allclose(
+        shares_of({"dog": 0.7}, NAMES, SKEWED * 0 + [2, 1, 1]), [0.2, 0.7, 0.1]
+    )
+
+
+FILES = ["a/x.png", "a/y.png", "b/z.png", "b/w.png"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "input,label\nb/z.png,owl\na/x.png,cat\n",
+        "\ufeffFile Name;Label\r\nz.png;owl\r\nx.png;cat\r\n\r\n",
+        "id\tclass\nx\tcat\ny\t\nz\towl\n",
+        "row,true_label\n2,owl\n0,cat\n",
+        ",image,label\n0,b\\z.png,owl\n1,a\\x.png,cat\n",
+        "input,class,confidence,true_label\na/x.png,dog,.5,cat\na/y.png,dog,.5,\nb/z.png,dog,1,owl\n",
+        "label\ncat\n-1\nowl\n-1\n",
+    ],
+)
+def test_some_labels_as_people_save_them(tmp_path, text):
+    (tmp_path / "some.csv").write_bytes(text.encode())
+    labels, _ = read_some_labels(tmp_path / "some.csv", 4, {"": FILES})
+    assert places_of(labels, 4, NAMES).tolist() == [0, -1, 2, -1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("label\ncat\nowl\n", "nothing says which"),
+        ("input,label\nx.png,cat\nq.png,owl\n", "'q.png' is not among"),
+        ("input,label\nx.png,cat\nx.png,owl\n", "has a label already"),
+        ("input,label\np.png,cat\nq.png,cat\nr.png,cat\ns.png,cat\n", "'p.png' is not among"),
+        ("row,label\n4,cat\n", "'4' is not among"),
+        ("input,label,target\nx.png,cat,owl\n", "could each be"),
+        ("x.png,cat\nz.png,owl\n", "no header"),
+    ],
+)
+def test_unclear_labels_are_refused(tmp_path, text, message):
+    (tmp_path / "some.csv").write_text(text)
+    with pytest.raises(camix.InputError, match=message):
+        read_some_labels(tmp_path / "some.csv", 4, {"": FILES})
+
+
+def test_some_labels_in_arrays(tmp_path):
+    np.save(tmp_path / "a.npy", [0, -1, 2, -1])
+    np.savez(tmp_path / "b.npz", index=[2, 0], labels=[2, 0])
+    np.savez(tmp_path / "c.npz", images=np.zeros((4, 8, 8)), labels=[0, np.nan, 2, np.nan])
+    for file in tmp_path.iterdir():
+        assert places_of(read_some_labels(file, 4, {})[0], 4, NAMES).tolist() == [0, -1, 2, -1]
