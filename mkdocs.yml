@@ -64,6 +64,7 @@ nav:
       - pretrained.md
       - scoring.md
       - decisions.md
+      - shift.md
       - api.md
       - debugging.md
       - run-folders.md

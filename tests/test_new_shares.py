@@ -146,6 +146,7 @@ def test_one_patients_many_rows_count_once(fitted):
     sets, groups = [draw(seed, 60)[0].repeat(40, 0) for seed in range(10)], np.arange(60).repeat(40)
     assert sum(camix.adapt(fitted, probs).shifted for probs in sets) >= 7
     assert sum(camix.adapt(fitted, probs, groups=groups).shifted for probs in sets) <= 1
+    assert camix.adapt(fitted, draw(1, 300, SKEWED)[0], groups=["ann"] * 9 + [""] * 291).shifted
 
 
 def test_labels_renew_the_temperature_and_the_guarantees(fitted):
@@ -190,7 +191,7 @@ def test_the_command_on_any_frameworks_file(fitted, cli, capsys, tmp_path):
     some.sample(200, random_state=0).to_csv(tmp_path / "some.csv", index=False)
     text = cli("adapt", cal, new, f"--out={out}", f"--labels={tmp_path / 'some.csv'}")
     assert "200 labels" in text and "Sets are renewed" in text
-    assert "cat 70%, " in cli("adapt", cal, new, f"--out={out}", "--shares=CAT=0.7")
+    assert "cat=0.70, " in cli("adapt", cal, new, f"--out={out}", "--shares=CAT=0.7")
 
 
 def test_top_labels_are_tested_and_left_alone(cli, tmp_path):
@@ -265,6 +266,7 @@ FILES = ["a/x.png", "a/y.png", "b/z.png", "b/w.png"]
         ",image,label\n0,b\\z.png,owl\n1,a\\x.png,cat\n",
         "input,class,confidence,true_label\na/x.png,dog,.5,cat\na/y.png,dog,.5,\nb/z.png,dog,1,owl\n",
         "label\ncat\n-1\nowl\n-1\n",
+        'label\ncat\n""\nowl\n""\n',
     ],
 )
 def test_some_labels_as_people_save_them(tmp_path, text):

@@ -11,7 +11,7 @@ from camix.adaptation.steps import NewInputs, Step
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.posthoc.calibration import Calibration
-from camix.posthoc.reference import FEWEST_INPUTS, MOST_INPUTS, Reference, some_rows
+from camix.posthoc.reference import FEWEST_INPUTS, MOST_INPUTS, Reference, one_of_each, some_rows
 from camix.posthoc.signs import Signs
 
 
@@ -88,8 +88,7 @@ class Adapter:
         """The rows to adapt to, in random order; and labelled ones that are kept for guarantees."""
         rows = some_rows(len(labels), len(labels))
         rows = rows[np.argsort(labels[rows] < 0, kind="stable")]  # The labelled come first.
-        if groups is not None:
-            rows = rows[np.sort(np.unique(groups[rows], return_index=True)[1])]
+        rows = one_of_each(rows, groups)
         count = int(np.count_nonzero(labels[rows] >= 0))
         self._check_sizes(len(rows), count, knows_shares, "inputs" if groups is None else "groups")
         needed = labelled.fewest_for_guarantee(self.calibration)

@@ -92,10 +92,16 @@ def chance_of_counts(old: np.ndarray, new: np.ndarray) -> float:
 
 def some_rows(count: int, most: int = MOST_INPUTS, groups: np.ndarray | None = None) -> np.ndarray:
     """Up to `most` of so many rows, in a fixed random order, with one of any of the `groups`."""
-    rows = np.random.RandomState(0).permutation(count)
-    if groups is not None:
-        rows = rows[np.sort(np.unique(groups[rows], return_index=True)[1])]
-    return rows[:most]
+    return one_of_each(np.random.RandomState(0).permutation(count), groups)[:most]
+
+
+def one_of_each(rows: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """Of `rows [n]`, the first of each of the `groups [N]`. A group without a name is none."""
+    if groups is None:
+        return rows
+    is_kept = groups[rows].astype(str) == ""
+    is_kept[np.unique(groups[rows], return_index=True)[1]] = True
+    return rows[is_kept]
 
 
 def sample_of(predictions: Predictions) -> Predictions:

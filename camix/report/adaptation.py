@@ -78,7 +78,7 @@ def _guarantees(found: Adaptation, given: Calibration) -> list[str]:
 
 def _listed(shares: Mapping[str, float]) -> str:
     names = sorted(shares, key=shares.__getitem__, reverse=True)
-    shown = [f"{printable(name)} {shares[name]:.0%}" for name in names[:_MOST_SHARES]]
+    shown = [f"{printable(name)}={shares[name]:.2f}" for name in names[:_MOST_SHARES]]
     return ", ".join([*shown, "..."] if len(names) > _MOST_SHARES else shown)
 
 

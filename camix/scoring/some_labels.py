@@ -26,7 +26,7 @@ def read_some_labels(
     files' names. A column of the same name, or one of rows' numbers, says which input is meant.
     """
     reading = Reading(path, columns=Columns(label_column))
-    frame = _read(reading)
+    frame = _read(reading, count)
     candidates = [*frame] if len(frame.columns) == 1 else reading.truth_candidates([*frame])
     if len(candidates) > 1 and role_of(candidates[0]) == role_of(candidates[1]):
         raise reading.two_truths(*candidates[:2])
@@ -52,7 +52,7 @@ def read_some_labels(
     return labels.to_numpy(), f"Read {path}: {truth} as the labels, in the inputs' order."
 
 
-def _read(reading: Reading) -> pd.DataFrame:
+def _read(reading: Reading, count: int) -> pd.DataFrame:
     path = reading.path
     if not files.is_arrays(path):
         if records.holds_records(path):
@@ -65,7 +65,8 @@ def _read(reading: Reading) -> pd.DataFrame:
             reading.lines = frame.index
             return frame
         starts = [i + 1 for i, x in lines[:100].items() if role_of(x) in ("truth", "label")]
-        return pd.DataFrame({"label": lines[min(starts, default=0) :][lambda x: x != ""]})
+        lines = lines[min(starts, default=0) :]  # Blank ones count only if that makes enough.
+        return pd.DataFrame({"label": lines if len(lines) == count else lines[lines != ""]})
     if path.suffix.lower() == ".npy":
         found = {"label": arrays.read_array(path.open("rb"), str(path))}
     else:
