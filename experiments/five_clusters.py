@@ -41,6 +41,7 @@ EXPERIMENT = Experiment(
         "train.optimizer": "adamw",
         "train.momentum": 0.9,
         "train.lookahead": 0,
+        "train.refit_norm": False,
         "train.norm_bias_rate_factor": 1.0,
         "train.learning_rate": 1e-2,
         "train.rank1_learning_rate_factor": 1.0,
