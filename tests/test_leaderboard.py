@@ -178,6 +178,11 @@ def test_the_page_says_what_was_trained(study):
     assert curve[-1] == pytest.approx(100 * study.rows[0].values("validation.accuracy").mean())
 
 
+def test_the_experiments_own_table_stands_before_the_figures(study):
+    before, after = (study.directory / "report.html").read_text().split("<figure>", 1)
+    assert re.findall("<h2>(.*?)</h2>", before) == ["Ranking"] and "<table>" in after
+
+
 def test_each_classs_validation_gap_is_logged_and_drawn(study):
     def gaps(run):
         saved = run.folder.predictions("validation")

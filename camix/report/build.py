@@ -87,6 +87,7 @@ def write_report(study: Study, force: bool = False) -> str:
         study=study,
         setup=describe_setup(study),
         tables=tables,
+        tables_before_figures=1 + len(own),
         best=_without_paths(best),
         figures=pictures,
         notes=[*map(_without_paths, _notes(study, in_full=False))],
