@@ -20,6 +20,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, toc.integrate]
 
+extra_css: [tables.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.magiclink
