@@ -7,7 +7,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from camix.models.layers import convolve
 from camix.runtime.cpu import amx, winograd
@@ -45,11 +44,9 @@ def _by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """One matrix product over patches. XLA's own kernels waste their vectors on few channels."""
     window, (_, height, width, _) = len(kernel), x.shape
     padded = jnp.pad(x, [(0, 0), (window // 2,) * 2, (window // 2,) * 2, (0, 0)])
-    shifts = [
-        padded[:, row : row + height : stride, column : column + width : stride]
-        for row, column in np.ndindex(window, window)
-    ]
-    patches = jnp.concatenate(shifts, axis=-1)
+    # Across and then down. All nine shifts at once would be copied three values at a time.
+    across = jnp.concatenate([padded[:, :, at : at + width : stride] for at in range(window)], -1)
+    patches = jnp.concatenate([across[:, at : at + height : stride] for at in range(window)], -1)
     y = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(patches.shape[-1], -1)
     return y.reshape(*patches.shape[:3], -1)
 
