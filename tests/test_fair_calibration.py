@@ -295,3 +295,14 @@ def test_an_edited_calibration_is_refused_by_its_field(field, value, cli):
 def test_when_validation_supports_a_temperature(temperature, count, accuracy, gain, expected):
     validation = {"n": count, "accuracy": accuracy, "nll": 1 + gain, "scaled": {"nll": 1}}
     assert is_supported(temperature, validation) == expected
+
+
+def test_isotonic_beside_an_absent_class_gives_probabilities():
+    """Float32 ramps can sum to just above 1, which would leave the other class less than 0."""
+    for seed in range(20):
+        generator = np.random.default_rng(seed)
+        labels = generator.integers(2, size=600)
+        logits = generator.normal(size=(600, 3)) + 1.5 * np.eye(3)[labels]
+        calibration = camix.calibrate(logits, labels, logits=True, method="isotonic")
+        probs = np.asarray(calibration.apply(3 * logits, logits=True).probs)
+        np.testing.assert_allclose(probs.sum(1), 1, atol=1e-5)

@@ -61,7 +61,8 @@ class Isotonic(Scaling):
         )
         probs = xp.exp(log_probs[:, -len(curves) :, None])
         ramps = ((probs - x[:, :-1]) / np.maximum(np.diff(x), 1e-30)).clip(0, 1)
-        return xp.log(_rows(y[:, 0] + (ramps * np.diff(y)).sum(-1)))
+        values = y[:, 0] + (ramps * np.diff(y)).sum(-1)
+        return xp.log(_rows(values.clip(0, 1)))  # The sum can round to just above 1.
 
     def _curves(self) -> list[tuple[np.ndarray, np.ndarray]]:
         ends = np.cumsum(self.corners)[:-1]
