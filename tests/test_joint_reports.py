@@ -309,7 +309,11 @@ def test_strangers_are_scored_with_the_run_and_shown_in_tables(tmp_path, cli, mo
     assert found["strangers"]["noise"]["scores"]["max_probability"]["auroc"] == pytest.approx(
         auroc(noise[1])
     )
+    assert found["strangers"].keys() == {"noise", "cifar100"}
     assert "60 strangers" in cli("evaluate", "runs/a", "--ood=cifar100")
+    np.savez("own.npz", images=np.concatenate(noise), labels=np.arange(120) % 2)
+    own = "--config.data.name=own.npz", "--config.data.ood=./own.npz", "--workdir=own"
+    assert "own data" in cli("train", *own, status=2)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """How well a run tells the sets of `data.ood` from its test split, saved in its `ood.json`."""
 
 import hashlib
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,10 @@ from camix.runtime import hosts
 
 def strangers_at(name: str, config: ConfigDict) -> Any:
     """What `Model.read` takes: a path as it is, or up to 10,000 of a built-in set's examples."""
+    if Path(name).resolve() == Path(config.data.name).resolve():
+        raise InputError(f"{name} is the run's own data, so it holds no strangers. Name another.")
     if not is_published(name):
         return name
-    if name == config.data.name:
-        raise InputError(f"{name} is the run's own data, so it holds no strangers. Name another.")
     source = read_source(name, config.data.dir)
     split: Split = source.test or source.validation or source.train
     rows = np.sort(np.random.RandomState(0).permutation(len(split))[:MOST_EXAMPLES])
@@ -48,16 +48,15 @@ def check(config: ConfigDict, dataset: Dataset, pretrained: Pretrained | None) -
 
 
 def evaluate(folder: RunFolder, config: ConfigDict) -> None:
-    """Brings a finished run's `ood.json` up to date, if `data.ood` names any set."""
+    """Brings a finished run's `ood.json` up to date for the sets of `data.ood`. Others stay."""
     if not (sets := _sets(config)):
         return
     model, before = load_model(folder), saved(folder)
-    found, where = {}, {"data.dir": config.data.dir}
+    found, where = dict(before), {"data.dir": config.data.dir}
     for title, name in sets.items():
         inputs = model.read(strangers_at(name, config))[1]
         digest = hashlib.sha256(marks.of_inputs(inputs).tobytes()).hexdigest()[:16]
         if before.get(title, {}).get("digest") == digest:
-            found[title] = before[title]
             continue
         familiar, (logits, features) = familiar_of(folder, model, where), model.outputs(inputs)
         ours = folder.predictions("test")["logits"], familiar.test
