@@ -169,6 +169,41 @@ def test_some_labels_of_a_folder_renew_the_sets(run, test, cli, capsys, tmp_path
     assert sets[np.arange(len(sets)), test.labels[200:]].mean() > 0.82
 
 
+def test_copies_are_no_further_evidence(run, test, cli, capsys, tmp_path):
+    rows = np.random.RandomState(0).permutation(len(test))[:60].repeat(10)
+    assert not camix.adapt(run, test.inputs[rows]).shifted
+    np.save(tmp_path / "copies.npy", test.inputs[rows])
+    assert main(["predict", str(run), f"{tmp_path}/copies.npy", "--probs"]) == 0
+    printed = capsys.readouterr()
+    assert "differ" not in printed.err
+    subjects = pd.read_csv(io.StringIO(printed.out))["subject_id"]
+    assert (pd.factorize(subjects)[0] == np.arange(60).repeat(10)).all()
+    assert camix.adapt(run, faded(test.inputs[rows]), test.labels[rows]).labelled == 60
+    with pytest.raises(camix.InputError, match="30 different inputs"):
+        camix.adapt(run, test.inputs[rows[:200]], test.labels[rows[:200]])
+
+
+def test_copies_count_towards_the_shares(run, test):
+    images = np.concatenate([test.inputs[test.labels == 0]] * 9 + [test.inputs[test.labels == 1]])
+    assert camix.adapt(run, images).shares["0"] == pytest.approx(0.9, abs=0.05)
+
+
+def test_evaluating_the_labels_that_adapted_it_warns(run, test, cli, capsys, tmp_path):
+    for name, rows in {"new": slice(150), "other": slice(150, None)}.items():
+        np.savez(
+            tmp_path / f"{name}.npz", images=faded(test.inputs[rows]), labels=test.labels[rows]
+        )
+    new, cal = tmp_path / "new.npz", tmp_path / "cal.json"
+    cli("adapt", run, new, f"--labels={new}", f"--out={cal}")
+    for name in ("new", "other"):
+        assert not main(
+            ["evaluate", str(run), f"--data={tmp_path}/{name}.npz", f"--calibration={cal}"]
+        )
+        assert ("flatters" in capsys.readouterr().err) == (name == "new")
+    np.savez(new, images=test.inputs, sample_weight=test.labels + 1)
+    assert "has weights" in cli("adapt", run, new, f"--out={cal}", status=2)
+
+
 def test_a_model_without_batchnorm_gets_the_test_and_the_shares(test, tmp_path):
     camix.train(tiny_config(), tmp_path)
     found = camix.adapt(tmp_path, test.inputs[test.labels < 2])

@@ -194,6 +194,61 @@ def test_the_command_on_any_frameworks_file(fitted, cli, capsys, tmp_path):
     assert "cat=0.70, " in cli("adapt", cal, new, f"--out={out}", "--shares=CAT=0.7")
 
 
+def test_labels_of_training_examples_renew_nothing(fitted, cli, tmp_path):
+    fitted.save(cal := tmp_path / "cal.json")
+    probs, labels = draw(10, 2000, signal=0.75)
+    is_seen = np.arange(2000) < 1000
+    labels[is_seen] = probs[is_seen].argmax(1)  # It has learnt them by heart.
+    new = save(tmp_path / "new.csv", probs, label=np.take(NAMES, labels), seen_in_training=is_seen)
+    found = json.loads(cli("adapt", cal, new, f"--labels={new}", f"--out={cal}.2", "--json"))
+    probs, labels = draw(11, 20_000, signal=0.75)
+    sets = camix.Calibration.load(f"{cal}.2").apply(probs).sets
+    assert found["n_labelled"] == 1000 and sets[np.arange(len(sets)), labels].mean() > 0.87
+
+
+def test_weights_say_which_population_the_inputs_stand_for(fitted, cli, capsys, tmp_path):
+    fitted.save(cal := tmp_path / "cal.json")
+    (probs, labels), out = draw(12, 6000, SKEWED), f"--out={tmp_path}/new.json"
+    weights = (EVEN / SKEWED)[labels]
+    new = save(tmp_path / "new.csv", probs, sample_weight=weights)
+    assert not camix.adapt(fitted, probs, weights=weights).shifted
+    assert not json.loads(cli("adapt", cal, new, out, "--json"))["shifted"]
+    assert json.loads(cli("adapt", cal, new, out, "--json", "--weight-column=none"))["shifted"]
+    assert camix.cli.main(["apply", str(cal), str(new), f"--out={tmp_path}/out.csv"]) == 0
+    assert "differ" not in capsys.readouterr().err
+    assert pd.read_csv(tmp_path / "out.csv")["sample_weight"].to_numpy() == pytest.approx(weights)
+
+    unclear = save(tmp_path / "unclear.csv", probs, weight=weights)
+    assert "--weight-column=weight" in cli("adapt", cal, unclear, out, status=2)
+    assert "cannot be told" in cli("adapt", cal, unclear, out, "--weight-column=weight")
+    cli("apply", cal, unclear, f"--out={tmp_path}/out.csv")
+    pd.DataFrame({"label": labels, "sample_weight": weights}).to_csv(
+        tmp_path / "y.csv", index=False
+    )
+    words = "adapt", cal, save(tmp_path / "plain.csv", probs), out, f"--labels={tmp_path}/y.csv"
+    assert "has weights" in cli(*words, status=2)
+
+
+def test_scoring_the_labels_that_adapted_it_warns(fitted, cli, capsys, tmp_path):
+    fitted.save(cal := tmp_path / "cal.json")
+    for name in ("new", "other"):
+        probs, labels = draw(len(name), 300, signal=0.5)
+        save(tmp_path / f"{name}.csv", probs, label=np.take(NAMES, labels))
+    cli("adapt", cal, tmp_path / "new.csv", f"--labels={tmp_path}/new.csv", f"--out={cal}.2")
+    for name in ("new", "other"):
+        assert camix.cli.main(["score", f"{tmp_path}/{name}.csv", f"--calibration={cal}.2"]) == 0
+        assert ("flatters" in capsys.readouterr().err) == (name == "new")
+
+
+def test_known_shares_claim_no_test_of_a_few_inputs(fitted, cli, tmp_path):
+    fitted.save(cal := tmp_path / "cal.json")
+    words = "adapt", cal, save(tmp_path / "few.csv", draw(0, 29)[0]), f"--out={cal}.2"
+    assert "too few inputs to test" in cli(*words, "--shares=cat=0.7")
+    assert not json.loads(cli(*words, "--shares=cat=0.7", "--json"))["tested"]
+    assert camix.adapt(fitted, draw(0, 30)[0], shares=SKEWED).tested
+    assert "twice" in cli(*words, "--shares=cat=0.7,cat=0.2", status=2)
+
+
 def test_top_labels_are_tested_and_left_alone(cli, tmp_path):
     for name, (probs, labels) in {"old": draw(0, 1000), "new": draw(1, 400, signal=0)}.items():
         table = {"true_label": labels, "pred_label": probs.argmax(1), "confidence": probs.max(1)}
@@ -217,6 +272,8 @@ def test_top_labels_are_tested_and_left_alone(cli, tmp_path):
         ({"shares": {"cat": np.nan}}, "add up to 1"),
         ({"shares": {"cow": 0.5}}, "cow"),
         ({"groups": np.arange(500) % 9}, "30 groups"),
+        ({"weights": [1, 2]}, "each of 500"),
+        ({"weights": [1e6] + [1] * 499}, "drawn by their weights"),
     ],
 )
 def test_mistakes_are_named(fitted, options, message):
@@ -282,6 +339,8 @@ def test_some_labels_as_people_save_them(tmp_path, text):
         ("input,label\nx.png,cat\nq.png,owl\n", "'q.png' is not among"),
         ("input,label\nx.png,cat\nx.png,owl\n", "has a label already"),
         ("input,label\np.png,cat\nq.png,cat\nr.png,cat\ns.png,cat\n", "'p.png' is not among"),
+        ("sample,label\nd,cat\nb,cat\na,owl\nc,owl\n", "names none of them"),
+        ("scan_id,label\n1,cat\n2,cat\n3,owl\n4,owl\n", "names none of them"),
         ("row,label\n4,cat\n", "'4' is not among"),
         ("input,label,target\nx.png,cat,owl\n", "could each be"),
         ("x.png,cat\nz.png,owl\n", "no header"),
@@ -291,6 +350,14 @@ def test_unclear_labels_are_refused(tmp_path, text, message):
     (tmp_path / "some.csv").write_text(text)
     with pytest.raises(camix.InputError, match=message):
         read_some_labels(tmp_path / "some.csv", 4, {"": FILES})
+
+
+def test_ids_that_only_count_the_rows_of_unnamed_inputs_leave_them_in_order(tmp_path):
+    (path := tmp_path / "some.csv").write_text("id,label\n1,cat\n2,dog\n3,owl\n")
+    assert read_some_labels(path, 3, {})[0].tolist() == NAMES
+    path.write_text("id,label\n2,dog\n1,cat\n3,owl\n")
+    with pytest.raises(camix.InputError, match="column input"):
+        read_some_labels(path, 3, {})
 
 
 def test_some_labels_in_arrays(tmp_path):

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from camix.adaptation import labelled
-from camix.adaptation.given import places_of, shares_of
+from camix.adaptation.given import Known, places_of, shares_of
 from camix.adaptation.steps import NewInputs, Step
 from camix.errors import InputError
 from camix.metrics import Predictions
+from camix.metrics.arrays import check_lengths, checked_weights
 from camix.posthoc.calibration import Calibration
+from camix.posthoc.fitting import digest_of
 from camix.posthoc.reference import FEWEST_INPUTS, MOST_INPUTS, Reference, one_of_each, some_rows
 from camix.posthoc.signs import Signs
 
@@ -25,6 +27,7 @@ class Adaptation(NamedTuple):
         shares: each class's share, if the predictions are corrected for new ones; else None.
         examples: how many inputs it was given.
         labelled: how many of their labels it used.
+        tested: whether there were enough to test. With known shares, fewer will do.
     """
 
     calibration: Calibration
@@ -33,6 +36,13 @@ class Adaptation(NamedTuple):
     shares: dict[str, float] | None
     examples: int
     labelled: int
+    tested: bool
+
+    def fitted_to(self, data: str) -> "Adaptation":
+        """With the digest of its labelled `data`, which would flatter it if they were scored."""
+        if not self.calibration.is_adapted:
+            return self
+        return self._replace(calibration=dataclasses.replace(self.calibration, data=data))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,9 +52,13 @@ class Adapter:
     calibration: Calibration
     reference: Reference
 
-    def new_inputs(self, examples: Any, rows: np.ndarray) -> NewInputs:
+    def distinct(self, examples: Any, rows: np.ndarray) -> np.ndarray:
+        """The places among `rows [n]` that are no copies. Equal predictions need not be."""
+        return np.arange(len(rows))
+
+    def new_inputs(self, examples: Any, rows: np.ndarray, distinct: np.ndarray) -> NewInputs:
         """What the steps need of the `examples` at `rows [n]`."""
-        return NewInputs(self.predict(examples, rows, self.calibration), self.reference)
+        return NewInputs(self.predict(examples, rows, self.calibration), self.reference, distinct)
 
     def predict(self, examples: Any, rows: np.ndarray, calibration: Calibration) -> Predictions:
         """The predictions of any `calibration` for the `examples` at `rows [n]`."""
@@ -56,16 +70,25 @@ class Adapter:
         labels: np.ndarray | None = None,
         shares: np.ndarray | None = None,
         groups: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
     ) -> Adaptation:
         """`labels [N]` is −1 where it is not known. Of each of the `groups [N]` it takes one input.
 
-        Labels and `shares [K]` go by the calibration's order of classes.
+        Labels and `shares [K]` go by the calibration's order of classes. With `weights [N]`, each
+        input is used with a chance in proportion to its own.
         """
         given = self.calibration
         labels = np.full(len(examples), -1) if labels is None else labels
-        rows, kept = self._rows(labels, groups, shares is not None)
-        new = self.new_inputs(examples, rows)
-        shift = self.reference.compare(new.predictions, given.class_names, new.looks)
+        drawn = _drawn(labels, groups, weights)
+        firsts = drawn[self.distinct(examples, drawn)]
+        labels = np.where(np.isin(np.arange(len(labels)), firsts), labels, -1)
+        self._check_sizes(labels[firsts], shares is not None, _units(groups, weights))
+        kept = firsts[: self._kept_for_guarantees(labels[firsts])]
+        rows = drawn[~np.isin(drawn, kept)]
+        rows = rows[some_rows(min(len(rows), MOST_INPUTS))]
+
+        new = self.new_inputs(examples, rows, np.flatnonzero(np.isin(rows, firsts)))
+        shift = new.test(given.class_names)
         if used := np.count_nonzero(labels[rows] >= 0):
             step = labelled.choose(new, shift, shares, labels[rows])
         else:
@@ -80,23 +103,19 @@ class Adapter:
         named = None
         if step.shares is not None:
             named = dict(zip(given.class_names, step.shares.tolist(), strict=True))
-        return Adaptation(calibration, *shift, named, len(examples), int(used) + len(kept))
+        tested = bool(min(len(new.distinct), self.reference.predicted.sum()) >= FEWEST_INPUTS)
+        return Adaptation(calibration, *shift, named, len(examples), int(used) + len(kept), tested)
 
-    def _rows(
-        self, labels: np.ndarray, groups: np.ndarray | None, knows_shares: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The rows to adapt to, in random order; and labelled ones that are kept for guarantees."""
-        rows = some_rows(len(labels), len(labels))
-        rows = rows[np.argsort(labels[rows] < 0, kind="stable")]  # The labelled come first.
-        rows = one_of_each(rows, groups)
-        count = int(np.count_nonzero(labels[rows] >= 0))
-        self._check_sizes(len(rows), count, knows_shares, "inputs" if groups is None else "groups")
+    def _kept_for_guarantees(self, labels: np.ndarray) -> int:
+        """How many of the known `labels [n]` take no part in adapting."""
+        count = int(np.count_nonzero(labels >= 0))
         needed = labelled.fewest_for_guarantee(self.calibration)
-        half = min(count // 2, count - labelled.FEWEST_LABELS, len(rows) - FEWEST_INPUTS)
-        kept, rows = np.split(rows, [min(half, MOST_INPUTS) if needed and half >= needed else 0])
-        return rows[some_rows(min(len(rows), MOST_INPUTS))], kept
+        half = min(count // 2, count - labelled.FEWEST_LABELS, len(labels) - FEWEST_INPUTS)
+        return min(half, MOST_INPUTS) if needed and half >= needed else 0
 
-    def _check_sizes(self, inputs: int, labels: int, knows_shares: bool, units: str) -> None:
+    def _check_sizes(self, own: np.ndarray, knows_shares: bool, units: str) -> None:
+        """`own [n]` has the label, or −1, of each independent input."""
+        inputs, labels = len(own), np.count_nonzero(own >= 0)
         if inputs < FEWEST_INPUTS and not knows_shares:
             raise InputError(
                 f"Adapting needs {FEWEST_INPUTS} {units} or more, and a few hundred to do well; "
@@ -120,7 +139,7 @@ class Adapter:
 
     def _calibration(self, new: NewInputs, step: Step) -> Calibration:
         """It has no guarantee, and later inputs are compared with these."""
-        after = step.corrected
+        after = step.corrected.take(new.distinct)
         reference = Reference.of(after, has_labels=False)
         if new.looks is not None:
             looks = Signs.of(new.looks, after.probs[: len(new.looks)])
@@ -138,19 +157,41 @@ class Adapter:
         )
 
 
-def adapt_with(
-    adapter: Adapter, examples: Any, labels: Any, shares: Any, groups: Any
-) -> Adaptation:
-    """`adapter.adapt`, for the last three in the forms that `camix.adapt` takes."""
+def _drawn(labels: np.ndarray, groups: np.ndarray | None, weights: np.ndarray | None) -> np.ndarray:
+    """The rows to use, in random order: the labelled ones, and then up to `MOST_INPUTS` others."""
+    rows = some_rows(len(labels), len(labels))
+    if weights is not None:
+        rows = rows[np.random.RandomState(1).uniform(0, weights.max(), len(rows)) < weights[rows]]
+    rows = one_of_each(rows[np.argsort(labels[rows] < 0, kind="stable")], groups)
+    return rows[: np.count_nonzero(labels[rows] >= 0) + MOST_INPUTS]
+
+
+def _units(groups: np.ndarray | None, weights: np.ndarray | None) -> str:
+    units = "different inputs" if groups is None else "groups"
+    return units if weights is None else f"{units} (once drawn by their weights)"
+
+
+def adapt_with(adapter: Adapter, examples: Any, known: Known) -> Adaptation:
+    """`adapter.adapt`, for what is `known` in the forms that `camix.adapt` takes."""
     names, count = adapter.calibration.class_names, len(examples)
-    if groups is not None and np.shape(groups) != (count,):
-        raise InputError(f"groups must have one value for each of {count:,} inputs.")
+    labels, shares, groups, weights = known
+    check_lengths(count, groups=groups, weights=weights)
     return adapter.adapt(
         examples,
         None if labels is None else places_of(labels, count, names),
         None if shares is None else shares_of(shares, names, adapter.reference.shares),
         None if groups is None else np.asarray(groups).astype(str),
+        None if weights is None else checked_weights(weights),
     )
+
+
+def adapt_predictions(calibration: Calibration, new: Predictions, known: Known) -> Adaptation:
+    """For any model's `new` predictions."""
+    found = adapt_with(adapter_of(calibration), new, known)
+    if not found.labelled:
+        return found
+    places = places_of(known.labels, len(new), calibration.class_names)
+    return found.fitted_to(digest_of(new.take(np.flatnonzero(places >= 0))))
 
 
 def adapter_of(calibration: Calibration) -> Adapter:

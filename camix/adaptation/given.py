@@ -1,14 +1,32 @@
 """What a user knows of new inputs: some of their labels, or their classes' shares."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from camix.data.csv_text import canonical, respelt
 from camix.errors import InputError, unknown
+from camix.runtime.progress import say
 
 _NOT_KNOWN = ("", "-1", "nan", "none", "null", "na", "n/a", "<na>", "?")
+
+
+class Known(NamedTuple):
+    """The arguments of `camix.adapt` of these names."""
+
+    labels: Any = None
+    shares: Any = None
+    groups: Any = None
+    weights: Any = None
+
+
+def without_seen(labels: Any, is_seen: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
+    """`labels` as names `[N]`, less those of examples that the model has trained on."""
+    places = places_of(labels, len(is_seen), class_names)
+    if count := np.count_nonzero(is_seen & (places >= 0)):
+        say(f"Left out {count:,} labels: the model has trained on their examples.")
+    return np.array([*class_names, ""])[np.where(is_seen, -1, places)]
 
 
 def places_of(labels: Any, count: int, class_names: Sequence[str]) -> np.ndarray:

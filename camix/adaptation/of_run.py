@@ -24,14 +24,19 @@ _WEIGHT_OF_OLD = 16  # The stored statistics count as so many inputs (Schneider 
 class RunAdapter(Adapter):
     """`find_baseline` is called only if the statistics are to be renewed.
 
-    `scaled` is as for `Classifier.decide`.
+    `scaled` is as for `Classifier.decide`, and `copies` is the run's `data.copies`.
     """
 
     classifier: Classifier
     find_baseline: Callable[[Norms], Baseline]
-    scaled: bool | None = None
+    scaled: bool | None
+    copies: str
 
-    def new_inputs(self, examples: Any, rows: np.ndarray) -> NewInputs:
+    def distinct(self, examples: Any, rows: np.ndarray) -> np.ndarray:
+        """By the files' bytes, or the arrays' values."""
+        return self.classifier.model.distinct(take(examples, rows), self.copies)
+
+    def new_inputs(self, examples: Any, rows: np.ndarray, distinct: np.ndarray) -> NewInputs:
         """`examples` are as `Model.read` gives them."""
         model, calibration = self.classifier.model, self.calibration
         inputs = model.encoded(take(examples, rows))
@@ -51,10 +56,10 @@ class RunAdapter(Adapter):
         def renew(shares: np.ndarray, probes: bool) -> tuple[Predictions, np.ndarray]:
             return renewed(tuple(shares), probes)
 
-        looks = model.looks(take(inputs, np.arange(min(len(rows), MOST_LOOKS))))
+        looks = model.looks(take(inputs, distinct[:MOST_LOOKS]))
         predictions = calibrated(model.network_logits(inputs))
         has_norms = len(self.classifier.norms.depths) > 0
-        return NewInputs(predictions, self.reference, looks, renew if has_norms else None)
+        return NewInputs(predictions, self.reference, distinct, looks, renew if has_norms else None)
 
     def predict(self, examples: Any, rows: np.ndarray, calibration: Calibration) -> Predictions:
         """With any renewal that `calibration` has."""

@@ -1,7 +1,7 @@
 """Chooses what to do about new inputs, without their labels."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,13 +39,20 @@ class Step(NamedTuple):
 class NewInputs:
     """Some inputs' calibrated `predictions`, beside the `reference` of validation's.
 
-    A run adds their `looks [n, D]`, and if it has BatchNorm a way to `renew` its statistics.
+    `distinct` has the places of one of each set of copies. Copies count towards the shares and the
+    statistics, but are no further evidence of a shift. A run adds the `looks [n, D]` of the first
+    distinct inputs, and if it has BatchNorm a way to `renew` its statistics.
     """
 
     predictions: Predictions
     reference: Reference
+    distinct: np.ndarray
     looks: np.ndarray | None = None
     renew: Renew | None = None
+
+    def test(self, class_names: Sequence[str]) -> Shift:
+        """Whether they differ from validation's, whose classes have these names."""
+        return self.reference.compare(self.predictions.take(self.distinct), class_names, self.looks)
 
     def choose(self, shift: Shift, shares: np.ndarray | None = None) -> Step:
         """The step that the inputs support. Their classes' `shares [K]` may be known."""

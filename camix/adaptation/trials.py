@@ -87,8 +87,8 @@ def trial(
     """
     examples, rows = adapter.classifier.model.read(split.inputs)[1], some_rows(len(split))
     order = adapter.classifier.class_order(adapter.calibration)
-    new = adapter.new_inputs(examples, rows)
-    shift = adapter.reference.compare(new.predictions, adapter.calibration.class_names, new.looks)
+    new = adapter.new_inputs(examples, rows, adapter.distinct(examples, rows))
+    shift = new.test(adapter.calibration.class_names)
     steps = {"after": new.choose(shift)}
     if always and new.renew:
         steps["always"] = new.choose(shift._replace(in_inputs=True), adapter.reference.shares)

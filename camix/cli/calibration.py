@@ -9,9 +9,11 @@ from typing import Any
 
 from camix import plugins
 from camix.cli.predictions import read, read_unlabelled
+from camix.data.column_names import Columns
 from camix.errors import InputError
 from camix.files import as_path, is_stream
 from camix.metrics import Predictions
+from camix.metrics.arrays import with_sampling
 from camix.metrics.origin import Origin
 from camix.outputs import Outputs
 from camix.plugins.trust import UntrustedCode
@@ -20,6 +22,7 @@ from camix.posthoc.calibration import Calibration, warning_about
 from camix.posthoc.reference import sample_of
 from camix.report.calibration import describe
 from camix.scoring import files, output
+from camix.scoring.extras import IF_CLEAR
 
 
 def calibrate_command(args: argparse.Namespace) -> None:
@@ -79,9 +82,11 @@ def apply_command(args: argparse.Namespace) -> None:
     if not write:
         raise InputError(f"--out must name a .csv or .npz file; it is {args.out!r}.")
     calibration = Calibration.load(args.calibration)
-    predictions, reading = read_unlabelled(args.file, calibration, args.logits, args.label_column)
+    named = Columns(args.label_column, weight=IF_CLEAR)
+    predictions, reading = read_unlabelled(args.file, calibration, args.logits, named)
     origin = Origin(predictions.origin.model or calibration.origin.model, calibration.digest)
     found = calibration.decide(calibration.calibrated(predictions))
+    predictions = with_sampling(predictions, reading.extras.get("weights"), None)
     sample, reference = calibration.calibrated(sample_of(predictions)), calibration.reference
     if reference and reference.compare(sample, calibration.class_names).shifted:
         warnings.warn(warning_about(calibration), stacklevel=1)

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import warnings
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from camix.metrics import Predictions
 from camix.metrics.classes import class_measures
 from camix.plugins import chosen
 from camix.posthoc import Temperature
-from camix.posthoc.calibration import Calibration
+from camix.posthoc.calibration import Calibration, flattery
 from camix.posthoc.reference import FEWEST_INPUTS
 from camix.posthoc.temperature import is_supported
 from camix.report.adaptation import trials_table
@@ -50,6 +51,9 @@ def with_calibration(
     classifier, name = load(folder.path), args.data or "test"
     if args.data:
         split = _new_data(folder, classifier.model, args)[0]
+        own = classifier.model.marks(split.inputs, by_pixels=False)
+        if calibration.data == marks.digest(own):
+            warnings.warn(flattery(args.data), stacklevel=1)
         logits = classifier.model.logits(split.inputs)
         saved: dict[str, Any] = {"logits": logits, "labels": split.labels, "groups": split.groups}
     else:

@@ -296,6 +296,7 @@ def _add_adapt_flags(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="CAL", help="the JSON file to write")
     add("--labels", metavar="FILE", help="the true labels of some of the inputs")
     add("--label-column", default="", metavar="NAME", help="their column or array in that file")
+    add("--weight-column", default="", metavar="NAME", help="the predictions' weights, or none")
     add("--shares", metavar="cat=0.8,dog=0.1", help="the classes' shares, if you know them")
     _add_calibration_flag(parser, "for a run, start from this and not from its temperature")
     _add_scaled_flag(parser)

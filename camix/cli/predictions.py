@@ -36,10 +36,10 @@ def read(
 
 
 def read_unlabelled(
-    name: str, calibration: Calibration, logits: bool, label_column: str = ""
+    name: str, calibration: Calibration, logits: bool, named: Columns
 ) -> tuple[Predictions, Reading]:
     """As `read`, for a file that `calibration` is to be applied to."""
-    predictions, reading = files.read_unlabelled(Path(name), calibration, logits, label_column)
+    predictions, reading = files.read_unlabelled(Path(name), calibration, logits, named)
     predictions = named_as(
         calibration.class_names, with_runs_origin(Path(name), predictions), reading
     )

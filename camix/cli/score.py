@@ -11,7 +11,7 @@ from camix.metrics.intervals import ece_difference
 from camix.metrics.metric import find_metric
 from camix.outputs import Outputs
 from camix.plugins import chosen
-from camix.posthoc.calibration import Calibration
+from camix.posthoc.calibration import Calibration, flattery
 from camix.posthoc.fitting import digest_of
 from camix.report.score import describe, reliability_diagram
 from camix.scoring.scorecard import check_same_examples, judged
@@ -30,10 +30,7 @@ def score_command(args: argparse.Namespace) -> None:
     for name in names:  # One file in memory at a time.
         predictions, reading = read(name, args, calibration)
         if calibration and calibration.data == digest_of(predictions):
-            warnings.warn(
-                f"The calibration was fitted to {name}, which flatters it. Score other examples.",
-                stacklevel=1,
-            )
+            warnings.warn(flattery(name), stacklevel=1)
         card, top_labels = judged(predictions, args.bins, metrics, calibration, reading.positive)
         del predictions
         cards.append(card)

@@ -64,6 +64,11 @@ def union(*marks: np.ndarray) -> np.ndarray:
     return found[found > 0]
 
 
+def digest(marks: np.ndarray) -> str:
+    """What tells these examples from others, in any order."""
+    return hashlib.sha256(union(marks).tobytes()).hexdigest()[:12]
+
+
 def are_among(marks: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """Whether each example `[N]` has any of its `marks [N, C]` in `seen`."""
     return np.isin(marks, seen).sum(1) > 0

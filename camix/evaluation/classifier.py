@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from camix import metrics
-from camix.data import images, marks
+from camix.data import groups, images, marks
 from camix.data.csv_text import respelt
 from camix.data.dataset import DataInfo
 from camix.data.encoder import Encoder
@@ -82,6 +82,13 @@ class Model:
                 framed = (images.to_array(examples.take(rows), framing) for rows in parts)
                 found.append(np.concatenate([*map(marks.of_inputs, framed)]))
         return np.column_stack(found)
+
+    def distinct(self, examples: Inputs, copies: str) -> np.ndarray:
+        """The places of the `examples` that repeat no earlier one; all, if `copies` is "apart"."""
+        if copies == "apart":
+            return np.arange(len(examples))
+        numbers = groups.connected(self.marks(examples, by_pixels=False))
+        return np.sort(np.unique(numbers, return_index=True)[1])
 
     def logits(self, examples: Inputs) -> np.ndarray:
         """Each member's logits `[M, N, K]`, for examples as `read` gives them."""

@@ -15,7 +15,7 @@ from camix.metrics.origin import RAW, Origin, origin_of
 from camix.metrics.predictions import Predictions
 
 MARKS = ("probabilit(?:y|ies)|proba|probs?|p", "softmax|scores?", "prediction|pred", "logits?")
-_FIRST = r"\W*(?:y_?)?(?:pred_)?(?:{0})(?:[\s_.:-]+(.+)|\((.+)\)|\[(.+)\]|(\d+))"
+_FIRST = r"\W*(?:y_?)?(?:pred_)?(?:{0})(?:[\s_.:]+(-[\d.]+)|[\s_.:-]+(.+)|\((.+)\)|\[(.+)\]|(\d+))"
 _LAST = r"(.+)[\s_.-](?:{0})"
 
 
@@ -64,24 +64,35 @@ def with_sampling(
     predictions: Predictions, weights: ArrayLike | None, groups: ArrayLike | None
 ) -> Predictions:
     """`predictions` with `weights [N]` and `groups [N]`. Examples of weight 0 are left out."""
-    for name, given in {"weights": weights, "groups": groups}.items():
-        if given is not None and np.shape(given) != (len(predictions),):
-            raise InputError(f"{name} must have one value for each of {len(predictions):,} rows.")
+    check_lengths(len(predictions), weights=weights, groups=groups)
     if groups is not None:
         values = np.asarray(groups)
         codes = np.unique_inverse(values.astype(str) if values.dtype.hasobject else values)[1]
         predictions = dataclasses.replace(predictions, groups=codes)
     if weights is None:
         return predictions
-    weights = np.asarray(weights, np.float64)
+    weights = checked_weights(weights)
+    if np.ptp(weights):
+        predictions = dataclasses.replace(predictions, weights=weights)
+    return predictions if weights.all() else predictions.take(np.flatnonzero(weights))
+
+
+def check_lengths(rows: int, **columns: ArrayLike | None) -> None:
+    """Refuses any of the `columns` that is given, and has not one value for each row."""
+    for name, given in columns.items():
+        if given is not None and np.shape(given) != (rows,):
+            raise InputError(f"{name} must have one value for each of {rows:,} rows.")
+
+
+def checked_weights(given: ArrayLike) -> np.ndarray:
+    """The examples' weights `[N]`, as floats."""
+    weights = np.asarray(given, np.float64)
     if not (sound := np.isfinite(weights) & (weights >= 0)).all() or not weights.any():
         raise InputError(
             f"Weights must be finite, at least 0 and not all 0; row {sound.argmin()} has "
             f"{weights[sound.argmin()]:g}."
         )
-    if np.ptp(weights):
-        predictions = dataclasses.replace(predictions, weights=weights)
-    return predictions if weights.all() else predictions.take(np.flatnonzero(weights))
+    return weights
 
 
 def _two_classes(labels: np.ndarray) -> Sequence[Any]:

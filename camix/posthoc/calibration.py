@@ -56,7 +56,7 @@ class Calibration:
         is_top_label: whether it calibrates only the confidence in a given class.
         origin: the model whose predictions it was fitted to, and whether they were scaled.
         labels: each class as the labels gave it, such as 3 or True; None if only by its name.
-        data: a digest of the predictions that it was fitted to.
+        data: a digest of the labelled examples that it was last fitted to.
         camix: the version that fitted it.
         reference: what its examples were like; None in a file of format 1.
         is_adapted: whether `camix.adapt` has changed it for other inputs.
@@ -309,6 +309,11 @@ def warning_about(calibration: Calibration) -> str:
         harm = f"{' and '.join(names)} no longer carry their guarantee"
     whose = "those it was adapted to" if calibration.is_adapted else "those it was calibrated on"
     return f"The model's inputs differ from {whose}, so {harm}. See `camix adapt`."
+
+
+def flattery(name: str) -> str:
+    """The line for judging a calibration on its own `data`, which is called `name`."""
+    return f"The calibration was fitted to {name}, which flatters it. Score other examples."
 
 
 def labels_from(names: Sequence[str]) -> np.ndarray:

@@ -20,6 +20,7 @@ def as_json(found: Adaptation) -> dict[str, Any]:
     """What `camix adapt --json` prints."""
     calibration, correction = found.calibration, found.calibration.correction
     return {
+        "tested": found.tested,
         "shifted": found.shifted,
         "in_inputs": found.in_inputs,
         "in_shares": found.shares is not None,
@@ -36,7 +37,9 @@ def as_json(found: Adaptation) -> dict[str, Any]:
 def describe(found: Adaptation, given: Calibration) -> str:
     """What differs, what was done about it, and what has become of the guarantees of `given`."""
     calibration, count = found.calibration, f"{found.examples:,}"
-    if not found.shifted:
+    if not found.tested:
+        lines = ["There are too few inputs to test for a shift, or to test later ones against."]
+    elif not found.shifted:
         lines = [f"These {count} inputs cannot be told from validation's."]
     elif found.in_inputs:
         lines = [f"These {count} inputs are shifted, by more than their classes' shares explain."]

@@ -9,14 +9,15 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from camix.adaptation import trials
-from camix.adaptation.adapter import Adaptation, adapt_with, adapter_of, check_is_original
-from camix.adaptation.given import places_of
+from camix.adaptation.adapter import Adaptation, adapt_predictions, adapt_with, check_is_original
+from camix.adaptation.given import Known, without_seen
 from camix.adaptation.of_run import RunAdapter
 from camix.data import marks
 from camix.data.corruptions.sets import clean_set, origin
 from camix.data.dataset import Dataset
 from camix.errors import InputError
 from camix.files import as_path
+from camix.metrics.arrays import check_lengths
 from camix.plugins import trust
 from camix.posthoc.calibration import Calibration
 from camix.posthoc.reference import MOST_INPUTS
@@ -25,7 +26,6 @@ from camix.runs.data import were_seen
 from camix.runs.folder import ADAPTATION, FORMAT, RunFolder
 from camix.runs.load import load
 from camix.runtime import hosts
-from camix.runtime.progress import say
 
 Path = str | os.PathLike[str]
 _IN_A_SET = 500  # Of the 75 corrupted ones, unless `data.corruption_limit` says.
@@ -38,6 +38,7 @@ def adapt(
     *,
     shares: Any = None,
     groups: Any = None,
+    weights: Any = None,
     calibration: Path | Calibration | None = None,
     scaled: bool | None = None,
     logits: bool = False,
@@ -51,7 +52,8 @@ def adapt(
 
     `labels` has a class for each input, with −1 or None where it is not known, or maps some rows
     to their classes. Known `shares` are K fractions, or map some classes' names to theirs. Of each
-    of the `groups [N]`, such as one patient's inputs, only one is used.
+    of the `groups [N]`, such as one patient's inputs, only one is used. `weights [N]` says how much
+    each input counts.
 
     >>> import camix
     >>> old = [[0.8, 0.2]] * 50 + [[0.2, 0.8]] * 50
@@ -60,15 +62,16 @@ def adapt(
     >>> found.shifted, found.in_inputs, found.calibration.apply([[0.3, 0.7]]).class_name
     (True, False, ['0'])
     """
+    known = Known(labels, shares, groups, weights)
     with trust.everything(trust_code):
         if isinstance(model, Calibration) or not as_path(model).is_dir():
             if calibration:
                 raise InputError("A calibration is given twice. The first must be a run's folder.")
-            adapter = adapter_of(model := _loaded(model, trust_code))
-            return adapt_with(adapter, model.unlabelled(inputs, logits), labels, shares, groups)
+            model = _loaded(model, trust_code)
+            return adapt_predictions(model, model.unlabelled(inputs, logits), known)
         folder = RunFolder.of_finished_run(model)
         own = run_adapter(folder, calibration and _loaded(calibration, trust_code), scaled)
-        return adapt_run(folder, own, own.classifier.model.read(inputs)[1], labels, shares, groups)
+        return adapt_run(folder, own, own.classifier.model.read(inputs)[1], known)
 
 
 def run_adapter(
@@ -86,26 +89,23 @@ def run_adapter(
     if not calibration.reference:
         calibration = dataclasses.replace(calibration, reference=validation)
     find_baseline = functools.partial(reference.baseline_in, folder, overrides=overrides)
-    return RunAdapter(calibration, validation, classifier, find_baseline, scaled)
+    copies = folder.config().data.copies
+    return RunAdapter(calibration, validation, classifier, find_baseline, scaled, copies)
 
 
-def adapt_run(
-    folder: RunFolder, adapter: RunAdapter, examples: Any, labels: Any, shares: Any, groups: Any
-) -> Adaptation:
+def adapt_run(folder: RunFolder, adapter: RunAdapter, examples: Any, known: Known) -> Adaptation:
     """As `adapt_with`. The labels of examples that the run has trained on are passed over."""
-    classifier = adapter.classifier
-    if labels is not None:
-        places = places_of(labels, len(examples), classifier.class_names)
-        own = np.column_stack(
-            [classifier.model.marks(examples), marks.of_groups(groups, len(examples))]
-        )
-        if (is_seen := were_seen(folder, own) & (places >= 0)).any():
-            say(f"Left out {is_seen.sum():,} labels: the run has trained on their examples.")
-        names = np.array([*classifier.class_names, ""])
-        labels = names[np.where(is_seen, -1, places)]
-    if shares is not None and np.shape(shares) == (len(classifier.class_names),):
-        shares = dict(zip(classifier.class_names, shares, strict=True))
-    return adapt_with(adapter, examples, labels, shares, groups)
+    names = adapter.classifier.class_names
+    if known.shares is not None and np.shape(known.shares) == (len(names),):
+        known = known._replace(shares=dict(zip(names, known.shares, strict=True)))
+    if known.labels is None:
+        return adapt_with(adapter, examples, known)
+    check_lengths(len(examples), groups=known.groups)
+    contents = adapter.classifier.model.marks(examples)
+    own = np.column_stack([contents, marks.of_groups(known.groups, len(examples))])
+    labels = without_seen(known.labels, were_seen(folder, own), names)
+    found = adapt_with(adapter, examples, known._replace(labels=labels))
+    return found.fitted_to(marks.digest(contents[labels != "", 0]))
 
 
 def try_adapting(

@@ -94,6 +94,7 @@ def warn_of_shift(
 ) -> None:
     """Tests `examples`, for which `predict` has given `probs [N, K]` in the run's order."""
     rows = some_rows(len(probs), groups=groups)
+    rows = rows[classifier.model.distinct(take(examples, rows), folder.config().data.copies)]
     if len(rows) < FEWEST_INPUTS:
         return
     if not calibration:

@@ -18,12 +18,22 @@ from camix.scoring import table
 from camix.scoring.reading import Labels, Reading
 from camix.scoring.truth import has_fractions
 
+# In place of the weights' column, where they only serve a warning: any that is beyond doubt.
+IF_CLEAR = "if clear"
+
 
 def could_be_extra(reading: Reading, name: str) -> bool:
     """Whether `take` may want the column or array of this name."""
     is_named = plain(name) in map(plain, filter(None, reading.columns[1:]))
     has_role = role_of(name) in ("weight", "origin", "seen")
     return is_named or has_role or may_group(name) or may_weigh(name)
+
+
+def identifiers(frame: pd.DataFrame) -> list[str]:
+    """The columns that may name each row's example. An unnamed one is only pandas's index."""
+    names = (x for x in map(str, frame) if role_of(x) == "bookkeeping" or may_group(x))
+    named = (x for x in names if not plain(x).startswith("unnamed"))
+    return [x for x in named if frame[x].is_unique and not has_fractions(frame[x])]
 
 
 def take(reading: Reading, frame: pd.DataFrame, labels: Labels) -> None:
@@ -38,22 +48,21 @@ def take(reading: Reading, frame: pd.DataFrame, labels: Labels) -> None:
             )
         elif origin := _origin(reading, column):
             reading.extras["origin"] = origin
-    if reading.calibration:  # Applying one needs no weights, and groups only to test for a shift.
-        for name in [x for x in frame if x in names and _groups(frame, x)]:
-            if surely_groups(name) and frame[name].notna().all():
-                reading.extras["groups"] = pd.factorize(frame[name])[0]
-            del frame[name]
-        return
     if name := _weight_column(reading, frame, [name for name in names if name in frame]):
         weights = table.numbers(frame.pop(name), reading.path)
         if (unsound := ~(np.isfinite(weights) & (weights >= 0))).any():
             raise reading.fault(unsound, f": the weight {name} must be finite, and at least 0.")
         reading.extras["weights"] = weights
         reading.notes.append(f"{name} as the weights")
+    if reading.calibration:  # Applying one needs groups only to test for a shift.
+        for name in [x for x in frame if x in names and _groups(frame, x)]:
+            if surely_groups(name):
+                reading.extras["groups"] = _numbered(frame[name])
+            del frame[name]
+        return
     if name := _group_column(reading, frame, [name for name in names if name in frame], labels):
-        codes, distinct = pd.factorize(frame.pop(name))
-        reading.extras["groups"] = np.where(codes < 0, len(distinct) + np.arange(len(codes)), codes)
-        reading.notes.append(f"{name} as {len(distinct):,} groups")
+        reading.notes.append(f"{name} as {frame[name].nunique():,} groups")
+        reading.extras["groups"] = _numbered(frame.pop(name))
 
 
 def attached(reading: Reading, predictions: Predictions) -> Predictions:
@@ -61,11 +70,11 @@ def attached(reading: Reading, predictions: Predictions) -> Predictions:
     extras = reading.extras
     origin = extras.get("origin", Origin(calibration=RAW if predictions.are_logits else ""))
     predictions = dataclasses.replace(predictions, origin=origin)
-    if reading.calibration:
-        return dataclasses.replace(predictions, groups=extras.get("groups"))
     for kind, name in {"group": reading.columns.group, "weight": reading.columns.weight}.items():
-        if name not in ("", NONE) and f"{kind}s" not in extras:
+        if name not in ("", NONE, IF_CLEAR) and f"{kind}s" not in extras:
             raise InputError(f"{reading.path} has no {name!r}, which --{kind}-column names.")
+    if reading.calibration:  # Every row is kept.
+        return dataclasses.replace(predictions, groups=extras.get("groups"))
     weights = extras.get("weights")
     if (seen := extras.get("seen")) is not None and seen.any():
         if seen.all():
@@ -88,6 +97,12 @@ def _origin(reading: Reading, column: pd.Series) -> Origin | None:
     return origins.pop()
 
 
+def _numbered(column: pd.Series) -> np.ndarray:
+    """A number `[N]` for each group. A row that has none is alone in its own."""
+    codes, distinct = pd.factorize(column)
+    return np.where(codes < 0, len(distinct) + np.arange(len(codes)), codes)
+
+
 def _groups(frame: pd.DataFrame, name: str) -> bool:
     return may_group(name) and not has_fractions(frame[name])
 
@@ -99,9 +114,12 @@ def _named(names: list[str], asked: str) -> str:
 
 
 def _weight_column(reading: Reading, frame: pd.DataFrame, names: list[str]) -> str:
+    sure = [name for name in names if role_of(name) == "weight"]
+    if reading.columns.weight == IF_CLEAR:
+        values = {name: pd.to_numeric(frame[name], "coerce") for name in sure}
+        return next((name for name, x in values.items() if (np.isfinite(x) & (x > 0)).all()), "")
     if reading.columns.weight:
         return _named(names, reading.columns.weight)
-    sure = [name for name in names if role_of(name) == "weight"]
     if len(sure) == 1:
         return sure[0]
     for name in sure or filter(may_weigh, names):

@@ -40,19 +40,20 @@ def read_predictions(
     else:
         frame = _read_table(reading, needs_truth=not given)
         reading.check_length(len(frame), given)
+        _check_same_order(frame, reading.extras.get("ids", {}), path, labels)
         predictions = columns.interpret(reading, frame, given)
     return extras.attached(reading, predictions), reading
 
 
 def read_unlabelled(
-    path: Path, calibration: Calibration, logits: bool = False, label_column: str = ""
+    path: Path, calibration: Calibration, logits: bool = False, named: Columns = NOT_NAMED
 ) -> tuple[Predictions, Reading]:
     """As `read_predictions`, for a file whose labels, if it has any, are not read.
 
     The `calibration` settles what the labels otherwise would: which classes there are, and whether
     a single score is a class's probability or the confidence in a prediction.
     """
-    reading = Reading(path, logits, Columns(label_column), calibration=calibration)
+    reading = Reading(path, logits, named, calibration=calibration)
     if is_arrays(path):
         return extras.attached(reading, archives.read_predictions(reading, None)), reading
     frame = _read_table(reading, needs_truth=True, may_lack_it=True)
@@ -138,5 +139,19 @@ def _read_labels(reading: Reading) -> Labels:
 def _labels_among_columns(reading: Reading) -> Labels:
     frame = _read_table(reading, needs_truth=True)
     name, labels = find_truth(reading, frame)
+    reading.extras["ids"] = {plain(x): frame[x] for x in extras.identifiers(frame) if x != name}
     extras.take(reading, frame.drop(columns=name), labels)
     return labels
+
+
+def _check_same_order(
+    frame: pd.DataFrame, ids: dict[str, pd.Series], path: Path, labels: Path | None
+) -> None:
+    """Labels go by their rows' order. The `ids` beside them may show that to be wrong."""
+    for name in (name for name in frame if plain(name) in ids):
+        ours, theirs = (x.astype(str).to_numpy() for x in (frame[name], ids[plain(name)]))
+        if (ours != theirs).any() and {*ours} == {*theirs}:
+            raise InputError(
+                f"{path} and {labels} have their rows in different orders, as {name} shows. Sort "
+                "both by that column, or join them into one table."
+            )

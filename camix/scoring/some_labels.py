@@ -1,16 +1,17 @@
 """Reads the labels of some inputs, from a file that has one for each or that names the inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pandas as pd
 
 from camix.data import arrays
-from camix.data.column_names import Columns, plain, role_of
+from camix.data.column_names import NOT_NAMED, Columns, plain, role_of
 from camix.data.csv_text import canonical, read_lines
+from camix.data.groups import NONE
 from camix.errors import InputError
-from camix.scoring import files, records, table
+from camix.scoring import extras, files, records, table
 from camix.scoring.reading import Reading, shortened
 
 _OF_ROWS = ("row", "rows", "index", "indices", "idx", "input")  # These count from 0.
@@ -18,15 +19,16 @@ _OF_FILES = ("file", "filename", "path", "filepath", "image")
 
 
 def read_some_labels(
-    path: Path, count: int, names: Mapping[str, Sequence[str]], label_column: str = ""
+    path: Path, count: int, names: Mapping[str, Sequence[str]], named: Columns = NOT_NAMED
 ) -> tuple[np.ndarray, str]:
     """The label of each of `count` inputs as text `[N]`, empty if it has none; and how it was read.
 
     `names` has what the inputs are called: a prediction file's other columns, or under "" their
     files' names. A column of the same name, or one of rows' numbers, says which input is meant.
     """
-    reading = Reading(path, columns=Columns(label_column))
+    reading = Reading(path, columns=named)
     frame = _read(reading, count)
+    check_has_no_weights(map(str, frame), str(path), named.weight)
     candidates = [*frame] if len(frame.columns) == 1 else reading.truth_candidates([*frame])
     if len(candidates) > 1 and role_of(candidates[0]) == role_of(candidates[1]):
         raise reading.two_truths(*candidates[:2])
@@ -49,7 +51,32 @@ def read_some_labels(
             "are for. Add a column `input`, with files' names or rows' numbers from 0; or give "
             "each input a label, with -1 where it is not known."
         )
+    for name in extras.identifiers(others):
+        _check_counts_rows(path, frame[name], names)
     return labels.to_numpy(), f"Read {path}: {truth} as the labels, in the inputs' order."
+
+
+def check_has_no_weights(columns: Iterable[str], where: str, weight_column: str) -> None:
+    """Refuses weights that `adapt` would pass over, unless the user says that there are none."""
+    for name in columns:
+        is_named = weight_column and plain(name) == plain(weight_column)
+        if (role_of(name) == "weight" or is_named) and weight_column != NONE:
+            raise InputError(
+                f"{where} has weights in {name}, and `adapt` takes them only from a file of "
+                f"predictions. To count all inputs alike, add --weight-column={NONE}."
+            )
+
+
+def _check_counts_rows(path: Path, ids: pd.Series, names: Mapping[str, Sequence[str]]) -> None:
+    """Refuses `ids` that name no input, since the labels may then be in any order."""
+    theirs = extras.identifiers(pd.DataFrame({key or "input": x for key, x in names.items()}))
+    counts_rows = (pd.to_numeric(ids, "coerce").diff()[1:] == 1).all()
+    if theirs or not counts_rows:
+        wanted = f"{theirs[0]}, as the inputs have" if theirs else "input, of rows' numbers from 0"
+        raise InputError(
+            f"In {path}, {ids.name} seems to say which input each label is for, and names none of "
+            f"them. Make it a column {wanted}; or remove it, if the labels are in their order."
+        )
 
 
 def _read(reading: Reading, count: int) -> pd.DataFrame:
@@ -71,7 +98,8 @@ def _read(reading: Reading, count: int) -> pd.DataFrame:
         found = {"label": arrays.read_array(path.open("rb"), str(path))}
     else:
         listed = arrays.list_arrays(path)
-        wanted = [*reading.truth_candidates(listed), *(x for x in listed if plain(x) in _OF_ROWS)]
+        wanted = reading.truth_candidates(listed)
+        wanted += [x for x in listed if plain(x) in _OF_ROWS or role_of(x) == "weight"]
         found = arrays.read_arrays(path, listed if len(listed) == 1 else wanted)
     columns = {name: pd.Series(x.squeeze()) for name, x in found.items() if x.squeeze().ndim == 1}
     if not columns:
