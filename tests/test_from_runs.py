@@ -14,6 +14,7 @@ import camix
 from camix import Experiment
 from camix.losses import Distillation, View
 from camix.runs import inspection
+from camix.runs.data import dataset_of
 from camix.runs.folder import RunFolder
 from camix.runs.run import RunJob
 from camix.runs.teacher import student_config
@@ -90,6 +91,58 @@ def test_a_combined_run_calibrates_exports_reports_and_combines_again(runs, tmp_
     assert_close(three.logits(test.inputs), saved_logits(tmp_path / "three"))
     table = cli("report", tmp_path / "home").splitlines()
     assert table[2].startswith("Single, no mixing, combined, runs 2") and "One seed" in table[3]
+
+
+@pytest.mark.slow
+def test_a_report_knows_every_part_of_a_combined_run(runs, tmp_path, cli):
+    for name, own in {"c": {"seed": 2}, "8": {"model__width": 8}, "9": {"model__width": 9}}.items():
+        camix.train(tiny_config(**SETTINGS["a"] | own), tmp_path / name)
+    camix.combine([runs / "a", tmp_path / "8"], tmp_path / "widths/a")
+    camix.combine([runs / "b", tmp_path / "9"], tmp_path / "widths/b")
+    table = cli("report", tmp_path / "widths")
+    assert "/8" in table and "/9" in table and "±" not in table.partition("Mean")[0]
+
+    camix.combine([runs / "a", runs / "b"], tmp_path / "seeds/ab")
+    camix.combine([tmp_path / "c", runs / "b"], tmp_path / "seeds/cb")
+    assert "cb has the settings and a seed of" in cli("report", tmp_path / "seeds")
+
+    cli("report", tmp_path / "c")
+    board = f"--compare={tmp_path}/c/report/results.csv"
+    assert "[published]" in cli("report", tmp_path / "seeds", board)
+    assert "model.width is '8'" in cli("report", tmp_path / "widths", board, status=2)
+
+
+@pytest.mark.slow
+def test_no_guarantee_rests_on_what_an_earlier_runs_policy_has_read(tmp_path, cli):
+    def student(name, of, **overrides):
+        flags = (f"--config.{key.replace('__', '.')}={x}" for key, x in overrides.items())
+        cli("distill", tmp_path / of, f"--workdir={tmp_path / name}", *flags)
+        return "calibrate", tmp_path / name, f"--out={tmp_path}/{name}.json", "--coverage=0.9"
+
+    steered = {"mixing__method": "camixup", "data__validation": 0.2}
+    camix.train(tiny_config(**steered), tmp_path / "teacher")
+    late = student("late", "teacher", data__holdout=0.1)
+    read = dataset_of(RunFolder(tmp_path / "teacher")).held_out["validation"].inputs
+    held = dataset_of(RunFolder(tmp_path / "late")).held_out["holdout"].inputs
+    assert {*map(bytes, held)} <= {*map(bytes, read)}
+    assert f"less {len(held)} examples" in cli(*late, status=2)
+
+    shutil.rmtree(tmp_path / "teacher")
+    assert "mixing policy has read" in cli(*student("second", "late"), status=2)
+    camix.combine([tmp_path / "late", tmp_path / "second"], tmp_path / "both")
+    assert "mixing policy has read" in cli("calibrate", tmp_path / "both", *late[2:], status=2)
+
+    camix.train(tiny_config(**steered, data__holdout=0.1), tmp_path / "fair")
+    assert "fitted on the holdout" in cli(*student("early", "fair"))
+
+
+@pytest.mark.slow
+def test_a_teacher_without_epochs_asks_for_the_students(runs, tmp_path, cli):
+    start = {"train__init_from": str(runs / "a"), "train__epochs": 0}
+    camix.train(tiny_config(**SETTINGS["a"], **start, posterior__method="laplace"), tmp_path / "t")
+    words = "distill", tmp_path / "t", f"--workdir={tmp_path}/s"
+    assert "no epochs of its own" in cli(*words, status=2)
+    cli(*words, "--config.train.epochs=1")
 
 
 @pytest.mark.slow

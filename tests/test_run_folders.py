@@ -216,7 +216,7 @@ def test_other_runs_are_reported_beside_a_damaged_one_and_a_copy_is_no_seed(tmp_
 
     shutil.copytree(first, tmp_path / "runs/backup/old")
     printed = cli("report", tmp_path / "runs")
-    assert "±" not in printed.partition("Mean")[0] and "has the settings and seed of" in printed
+    assert "±" not in printed.partition("Mean")[0] and "has the settings and a seed of" in printed
 
 
 @pytest.mark.parametrize("where", ["weights", "test"])

@@ -70,6 +70,7 @@ class Dataset:
         resize: a pretrained model's, by which the images were framed or are to be.
         folds: each training example's fold `[N]`, where validation is by cross-validation.
         seen: the marks of what a model that learns from it has seen, with those of earlier runs.
+        held_out_marks: those `[N, C]` of each held-out split's examples.
     """
 
     train: Split
@@ -80,6 +81,7 @@ class Dataset:
     resize: Resize | None = None
     folds: np.ndarray | None = None
     seen: np.ndarray = dataclasses.field(default_factory=marks.union)
+    held_out_marks: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def framing(self) -> Framing:
@@ -145,7 +147,8 @@ def load_dataset(
     reading = " ".join(filter(None, [_reading(source, framing), *found.sentences]))
     originals = pool.splits({"test": ids["test"]}, found)["test"].inputs
     seen = marks.union(known[ids["train"]], seen_before)
-    return Dataset(parts.pop("train"), parts, info, reading, originals, seen=seen)
+    train, held = parts.pop("train"), {part: known[ids[part]] for part in parts}
+    return Dataset(train, parts, info, reading, originals, seen=seen, held_out_marks=held)
 
 
 def dataset_of_arrays(train: Any, validation: Any) -> Dataset:

@@ -90,7 +90,8 @@ def load_for_model(
     info = dataclasses.replace(info, fingerprint=hashlib.sha256(digest + tested).hexdigest()[:16])
     sentences = [source.reading, *_sentences(source, given, own, folds), *found.sentences]
     reading, seen = " ".join(filter(None, sentences)), marks.union(known[ids["train"]], seen_before)
-    return Dataset(train, parts, info, reading, originals, encoder.framing.resize, fold_of, seen)
+    resize, held = encoder.framing.resize, {x: known[own] for x, own in ids.items() if x != "train"}
+    return Dataset(train, parts, info, reading, originals, resize, fold_of, seen, held)
 
 
 class _Looked(NamedTuple):

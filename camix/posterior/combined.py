@@ -10,7 +10,7 @@ from camix.posterior.posterior import Posterior
 
 @dataclasses.dataclass(frozen=True)
 class Combined(Posterior):
-    """The members of so many finished `runs`, which `differ_in` these keys beside their seeds."""
+    """The members of so many finished `runs`, which `differ_in` these settings and their seeds."""
 
     runs: int = 2
     differ_in: str = ""

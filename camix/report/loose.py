@@ -73,13 +73,19 @@ def _runs_below(directory: epath.Path) -> list[RunFolder]:
 
 
 def _drop_copies(row: Row) -> list[str]:
-    """Keeps one run of each seed, a finished one if possible. A backup is not a second seed."""
-    kept: dict[int, Run] = {}
+    """Keeps one run of each seed, a finished one if possible. A backup is not a second seed.
+
+    Nor is a combined run that shares a part with another.
+    """
+    owners, kept, notes = dict[int, Run](), [], []
     for run in sorted(row.runs, key=lambda run: not run.result):
-        kept.setdefault(run.seed, run)
-    copies = [run for run in row.runs if run is not kept[run.seed]]
-    row.runs = list(kept.values())
-    return [
-        f"Left out: {run.folder.path} has the settings and seed of {kept[run.seed].folder.path}."
-        for run in copies
-    ]
+        parts = run.folder.trained_runs() if run.result else []
+        seeds = {run.seed, *(part.config().seed for part in parts)}
+        if shared := seeds & owners.keys():
+            other = owners[min(shared)].folder.path
+            notes.append(f"Left out: {run.folder.path} has the settings and a seed of {other}.")
+        else:
+            owners |= dict.fromkeys(seeds, run)
+            kept.append(run)
+    row.runs = kept
+    return notes

@@ -170,9 +170,9 @@ def compare(study: Study, source: str) -> None:
     board = read(source)
     for row in study.rows:
         for run in row.finished:
-            board.check(
-                row.label(), run.data["fingerprint"], recipe_of(run.folder.config()), row.settings
-            )
+            for part in run.folder.trained_runs():
+                recipe = recipe_of(part.config())
+                board.check(row.label(), run.data["fingerprint"], recipe, row.settings)
             if study.shift and run.value("shift"):
                 board.check_shift(row.label(), run.value("shift.source"), run.value("shift.n"))
     study.published = board.rows()

@@ -32,6 +32,10 @@ def calibrate_run(folder: RunFolder, request: Request) -> tuple[Calibration, str
     if request.has_guarantee and "holdout" in result:
         fresh, source = saved_predictions(folder, "holdout"), "the holdout"
         remedy = f"They come from the holdout. Train with a higher data.holdout, {_ELSEWHERE}"
+        if len(rows := record.steering_in_holdout(folder)):
+            fresh = fresh.take(np.setdiff1d(np.arange(len(fresh)), rows))
+            source += f", less {len(rows):,} examples that an earlier run's mixing policy has read"
+            remedy = f"They come from {source}. Train both runs with one data.holdout, {_ELSEWHERE}"
     else:
         source = "the other half of validation"
         remedy = f"They are half of validation. Train with --config.data.holdout=0.2, {_ELSEWHERE}"

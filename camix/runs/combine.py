@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 from etils import epath
+from ml_collections import ConfigDict
 
 from camix.data import marks
 from camix.errors import InputError
-from camix.plugins import trust
+from camix.plugins import short_name, trust
 from camix.runs import identity, record, schema, summary
 from camix.runs.config import resolved
-from camix.runs.data import seen_by
+from camix.runs.data import seen_by, steering_of
 from camix.runs.folder import LOOKS, PARTS, SEEN, SPLITS, RunFolder
 from camix.runs.load import load_model
 from camix.runs.provenance import provenance
-from camix.runs.registry import POSTERIOR, has_folds
+from camix.runs.registry import POSTERIOR, has_folds, model_sizes
 from camix.runtime.progress import say
 
 _FILES = ("config.json", "run.json", "result.json", SEEN)
@@ -40,6 +41,7 @@ def combine(
     with trust.everything(trust_code):
         _check_fit_together(sources)
         seen = marks.union(*map(seen_by, sources))
+        steering = marks.union(*map(steering_of, sources))
     saved, digests = _joined_predictions(sources), [*map(record.model_of, sources)]
     _check_is_free(folder, sources)
     with folder.lock():
@@ -53,6 +55,8 @@ def combine(
             return folder.read("result.json")
         folder.discard()
         _write_records(folder, sources, seen)
+        rows = np.unique(np.concatenate([*map(record.steering_in_holdout, sources)]))
+        folder.write_predictions("steering", marks=steering, in_holdout=rows)
         if folder.has(PARTS):
             (folder.path / PARTS).rmtree()
         for source, part in zip(sources, folder.parts(), strict=True):
@@ -75,7 +79,7 @@ def _check_fit_together(sources: list[RunFolder]) -> None:
                 f"{source.path} has other data or splits than {first.path}, so one may have "
                 "trained on what the other is tested on. Train them with the same `data` keys."
             )
-        for digest in _model_digests(source):
+        for digest in map(record.model_of, source.trained_runs()):
             if digest in models:
                 raise InputError(
                     f"{models[digest]} and {source.path} hold the same model, which would count "
@@ -91,10 +95,6 @@ def _check_fit_together(sources: list[RunFolder]) -> None:
                 f"{source.path} takes its inputs in another way than {first.path}. They need the "
                 "same data.stream, data.image_size and model.pretrained."
             )
-
-
-def _model_digests(folder: RunFolder) -> list[str]:
-    return [x for part in folder.parts() for x in _model_digests(part)] or [record.model_of(folder)]
 
 
 def _check_is_free(folder: RunFolder, sources: list[RunFolder]) -> None:
@@ -121,10 +121,10 @@ def _joined_predictions(sources: list[RunFolder]) -> dict[str, summary.Arrays]:
 
 def _write_records(folder: RunFolder, sources: list[RunFolder], seen: np.ndarray) -> None:
     """The first run's, which say how to read the data again; and what is true of them all."""
-    configs = [source.config() for source in sources]
-    varied = identity.differing_keys(configs)
+    configs = [run.config() for source in sources for run in source.trained_runs()]
+    varied = [_values_of(key, configs) for key in identity.differing_keys(configs)]
     flat = {k: x for k, x in schema.flatten(configs[0]).items() if not k.startswith("posterior.")}
-    flat |= {POSTERIOR.key: "combined", f"{POSTERIOR.options}runs": len(sources)}
+    flat |= {POSTERIOR.key: "combined", f"{POSTERIOR.options}runs": len(configs)}
     flat |= {f"{POSTERIOR.options}differ_in": " and ".join(varied)} if varied else {}
     config = resolved(flat, {})
     own = {
@@ -137,6 +137,13 @@ def _write_records(folder: RunFolder, sources: list[RunFolder], seen: np.ndarray
     has_seen = sources[0].has(SEEN)
     earlier = sources[0].predictions("seen", "earlier")["earlier"] if has_seen else marks.NOTHING
     folder.write_predictions("seen", marks=seen, earlier=earlier)
+
+
+def _values_of(key: str, configs: list[ConfigDict]) -> str:
+    """As in "model.width 256/512"."""
+    flats = (flat | model_sizes(flat) for flat in map(schema.flatten, configs))
+    values = [str(flat.get(key, "unset")) for flat in flats]
+    return f"{key} {'/'.join(map(short_name, values) if key in identity.PATH_KEYS else values)}"
 
 
 def _copy_run(source: RunFolder, target: RunFolder) -> None:

@@ -14,7 +14,7 @@ from camix.evaluation.classifier import Model
 from camix.evaluation.novelty import Familiar
 from camix.plugins.trust import UntrustedCode
 from camix.runs import assemble, record
-from camix.runs.folder import FAMILIAR, SEEN, RunFolder
+from camix.runs.folder import FAMILIAR, SEEN, STEERING, RunFolder
 from camix.runs.registry import EARLIER
 from camix.runtime import hosts
 
@@ -54,6 +54,17 @@ def seen_by(folder: RunFolder, overrides: dict[str, Any] | None = None) -> np.nd
     source = folder.config().train.init_from
     earlier = [seen_by(RunFolder.of_finished_run(source))] if source else []
     return marks.union(dataset_of(folder, overrides).seen, *earlier)
+
+
+def steering_of(folder: RunFolder) -> np.ndarray:
+    """The marks of all that a mixing policy has read, in this run or one before it."""
+    if folder.has(STEERING):
+        return folder.predictions("steering", "marks")["marks"]
+    source = folder.config().train.init_from
+    found = [steering_of(RunFolder.of_finished_run(source))] if source else []
+    if record.is_steered(folder):
+        found.append(dataset_of(folder).held_out_marks.get("validation", marks.NOTHING))
+    return marks.union(*found)
 
 
 def _saved(folder: RunFolder) -> dict[str, np.ndarray]:

@@ -32,10 +32,10 @@ OOD, ADAPTATION = "ood.json", "adaptation.json"
 PARTS = "parts"  # In a combined run, this holds a copy of each run that it was made from.
 # These are made from a finished run's model, and go with it.
 DERIVED = (*SHIFT_FILES, FAMILIAR, MOMENTS, OOD, ADAPTATION)
-SEEN = "predictions/seen.npz"
+SEEN, STEERING = "predictions/seen.npz", "predictions/steering.npz"
 _FURTHER_ARRAYS = ("map", "mistakes", "probe", "posterior", "looks")
 _OUTPUTS = ("metrics.jsonl", *(f"predictions/{x}.npz" for x in (*SPLITS, *_FURTHER_ARRAYS)))
-_RECORDS = ("run.json", "config.json", SEEN)
+_RECORDS = ("run.json", "config.json", SEEN, STEERING)
 
 
 class FolderInUse(InputError):
@@ -92,6 +92,10 @@ class RunFolder:
         """The runs that this one combines, if any."""
         count = len(self.read("run.json").get("combines", []))
         return [RunFolder(self.path / PARTS / str(number)) for number in range(count)]
+
+    def trained_runs(self) -> list["RunFolder"]:
+        """This run; or, if it is combined, all that it is made of at any depth."""
+        return [run for part in self.parts() for run in part.trained_runs()] or [self]
 
     def is_part(self) -> bool:
         """Whether it is among the `parts` of another run."""

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from camix.data import marks
 from camix.data.dataset import DataInfo, Dataset
 from camix.errors import InputError
 from camix.evaluation.classifier import run_digest
 from camix.models.pretrained.weights import Pretrained
 from camix.runs import identity, registry, schema
-from camix.runs.folder import FORMAT, RunFolder
+from camix.runs.folder import FORMAT, STEERING, RunFolder
 from camix.runs.registry import EARLIER, KIND, POLICY
 
 _BLIND_POLICIES = ("none", "mixup", "forgetting")  # These never look at validation.
@@ -45,10 +46,12 @@ def start(
     dataset: Dataset,
     pretrained: Pretrained | None,
     earlier: np.ndarray,
+    steering: np.ndarray,
 ) -> None:
     """Begins a run of `config`, in place of one that has nothing to lose.
 
-    `earlier` has the marks that the `earlier_runs` have seen.
+    `earlier` has the marks that the `earlier_runs` have seen, and `steering` those that their
+    mixing policies have read.
     """
     folder.discard()
     record = {
@@ -66,6 +69,10 @@ def start(
     record["steered"] = any(map(is_steered, earlier_runs(config).values()))
     folder.write("run.json", record)
     folder.write_predictions("seen", marks=dataset.seen, earlier=earlier)
+    held = dataset.held_out_marks
+    rows = np.flatnonzero(marks.are_among(held["holdout"], steering) if "holdout" in held else [])
+    own = held.get("validation", marks.NOTHING) if _has_steering_policy(config) else marks.NOTHING
+    folder.write_predictions("steering", marks=marks.union(steering, own), in_holdout=rows)
     write_config(folder, config)
 
 
@@ -76,10 +83,19 @@ def earlier_runs(config: ConfigDict) -> dict[str, RunFolder]:
 
 def is_steered(folder: RunFolder) -> bool:
     """Whether a mixing policy has read validation: the run's own, or one behind its weights."""
-    settings = schema.flatten(folder.config())
-    has_policy = POLICY.key in identity.used_keys(settings)
-    is_own = has_policy and settings[POLICY.key] not in _BLIND_POLICIES
-    return is_own or folder.read("run.json").get("steered", False)
+    return _has_steering_policy(folder.config()) or folder.read("run.json").get("steered", False)
+
+
+def _has_steering_policy(config: ConfigDict) -> bool:
+    flat = schema.flatten(config)
+    return POLICY.key in identity.used_keys(flat) and flat[POLICY.key] not in _BLIND_POLICIES
+
+
+def steering_in_holdout(folder: RunFolder) -> np.ndarray:
+    """The rows of the run's holdout that an earlier run's mixing policy read as its validation."""
+    if not folder.has(STEERING):
+        return np.empty(0, int)
+    return folder.predictions("steering", "in_holdout")["in_holdout"]
 
 
 def write_config(folder: RunFolder, config: ConfigDict) -> None:

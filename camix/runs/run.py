@@ -23,7 +23,7 @@ from camix.plugins.trust import UntrustedCode
 from camix.runs import assemble, identity, probe, record, schema, shift, strangers, summary
 from camix.runs.adapt import try_adapting
 from camix.runs.config import ConfigSource, load_config, unused_options
-from camix.runs.data import keys_as_begun, seen_by
+from camix.runs.data import keys_as_begun, seen_by, steering_of
 from camix.runs.folder import DERIVED, SPLITS, RunFolder
 from camix.runs.learners.learner import Learner
 from camix.runs.learners.network import NeuralNetwork
@@ -146,21 +146,23 @@ class RunJob:
     @functools.cached_property
     def _seen_before(self) -> np.ndarray:
         """The marks of what the runs of `train.init_from` and `train.teacher` have trained on."""
-        paths = (run.path for run in record.earlier_runs(self.config).values())
-        return marks.union(*map(self._seen_by, map(RunFolder.of_finished_run, paths)))
+        return self._of_earlier_runs(seen_by)
 
-    def _seen_by(self, earlier: RunFolder) -> np.ndarray:
-        try:
-            return seen_by(earlier)
-        except UntrustedCode:
-            raise
-        except InputError as error:
-            if self.reuse:
-                return marks.NOTHING
-            raise InputError(
-                f"Nothing shows what {earlier.path} was trained on, so this run might be tested on "
-                f"that. {error} If all your held-out examples are new to it, add --reuse."
-            ) from error
+    def _of_earlier_runs(self, marks_of: Callable[[RunFolder], np.ndarray]) -> np.ndarray:
+        paths, found = (run.path for run in record.earlier_runs(self.config).values()), []
+        for earlier in map(RunFolder.of_finished_run, paths):
+            try:
+                found.append(marks_of(earlier))
+            except InputError as error:
+                if isinstance(error, UntrustedCode):
+                    raise
+                if not self.reuse:
+                    raise InputError(
+                        f"Nothing shows what {earlier.path} was trained on, so this run might be "
+                        f"tested on that. {error} If all your held-out examples are new to it, add "
+                        "--reuse."
+                    ) from error
+        return marks.union(*found)
 
     @property
     def _has_begun(self) -> bool:
@@ -245,7 +247,8 @@ class RunJob:
             folder.ask_for_rerun()
         task, target = (_Task.RERUN, folder.rerun) if folder.awaits_rerun else (_Task.TRAIN, folder)
         if not target.has_progress():
-            record.start(target, config, self.dataset, self.pretrained, self._seen_before)
+            steering = self._of_earlier_runs(steering_of)
+            record.start(target, config, self.dataset, self.pretrained, self._seen_before, steering)
             return task
         changed = record.what_changed(target, config, info)
         if changed and not self.reuse and (target.finished or changed != "data"):

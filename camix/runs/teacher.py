@@ -62,6 +62,11 @@ def student_config(
     """A single network that matches the `teacher` on mixed inputs, by its recipe or `source`'s."""
     single = {KIND.key: overrides.get(KIND.key, "single")}
     flat = schema.flatten(load_config(source, single) if source else teacher.config())
+    if not (flat["train.epochs"] or "train.epochs" in overrides):
+        raise InputError(
+            f"{teacher.path} was fitted to another run's weights, and has no epochs of its own. "
+            "Give the student some, as in --config.train.epochs=40."
+        )
     replaced = tuple(seam.options for seam in (KIND, LOSS, POLICY, POSTERIOR))
     flat = {key: value for key, value in flat.items() if not key.startswith(replaced)}
     flat |= {POLICY.key: "mixup", "mixing.alpha": 1.0, POSTERIOR.key: "none"}
