@@ -19,7 +19,7 @@ def get_config(kind: str = "batch") -> ConfigDict:
     config.model.whiten = True
     config.model.identity_init = True
     if kind == "batch":
-        config.ensemble.options.start = "normal"
+        config.ensemble.options.start = "few_signs"  # Ours: the best on `cifar10_12k`'s holdout.
     config.augment.crop = 2
     config.augment.crop_fill = "reflect"
     config.augment.flip = True

@@ -78,6 +78,11 @@ def test_a_published_recipe_names_the_authors_start(name):
     assert not camix.load_config(name, {"ensemble.method": "rank1"}).ensemble.options
 
 
+@pytest.mark.parametrize("name", ["cifar10_12k", "cifar10_fast", "cifar100_fast"])
+def test_the_fast_network_starts_from_few_signs(name):
+    assert kind_of(camix.load_config(name)).start == "few_signs"
+
+
 def test_an_unknown_start_is_refused(cli, tmp_path):
     flag = "--config.ensemble.options.start=sign"
     assert "Did you mean 'signs'" in cli("train", flag, f"--workdir={tmp_path}", status=2)
