@@ -84,6 +84,12 @@ def figures(card):
         ("# label p0 p1", lambda y, p, q, k: f"{y:.18e} {q:.18e} {p:.18e}"),
         ('"true\nlabel","prob\n0",prob 1', lambda y, p, q, k: f"{y},{q},{p}"),
         ("label,probs", lambda y, p, q, k: f'{y},"[{q}, {p}]"'),
+        ("label,prob_-1,prob_1", lambda y, p, q, k: f"{2 * y - 1},{q},{p}"),
+        ("label,prob_1,prob_-1", lambda y, p, q, k: f"{2 * y - 1},{p},{q}"),
+        ("label,1,-1", lambda y, p, q, k: f"{2 * y - 1},{p},{q}"),
+        ("label,prob_-1", lambda y, p, q, k: f"{2 * y - 1},{q}"),
+        ("label,prob_1", lambda y, p, q, k: f"{2 * y - 1},{p}"),
+        ("label,prob-0,prob-1", lambda y, p, q, k: f"{y},{q},{p}"),
     ],
 )
 def test_a_table_in_any_tools_layout(score, header, line):
@@ -278,22 +284,6 @@ def test_the_same_predictions_in_many_layouts_give_the_same_figures(score, seed)
         content, flags = write_somehow(generator, probs, labels)
         card = score(content, *flags)
         assert {key: card[key] for key in expected} == pytest.approx(expected), str(content)[:300]
-
-
-@pytest.mark.parametrize(
-    ("header", "line"),
-    [
-        ("label,prob_-1,prob_1", lambda y, p, q, _: f"{2 * y - 1},{q},{p}"),
-        ("label,prob_1,prob_-1", lambda y, p, q, _: f"{2 * y - 1},{p},{q}"),
-        ("label,1,-1", lambda y, p, q, _: f"{2 * y - 1},{p},{q}"),
-        ("label,prob_-1", lambda y, p, q, _: f"{2 * y - 1},{q}"),
-        ("label,prob_1", lambda y, p, q, _: f"{2 * y - 1},{p}"),
-        ("label,prob-0,prob-1", lambda y, p, q, _: f"{y},{q},{p}"),
-    ],
-)
-def test_a_class_of_minus_one_keeps_its_sign(score, header, line):
-    found = score(table(header, line))
-    assert (found["accuracy"], found["ece"]) == pytest.approx((0.75, 0.25))
 
 
 def test_labels_whose_ids_show_another_order_are_refused(score, tmp_path):

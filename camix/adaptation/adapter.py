@@ -103,7 +103,7 @@ class Adapter:
         named = None
         if step.shares is not None:
             named = dict(zip(given.class_names, step.shares.tolist(), strict=True))
-        tested = bool(min(len(new.distinct), self.reference.predicted.sum()) >= FEWEST_INPUTS)
+        tested = self.reference.can_test(len(new.distinct))
         return Adaptation(calibration, *shift, named, len(examples), int(used) + len(kept), tested)
 
     def _kept_for_guarantees(self, labels: np.ndarray) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from camix.adaptation import trials
-from camix.data import groups, marks
+from camix.data import groups, leaks, marks
 from camix.data.column_names import Columns
 from camix.data.corruptions.sets import clean_set
 from camix.data.source import Split
@@ -51,9 +51,10 @@ def with_calibration(
     classifier, name = load(folder.path), args.data or "test"
     if args.data:
         split = _new_data(folder, classifier.model, args)[0]
-        own = classifier.model.marks(split.inputs, by_pixels=False)
-        if calibration.data == marks.digest(own):
-            warnings.warn(flattery(args.data), stacklevel=1)
+        if calibration.is_adapted:  # Any other knows its data by their predictions.
+            own = classifier.model.marks(split.inputs, by_pixels=False)
+            if calibration.data == marks.digest(own):
+                warnings.warn(flattery(args.data), stacklevel=1)
         logits = classifier.model.logits(split.inputs)
         saved: dict[str, Any] = {"logits": logits, "labels": split.labels, "groups": split.groups}
     else:
@@ -150,9 +151,8 @@ def as_it_is(
 def _unseen(folder: RunFolder, model: Model, split: Split, overrides: dict[str, Any]) -> Split:
     """The examples that the run has not trained on, as the model takes them, in their groups."""
     examples = model.read(split.inputs)[1]
-    group_marks = marks.of_groups(split.groups, len(split))
-    own = np.column_stack([model.marks(examples), group_marks])
-    is_seen = were_seen(folder, own, overrides)
+    contents, group_marks = model.marks(examples), marks.of_groups(split.groups, len(split))
+    is_seen = were_seen(folder, np.column_stack([contents, group_marks]), overrides)
     if is_seen.all():
         flag = f" If its groups only share their names, add {groups.GROUP_FLAG}=none."
         raise InputError(
@@ -161,7 +161,7 @@ def _unseen(folder: RunFolder, model: Model, split: Split, overrides: dict[str, 
         )
     if is_seen.any():
         say(f"Left out {is_seen.sum():,} examples: the run has trained on them, or on their group.")
-    numbers = groups.connected(own if folder.config().data.copies == "together" else own[:, -1:])
+    numbers = groups.connected(leaks.links_of(contents, group_marks, folder.config().data.copies))
     found = Split(examples, split.labels, groups=numbers).take(np.flatnonzero(~is_seen))
     is_grouped = len(np.unique(numbers[~is_seen])) < len(found)
     return found if is_grouped else dataclasses.replace(found, groups=None)

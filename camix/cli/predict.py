@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from camix.data import images, marks
+from camix.data import images, leaks, marks
 from camix.data.column_names import Columns
 from camix.data.csv_text import to_csv
 from camix.data.groups import NONE, connected
@@ -106,13 +106,13 @@ def _for_scoring(
     if all(len(home) == 1 for home in homes):
         columns["true_label"] = [*map(min, homes)]
     columns |= {f"prob_{name}": x for name, x in zip(classes, probs.T, strict=True)}
-    own = np.column_stack([classifier.model.marks(examples), marks.of_groups(groups, len(names))])
-    numbers = connected(own if folder.config().data.copies == "together" else own[:, -1:])
+    contents, group_marks = classifier.model.marks(examples), marks.of_groups(groups, len(names))
+    numbers = connected(leaks.links_of(contents, group_marks, folder.config().data.copies))
     _, firsts, unit_of, _ = np.unique_all(numbers)
     if groups is not None or len(firsts) < len(names):  # Copies belong together too.
         given = [""] * len(names) if groups is None else groups.tolist()
         columns["subject_id"] = [given[x] or f"input {names[x]}" for x in firsts[unit_of]]
-    if (is_seen := were_seen(folder, own)).any():
+    if (is_seen := were_seen(folder, np.column_stack([contents, group_marks]))).any():
         say(f"The model has trained on {is_seen.sum():,} of these, which `calibrate` will skip.")
         columns["seen_in_training"] = is_seen.tolist()
     return columns

@@ -147,7 +147,8 @@ def load_dataset(
     reading = " ".join(filter(None, [_reading(source, framing), *found.sentences]))
     originals = pool.splits({"test": ids["test"]}, found)["test"].inputs
     seen = marks.union(known[ids["train"]], seen_before)
-    train, held = parts.pop("train"), {part: known[ids[part]] for part in parts}
+    train = parts.pop("train")
+    held = {part: known[ids[part]] for part in parts}
     return Dataset(train, parts, info, reading, originals, seen=seen, held_out_marks=held)
 
 

@@ -59,6 +59,10 @@ class Reference:
         }
         return cls(np.array(shares), np.array(predicted), **signs)
 
+    def can_test(self, count: int) -> bool:
+        """Whether it has examples enough to compare with, and `count` new inputs are enough."""
+        return bool(min(count, self.predicted.sum()) >= FEWEST_INPUTS)
+
     def compare(
         self, new: Predictions, class_names: Sequence[str], looks: np.ndarray | None = None
     ) -> Shift:
@@ -67,7 +71,7 @@ class Reference:
         They are shifted if the counts of the predicted classes, the confidence or the looks differ
         from the reference's. Fewer than `FEWEST_INPUTS` never are. No label is read.
         """
-        if min(len(new), self.predicted.sum()) < FEWEST_INPUTS:
+        if not self.can_test(len(new)):
             return Shift(False, False)
         pairs = [(self.confidence, _doubts(new)), (self.looks, looks)]
         tests = [(old, signs) for old, signs in pairs if old and signs is not None]
