@@ -12,7 +12,7 @@ HEIC = ["pillow-heif"]
 
 setup(
     name="camix",
-    version="0.2.0",
+    version="0.3.0",
     description="Calibrated ensembles in JAX: BatchEnsemble, Mixup and CAMixup.",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -35,7 +35,7 @@ setup(
         "matplotlib>=3.9",
         "ml-collections>=1.1",
         "numpy>=2",
-        "optax>=0.2.6",
+        "optax>=0.2.7",  # Before that, `scale_by_muon` also scaled by a kernel's shape.
         "orbax-checkpoint>=0.11.36",
         "pandas>=2.2.2",
         "pillow>=11",
@@ -47,8 +47,8 @@ setup(
         "safetensors>=0.5",
         "scikit-learn>=1.6",
         "scipy>=1.14",
-        "tensorboardX>=2.6",
         "tqdm>=4.66",
+        "urllib3>=2",
     ],
     extras_require={
         "cuda": ["jax[cuda13]"],
@@ -61,7 +61,7 @@ setup(
         "export": EXPORT,
         "heic": HEIC,
         "benchmark": ["torch", "torchmetrics", "transformers", "mapie", "torch-uncertainty"],
-        "test": ["pytest", "pytest-xdist", *TFDS, *RAY, *EXPORT, *HEIC],
+        "test": ["pytest", "pytest-xdist", "tensorboardX", *TFDS, *RAY, *EXPORT, *HEIC],
         "lint": ["mypy", "ruff"],
         "docs": ["mkdocs>=1.6,<2", "mkdocs-material>=9.6", "mkdocstrings[python]>=1"],
     },

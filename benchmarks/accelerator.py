@@ -1,13 +1,13 @@
-"""Measures camix on one accelerator, in about half an hour: python benchmarks/accelerator.py
+"""Measures camix on one accelerator: python benchmarks/accelerator.py
 
-It checks the device against the CPU, times the step beside PyTorch's, profiles it, and trains the
-paper's main table. Each stage has ten minutes, and each timing is saved at once, so the command
-can be repeated to go on. The results are accelerator.json and, for the docs, accelerator.md.
+In order: the tests that need a device, the step beside PyTorch's, the whole airbench command,
+whether one seed repeats exactly, and the paper's table; then the device against the CPU, and
+profiles. Each figure is saved at once, the first speed within five minutes, so the command can be
+repeated to go on. The results are accelerator.json and, for the docs, accelerator.md.
 """
 
 import argparse
 import contextlib
-import csv
 import functools
 import json
 import multiprocessing
@@ -22,11 +22,12 @@ from pathlib import Path
 from typing import Any
 
 import accelerator_report
+import commands
 import numpy as np
 import run
 from cases import ACCELERATOR_CASES, Case, against_pytorch, dispatches
 
-STAGE_SECONDS = 570
+SECONDS = {"tests": 120, "paper": 7200}  # For a stage. Any other has ten minutes.
 _UNFINISHED = "It was interrupted."
 Stage = Callable[[], Any]
 
@@ -37,18 +38,21 @@ def stages(out: Path, machine: dict[str, Any], is_small: bool) -> dict[str, Stag
     cases = {name: _sized(case, small, machine) for name, case in ACCELERATOR_CASES.items()}
     work = {name: case.contenders[0].arguments for name, case in cases.items()}
     rates, rounds = machine["matmul_rate"], 2 if is_small else 5
-    found: dict[str, Stage] = {}
+    fast, wide = (commands.flags(small.get(name, {})) for name in ("cifar10_fast", "cifar10"))
+    found: dict[str, Stage] = {"tests": commands.device_tests}
+    for name, case in cases.items():
+        found[f"speed/{name}"] = functools.partial(run.measure, case, rates, rounds, together=True)
+    found["airbench"] = functools.partial(commands.airbench, out, fast)
+    found["repeat"] = functools.partial(commands.repeat, out, fast)
+    found["paper"] = functools.partial(commands.paper, out, [*wide, *["--seeds=1"] * is_small])
     networks = [name for name, case in ACCELERATOR_CASES.items() if case.shared_work]
     for name in (name for name in networks if "augmix" not in name):
         found[f"agreement/{name}"] = functools.partial(
             run.call, "inspection.against_the_cpu", work[name]
         )
-    for name, case in cases.items():
-        found[f"speed/{name}"] = functools.partial(run.measure, case, rates, rounds)
     for name in networks:
         found[f"profile/{name}"] = functools.partial(run.call, "inspection.profile", work[name])
-    settings = small.get("cifar10_fast", {"train.dtype": "bfloat16"})
-    return found | {"table": functools.partial(main_table, out, settings)}
+    return found
 
 
 def _small_size(out: Path) -> dict[str, dict[str, Any]]:
@@ -57,7 +61,12 @@ def _small_size(out: Path) -> dict[str, dict[str, Any]]:
     images = generator.integers(0, 256, (200, 16, 16, 3), np.uint8)
     np.savez(file, x=images, y=np.arange(len(images)) % 2)
     common = {"data.name": str(file), "data.train_limit": 32, "ensemble.size": 2}
-    common |= {"train.batch_size": 16, "train.epochs": 2, "train.dtype": "float32"}
+    common |= {
+        "data.corruption_limit": 8,
+        "train.batch_size": 16,
+        "train.epochs": 2,
+        "train.dtype": "float32",
+    }
     return {
         "cifar10_fast": common | {"model.depth": 1, "model.width": 16},
         "cifar10": common | {"model.depth": 10, "model.width": 1},
@@ -73,19 +82,6 @@ def _sized(case: Case, small: dict[str, dict[str, Any]], machine: dict[str, Any]
     if not machine["has_peer"]:
         return case._replace(contenders=case.contenders[:1], shared_work=None)
     return case._replace(contenders=case.contenders[:2]) if small else case  # Nothing to compile.
-
-
-def main_table(out: Path, settings: dict[str, Any]) -> list[dict[str, str]]:
-    """The rows of `camix reproduce main_table`, for one seed. Its runs resume too."""
-    from camix.cli import main
-
-    flags = [f"--config.{key}={value}" for key, value in settings.items()]
-    flags += ["--config=cifar10_fast", "--config.data.corruptions=generated"]
-    flags.append("--config.data.corruption_limit=200")  # Of each set; all would take too long.
-    if status := main(["reproduce", "main_table", "--seeds=1", f"--workdir={out}", *flags]):
-        raise RuntimeError(f"camix reproduce ended with status {status}.")
-    with (out / "main_table/results.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def within_its_time(stage: Stage, seconds: float) -> Generator[dict[str, Any], None, None]:
@@ -144,11 +140,12 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add(
-        "stages", nargs="*", metavar="STAGE", help="such as speed, speed/fast or table; default all"
+        "stages", nargs="*", metavar="STAGE", help="such as speed, speed/fast or paper; default all"
     )
     add("--out", type=Path, default=Path("results/accelerator"), metavar="DIR")
     add("--small", action="store_true", help="tiny models on noise, to try the script on a CPU")
     add("--no-peer", action="store_true", help="time camix alone, where PyTorch cannot run")
+    add("--seconds", type=float, help="for each stage; repeat the command to go on")
     args = parser.parse_args(argv)
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The contenders share the card.
@@ -178,7 +175,8 @@ def main(argv: list[str] | None = None) -> int:
             print(f"{name} ...", file=sys.stderr, flush=True)
             started = time.monotonic() - earlier["seconds"]  # Earlier attempts count too.
             kept = {key: earlier[key] for key in earlier.keys() & {"result"}}
-            with contextlib.closing(within_its_time(every[name], STAGE_SECONDS)) as outcomes:
+            seconds = args.seconds or SECONDS.get(name, 600)
+            with contextlib.closing(within_its_time(every[name], seconds)) as outcomes:
                 for outcome in outcomes:
                     saved["stages"][name] = kept | outcome | {"seconds": time.monotonic() - started}
                     _save(saved, file)

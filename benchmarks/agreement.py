@@ -20,12 +20,12 @@ from camix.runs import assemble, schema
 BATCH = 8
 
 
-def compare(name: str, overrides: dict[str, Any]) -> Agreement:
-    """Gives the peer camix's weights, and both of them the same inputs."""
+def compare(name: str, overrides: dict[str, Any], choices: Any = None) -> Agreement:
+    """Gives the peer camix's weights, and both the same inputs. `choices` are a backend's."""
     config = camix.load_config(name, overrides | WITHOUT_TIES)
     dataset = load_dataset(**config.data)
     learner: Any = assemble.learner(schema.flatten(config))
-    trainer = camix.Trainer(learner.recipe, dataset, config.seed)
+    trainer = camix.Trainer(learner.recipe, dataset, config.seed, choices)
     model, state = trainer.model.clone(axis_name=None, dtype=jnp.float32), trainer.initial_state()
     batch = 2 * model.norm_group or BATCH
     x = (

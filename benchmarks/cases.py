@@ -32,13 +32,14 @@ class Agreement(NamedTuple):
 
 def against_pytorch(title: str, target: str, config: str, overrides: dict[str, Any]) -> Case:
     # The peer is the published BatchEnsemble, whose head is a rank-1 layer.
-    work = (config, {"mixing.method": "mixup", "ensemble.options.start": "normal"} | overrides)
+    usual = {"mixing.method": "mixup", "ensemble.options.start": "normal", "train.dtype": "float32"}
+    work = (config, usual | overrides)
     contenders = [
         Contender("camix", "ours.epoch", work),
         Contender("PyTorch eager", "peer.epoch", (*work, "eager")),
         Contender("PyTorch compiled", "peer.epoch", (*work, "default")),
     ]
-    if overrides == _FULL_FAST:  # Its step is short enough for the launch of kernels to count.
+    if overrides in (_FULL_FAST, _FULL_FAST_SINGLE):  # So short a step counts kernels' launches.
         contenders.append(
             Contender("PyTorch CUDA graphs", "peer.epoch", (*work, "reduce-overhead"))
         )
@@ -47,7 +48,7 @@ def against_pytorch(title: str, target: str, config: str, overrides: dict[str, A
 
 def with_bfloat16(case: Case) -> Case:
     """A case against PyTorch in float32, with each contender in bfloat16 too."""
-    if not case.shared_work or "train.dtype" in case.shared_work[1]:
+    if not case.shared_work or case.shared_work[1]["train.dtype"] != "float32":
         return case
     more = [
         Contender(f"{name}, bfloat16", maker, (config, own | {"train.dtype": "bfloat16"}, *mode))
@@ -86,8 +87,9 @@ DECODED = 1024
 _SMALL_WRN = wide_resnet(10, 1, steps=2) | {"mixing.method": "camixup"}
 _FULL_WRN = {"mixing.method": "camixup", "train.dtype": "bfloat16", "data.train_limit": 12_800}
 _FULL_FAST = {"mixing.method": "camixup", "train.dtype": "bfloat16"}
+_FULL_FAST_SINGLE = _FULL_FAST | {"ensemble.method": "single", "train.batch_size": 1024}
 _CPU_TARGET = "the faster PyTorch at {} or more, in at most twice its memory"
-_GPU_TARGET = "compiled PyTorch at 1.3 or more, and 40% of the matmul rate"
+_GPU_TARGET = "compiled PyTorch and CUDA graphs at 1.3 or more, and 40% of the matmul rate"
 
 CPU_CASES = {
     "mlp": against_pytorch(
@@ -168,9 +170,12 @@ CPU_CASES = {
 ACCELERATOR_CASES = {
     "fast": against_pytorch(
         "cifar10_fast as a BatchEnsemble with CAMixup, bfloat16, an epoch",
-        "compiled PyTorch at 1.3 or more",
+        _GPU_TARGET,
         "cifar10_fast",
         _FULL_FAST,
+    ),
+    "fast-single": against_pytorch(
+        "the same as a single network", _GPU_TARGET, "cifar10_fast", _FULL_FAST_SINGLE
     ),
     "fast-augmix": against_pytorch(
         "the same with AugCAMixup, 12,800 images",

@@ -39,7 +39,7 @@ def against_the_cpu(config: str, overrides: dict[str, Any]) -> dict[str, float]:
             grads, logits = gradient(jax.device_put(state.params, device))
         return [np.asarray(logits), np.asarray(ravel_pytree(grads)[0])]
 
-    plain, errors = tuned.clone(convolve=convolve, folds_rank1=False), {}
+    plain, errors = tuned.clone(convolve=convolve, folds_rank1=False, trims_pixels=False), {}
     expected = outputs(plain, jax.devices("cpu")[0], "highest")
     # Only the first must agree closely. The others are what a run computes.
     ways = {"float32": ("float32", "highest"), "default float32": ("float32", None)}

@@ -27,7 +27,9 @@ def network(config: ConfigDict, dataset: Dataset) -> torch.nn.Module:
     sizes = dataset.info.shape, len(dataset.info.class_names)
     depth, width = model_sizes(flatten(config)).values()
     members = {"single": 0, "batch": config.ensemble.size}[config.ensemble.method]
-    return build(config.model.name, depth, width, members, *sizes).to(DEVICE)
+    return build(config.model.name, depth, width, members, *sizes, **config.model.options).to(
+        DEVICE
+    )
 
 
 def logits_of(model: torch.nn.Module, x: Tensor, norm_group: int) -> Tensor:

@@ -1,5 +1,8 @@
 """Single networks and BatchEnsembles in PyTorch, with their layers in camix's order."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -61,18 +64,35 @@ class AirbenchPool(nn.Module):
         return F.max_pool2d(x, x.shape[2:]).flatten(1) / 9
 
 
-def _airbench(depth: int, width: int, members: int, features: int, classes: int) -> list[nn.Module]:
-    def activation(features: int) -> list[nn.Module]:
-        norm = nn.BatchNorm2d(features, eps=1e-12, momentum=0.4)
-        norm.weight.requires_grad = False
-        return [norm, nn.GELU()]
+class Shortcut(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def _airbench(
+    depth: int,
+    width: int,
+    members: int,
+    features: int,
+    classes: int,
+    width_factors: Sequence[int] = (1, 4),
+    residual: bool = False,
+    norm_momentum: float = 0.6,
+) -> list[nn.Module]:
+    def norm(features: int) -> nn.Module:
+        layer = nn.BatchNorm2d(features, eps=1e-12, momentum=1 - norm_momentum)
+        layer.weight.requires_grad = False
+        return layer
 
     layers: list[nn.Module] = [Whitening(features)]
     features *= 8
-    for outputs in [width] + [4 * width] * (depth - 1):
-        layers += [Rank1(members, features, outputs, 3), nn.MaxPool2d(2), *activation(outputs)]
-        layers += [Rank1(members, outputs, outputs, 3), *activation(outputs)]
-        features = outputs
+    for factor in [*width_factors, *[width_factors[-1]] * depth][:depth]:
+        size = width * factor
+        layers += [Rank1(members, features, size, 3), nn.MaxPool2d(2), norm(size), nn.GELU()]
+        rest = [Rank1(members, size, size, 3), norm(size), nn.GELU()]
+        if residual:
+            rest = [Shortcut(*rest, Rank1(members, size, size, 3), norm(size)), nn.GELU()]
+        layers, features = layers + rest, size
     return [*layers, AirbenchPool(), Rank1(members, features, classes, bias=False)]
 
 
@@ -98,13 +118,19 @@ def _activation(features: int) -> list[nn.Module]:
 
 
 def build(
-    name: str, depth: int, width: int, members: int, shape: tuple[int, ...], classes: int
+    name: str,
+    depth: int,
+    width: int,
+    members: int,
+    shape: tuple[int, ...],
+    classes: int,
+    **options: Any,
 ) -> nn.Module:
     """A network from channels-last images `[M·B, C, H, W]` to logits `[M·B, K]`."""
     layers: list[nn.Module] = []
     features = shape[-1]
     if name == "airbench":
-        return _channels_last(_airbench(depth, width, members, features, classes))
+        return _channels_last(_airbench(depth, width, members, features, classes, **options))
     if name == "mlp":  # For grey images, whose pixels are in the same order in both layouts.
         layers, features = [nn.Flatten()], shape[0] * shape[1]
         for _ in range(depth):

@@ -14,8 +14,8 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 from unittest import mock
@@ -49,39 +49,48 @@ def peak_host_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def race(contenders: list[Contender], rounds: int) -> Iterator[dict[str, Timing]]:
+def race(
+    contenders: list[Contender], rounds: int, together: bool, settle: Callable[[], object]
+) -> Iterator[dict[str, Timing]]:
     """The timings so far by name, whenever there are more: the last has all the rounds.
 
     Until the rounds begin, a contender's second pass stands in for them. A peer that cannot get
-    through its first is left out.
+    through its first is left out. `together`, all compile side by side. `settle()` waits for any
+    other work before the rounds.
     """
     context = multiprocessing.get_context("spawn")
     pipes: dict[str, Any] = {}
     processes, timings = [], {}
 
+    def start(contender: Contender) -> tuple[str, Any, Any, float]:
+        ours, theirs = context.Pipe()
+        processes.append(context.Process(target=serve, args=(contender, theirs)))
+        ours.send(True)
+        processes[-1].start()
+        theirs.close()  # So that a child's death is an error here, and not a wait.
+        return contender.name, processes[-1], ours, time.monotonic() + PEER_SECONDS
+
     def ask(pipe: Any) -> tuple[float, int]:
         pipe.send(True)
         return pipe.recv()
 
-    for contender in contenders:
-        ours, theirs = context.Pipe()
-        processes.append(context.Process(target=serve, args=(contender, theirs)))
-        processes[-1].start()
-        theirs.close()  # So that a child's death is an error here, and not a wait.
+    started = map(start, contenders)
+    for name, process, pipe, deadline in list(started) if together else started:
         try:
-            ours.send(True)
-            if not ours.poll(PEER_SECONDS if pipes else None):
+            if not pipe.poll(max(deadline - time.monotonic(), 0) if pipes else None):
                 raise TimeoutError
-            first, _ = ours.recv()
+            first, _ = pipe.recv()
         except (EOFError, OSError):
+            for each in [process] if pipes else processes:
+                each.kill()
             if not pipes:
                 raise
-            processes[-1].kill()
             continue
-        pipes[contender.name] = ours
-        second, peak = ask(ours)  # Allocators and caches settle in this pass.
-        timings[contender.name] = Timing(first, [second], peak)
+        pipes[name] = pipe
+        second, peak = ask(pipe)  # Allocators and caches settle in this pass.
+        timings[name] = Timing(first, [second], peak)
         yield timings
+    settle()
     for number in range(rounds):
         for name, pipe in pipes.items():
             seconds, peak = ask(pipe)
@@ -115,11 +124,21 @@ def call(maker: str, arguments: tuple[Any, ...]) -> Any:
     return getattr(importlib.import_module(module), function)(*arguments)
 
 
-def measure(case: Case, matmul_rate: dict[str, float], rounds: int | None) -> Iterator[Any]:
-    """How closely the contenders agree, and each one's figures so far, whenever there are more."""
-    agreement = in_child("agreement.compare", *case.shared_work) if case.shared_work else None
-    with cold_caches():
-        for timings in race(case.contenders, rounds or case.rounds):
+def measure(
+    case: Case, matmul_rate: dict[str, float], rounds: int | None, together: bool = False
+) -> Iterator[Any]:
+    """How closely the contenders agree, and each one's figures so far, whenever there are more.
+
+    `together`, the contenders and that comparison all compile side by side, for a host with cores
+    to spare. Their times to compile then include any waits for each other.
+    """
+    with cold_caches(), ThreadPoolExecutor(1) as pool:
+        work = case.shared_work
+        compared = pool.submit(lambda: work and in_child("agreement.compare", *work))
+        if not together:
+            compared.result()
+        for timings in race(case.contenders, rounds or case.rounds, together, compared.result):
+            agreement = compared.result() if compared.done() else None
             rows: dict[str, Any] = dict.fromkeys(each.name for each in case.contenders)
             for name, timing in timings.items():
                 median = statistics.median(timing.rounds)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from camix.trainer import Trainer
     from camix.training.recipe import Recipe
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Calibration",
     "Experiment",

@@ -2,12 +2,16 @@
 
 Each write leaves a receipt, which is an empty file named by a digest of the command, the file's
 place and its contents. So the rule needs no mark in the file itself, and notices a user's edits.
+A large file leaves another for its size, so that someone else's is refused without being read.
+An empty file, as `mktemp` makes, has nothing to lose.
 """
 
 import contextlib
 import dataclasses
 import hashlib
 import os
+from collections.abc import Iterable
+from pathlib import Path
 
 from etils import epath
 
@@ -15,6 +19,17 @@ from camix.errors import InputError
 from camix.files import as_path, check_writable, is_stream, state_directory, write_file
 
 Name = str | os.PathLike[str]
+LARGE = 2**26  # Bytes.
+
+
+def format_of(flag: str, name: Name, *formats: str) -> str:
+    """Which of `formats` the file's suffix names. A stream or an empty file can take the first."""
+    path = Path(name).expanduser()
+    if (suffix := path.suffix.lower().lstrip(".")) in formats:
+        return suffix
+    if is_stream(name) or (path.is_file() and not path.stat().st_size):
+        return formats[0]
+    raise InputError(f"{flag} must name a .{' or .'.join(formats)} file; it is {name!r}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +57,7 @@ class Outputs:
         path = as_path(name)
         if path in [as_path(each) for each in inputs if each]:
             raise InputError(f"Writing {name} would overwrite the input. Name another file.")
-        if path.exists() and not (self.force or self._receipt(path, path.read_bytes()).exists()):
+        if path.exists() and not (self.force or self._may_replace(path)):
             raise InputError(
                 f"{name} exists, and is not a file that `camix {self.command}` wrote, or has been "
                 "edited since. Move it or write elsewhere; or add --force to replace it."
@@ -57,17 +72,26 @@ class Outputs:
 
     def claim(self, path: epath.Path, content: bytes) -> None:
         """Notes that this command wrote `content` at `path`."""
-        receipt = self._receipt(path, content)
         with contextlib.suppress(OSError):  # Without a receipt, repeating it needs --force.
-            receipt.parent.mkdir(parents=True, exist_ok=True)
-            receipt.touch()
+            self._home.mkdir(parents=True, exist_ok=True)
+            self._receipt(path, [content]).touch()
+            if len(content) > LARGE:
+                self._receipt(path, [b"%d bytes" % len(content)]).touch()
+
+    def _may_replace(self, path: epath.Path) -> bool:
+        size = path.stat().length
+        if size > LARGE and not self._receipt(path, [b"%d bytes" % size]).exists():
+            return False
+        with path.open("rb") as file:
+            return not size or self._receipt(path, iter(lambda: file.read(2**20), b"")).exists()
 
     @property
     def _home(self) -> epath.Path:
         return self.folder / ".written" if self.folder else epath.Path(state_directory(), "written")
 
-    def _receipt(self, path: epath.Path, content: bytes) -> epath.Path:
+    def _receipt(self, path: epath.Path, chunks: Iterable[bytes]) -> epath.Path:
         place = path.name if self.folder else os.fspath(path)
         digest = hashlib.sha256(os.fsencode(f"{self.command}\0{place}\0"))
-        digest.update(content)
+        for chunk in chunks:
+            digest.update(chunk)
         return self._home / digest.hexdigest()[:32]

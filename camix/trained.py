@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,13 @@ Inputs = np.ndarray | EncodedImages
 _SHIFTS = {"flip": {0: 1.0}, "flip_and_shift": {0: 0.5, -1: 0.25, 1: 0.25}}
 
 
+class Resident(NamedTuple):
+    """So many `examples`, as the arguments of each dispatch, on the devices."""
+
+    examples: int
+    dispatches: Iterable[tuple[jax.Array, jax.Array]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Predictor:
     """Predicts in batches of one size, so it compiles once, and counts every example once.
@@ -43,37 +50,60 @@ class Predictor:
     test_time: str
     options: Options
 
-    def logits(self, variables: Variables, inputs: Inputs) -> np.ndarray:
+    @property
+    def size(self) -> int:
+        """A batch's examples: twice a train step's rows, which fit as no activations are kept."""
+        rows, devices = 2 * self.batch_size * self.model.members(train=True), len(self.devices)
+        return math.ceil(rows / self.model.members(train=False) / devices) * devices
+
+    def resident(self, inputs: Inputs) -> Inputs | Resident:
+        """`inputs` on the devices if they are in memory, to be predicted often, in one dispatch.
+
+        Its loop may round otherwise than single batches do, so it is not for a finished model.
+        """
+        if not isinstance(inputs, np.ndarray):
+            return inputs
+        count = math.ceil(len(inputs) / self.size)
+        return Resident(len(inputs), list(self._dispatches(inputs, count)))
+
+    def program(self, with_features: bool = False) -> Any:
+        """The compiled function of the variables and of one of `Resident.dispatches`."""
+        return _forward(self.model, self.devices, self.test_time, self.options, with_features)
+
+    def logits(self, variables: Variables, inputs: Inputs | Resident) -> np.ndarray:
         """Logits `[M, N, K]` on every host, for `inputs [N, ...]` and replicated `variables`."""
         return self.outputs(variables, inputs, with_features=False)[0]
 
     def outputs(
-        self, variables: Variables, inputs: Inputs, with_features: bool = True
+        self, variables: Variables, inputs: Inputs | Resident, with_features: bool = True
     ) -> list[np.ndarray]:
         """The logits; and the backbone's features `[N, F]`, the members' side by side."""
         logits, *features = self.member_outputs(variables, inputs, with_features)
         return [logits, *(np.concatenate(each, axis=1) for each in features)]
 
     def member_outputs(
-        self, variables: Variables, inputs: Inputs, with_features: bool = True
+        self, variables: Variables, inputs: Inputs | Resident, with_features: bool = True
     ) -> list[np.ndarray]:
         """The logits; and the features `[M, N, F]`, or `[1, N, F]` where the members share them."""
-        model, devices = self.model, self.devices
-        forward = _forward(model, devices, self.test_time, self.options, with_features)
-        # Twice a train step's rows, which fit because no activations are kept for a gradient.
-        rows = 2 * self.batch_size * model.members(train=True)
-        size = math.ceil(rows / model.members(train=False) / len(devices)) * len(devices)
-        steps = math.ceil(len(inputs) / size)
-        ids = np.minimum(np.arange(steps * size), len(inputs) - 1).reshape(steps, -1)
-        own = devices.host_share(ids, axis=1)
-        parts: list[Any] = []
-        for step, batch in enumerate(batches.evaluation_batches(inputs, own, self.framing)):
-            place = devices.replicate(np.array([self.seed, step], np.int32))
-            parts.append(forward(variables, devices.shard(batch, axis=0), place))
-            if step:  # Fetch the previous batch while the devices work on this one.
+        if not isinstance(inputs, Resident):
+            inputs = Resident(len(inputs), self._dispatches(inputs))
+        forward, parts = self.program(with_features), list[Any]()
+        for arguments in inputs.dispatches:
+            parts.append(forward(variables, *arguments))
+            if len(parts) > 1:  # Fetch the previous one while the devices work on this.
                 parts[-2] = unreplicate(parts[-2])
         parts[-1] = unreplicate(parts[-1])
-        return [np.concatenate(x, axis=1)[:, : len(inputs)] for x in zip(*parts, strict=True)]
+        return [np.concatenate(x, axis=1)[:, : inputs.examples] for x in zip(*parts, strict=True)]
+
+    def _dispatches(self, inputs: Inputs, count: int = 1) -> Iterator[tuple[jax.Array, jax.Array]]:
+        """`count` batches, filled up with the last input; and the seed with the first's number."""
+        devices, steps = self.devices, math.ceil(len(inputs) / self.size)
+        ids = np.arange(math.ceil(steps / count) * count * self.size).reshape(-1, count, self.size)
+        own = devices.host_share(np.minimum(ids, len(inputs) - 1), axis=2)
+        found = batches.evaluation_batches(inputs, own.reshape(len(own), -1), self.framing)
+        for number, x in enumerate(found):
+            place = devices.replicate(np.array([self.seed, number * count], np.int32))
+            yield devices.shard(x.reshape(count, -1, *x.shape[1:]), axis=1), place
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,8 +129,8 @@ class Trained:
     @property
     def model(self) -> Ensemble:
         """The Flax module, for one device and in float32."""
-        plain: Any = {"convolve": convolve, "folds_rank1": False, "axis_name": None}
-        return self.predictor.model.clone(dtype=jnp.float32, **plain)
+        plain: Any = {"convolve": convolve, "folds_rank1": False, "trims_pixels": False}
+        return self.predictor.model.clone(dtype=jnp.float32, axis_name=None, **plain)
 
     def forward(self, variables: Variables, inputs: Any) -> jax.Array:
         """Logits `[M, B, K]` for `inputs [B, ...]` in the data's own units, as a pure function.
@@ -168,7 +198,14 @@ def _forward(
     model: Ensemble, devices: Devices, test_time: str, options: Options, with_features: bool = False
 ) -> Callable[..., list[jax.Array]]:
     def forward(variables: Variables, inputs: jax.Array, place: jax.Array) -> list[jax.Array]:
-        seed, step = place
+        seed, first = place
+        if len(inputs) == 1:
+            return one_batch(variables, inputs[0], seed, first)
+        steps = first + jnp.arange(len(inputs))
+        found = jax.lax.map(lambda x: one_batch(variables, x[0], seed, x[1]), (inputs, steps))
+        return [jax.lax.collapse(x.swapaxes(0, 1), 1, 3) for x in found]
+
+    def one_batch(variables: Variables, inputs: jax.Array, seed: Any, step: Any) -> list[jax.Array]:
         key = jax.random.key(~seed)  # ~seed: apart from training's keys.
 
         def of_batch(x: jax.Array, key: jax.Array | None) -> list[jax.Array]:

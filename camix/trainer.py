@@ -24,6 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.special
+from flax.traverse_util import flatten_dict, path_aware_map
 from jax.typing import ArrayLike
 
 from camix import augment
@@ -43,23 +44,28 @@ from camix.runtime import devices
 from camix.runtime.backend import BackendChoices
 from camix.trained import Trained, Variables, fitted_to
 from camix.training import feed, states
-from camix.training.freezing import Freezing
 from camix.training.marks import blend_at_marks
 from camix.training.parts import gradient_in_parts
-from camix.training.recipe import Recipe
+from camix.training.recipe import Recipe, in_network
 from camix.training.states import TrainState
 
 _NO_STEP = 2**31  # Folded into the run's key, it gives one that no step has.
 
 
-class Epoch(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Epoch:
     """What the trainer yields after each epoch, as NumPy arrays."""
 
     number: int  # From 1.
-    state: TrainState  # To save, to go on from, or to finish with.
     scalars: dict[str, np.ndarray]  # Each step's "loss", "gradient_norm", and any of the loss's.
     logits: np.ndarray  # Validation's, [M, N, K].
     policy: Any  # The policy's state, before it saw those logits.
+    _state: devices.Snapshot
+
+    @property
+    def state(self) -> TrainState:
+        """To save, to go on from, or to finish with. It leaves the devices only if it is read."""
+        return self._state.on_host()
 
 
 class Trainer:
@@ -85,7 +91,7 @@ class Trainer:
         self.model = recipe.model(info, choices)
         self.devices = recipe.devices(choices)
         self.feed = feed.Feed(dataset, self.devices, choices, seed)
-        self.predictor = recipe.predictor(info, dataset.framing, seed, self.devices)
+        self.predictor = recipe.predictor(info, dataset.framing, seed, self.devices, choices)
 
     @classmethod
     def on_arrays(cls, recipe: Recipe, train: Any, validation: Any, seed: int = 0) -> "Trainer":
@@ -103,7 +109,7 @@ class Trainer:
         `advance(steps)` is told of finished steps. `validate` may replace the method of that name.
         """
         start = start or self.initial_state()
-        state = self.devices.replicate(start)
+        state, snapshots = self.devices.replicate(start), devices.Snapshots()
         for number in range(int(start.step) // self.steps_per_epoch + 1, self.recipe.epochs + 1):
             state, scalars = self.train_epoch(state, number, advance)
             if self.recipe.refit_norm and number == self.recipe.epochs:
@@ -112,20 +118,20 @@ class Trainer:
             states.check_finite(logits, "Validation's logits", number)
             policy = devices.unreplicate(state.policy)
             state = self.end_epoch(state, logits, number)
-            yield Epoch(number, devices.unreplicate(state), scalars, logits, policy)
+            yield Epoch(number, scalars, logits, policy, snapshots.take(state))
 
     def initial_state(self, weights: Variables | None = None) -> TrainState:
         """The state at step 0, with these `weights` or else new ones."""
         return states.initial_state(self.recipe, self.dataset, self.seed, weights)
 
     def step(self, epoch: int) -> "Step":
-        """The step of an epoch. All have the same, unless the backend `recompiles`."""
+        """The step of an epoch. Epochs that freeze the same parameters share one."""
         recipe, shape = self.recipe, self.dataset.info.shape
-        marks = count_marks(self.model, shape) if recipe.blend.acts_inside else 0
-        epochs = [epoch] if self.feed.choices.recompiles else range(1, recipe.epochs + 1)
-        freezing = Freezing(tuple(map(recipe.backbone.frozen, epochs)))
-        heads = recipe.heads(self.dataset.info)
-        return Step(recipe.for_step(), self.model, len(self.dataset.train), freezing, marks, heads)
+        marks = (
+            recipe.blend.places(count_marks(self.model, shape)) if recipe.blend.acts_inside else 0
+        )
+        frozen, heads = tuple(recipe.backbone.frozen(epoch)), recipe.heads(self.dataset.info)
+        return Step(recipe.for_step(), self.model, len(self.dataset.train), frozen, marks, heads)
 
     def order(self, epoch: int) -> np.ndarray:
         """The ids `[steps, 1 or M, B]` of an epoch's examples."""
@@ -141,7 +147,7 @@ class Trainer:
 
     def validate(self, state: TrainState, epoch: int) -> np.ndarray:
         """The logits `[M, N, K]` of the validation examples."""
-        return self.predictor.logits(state.variables, self.dataset.held_out["validation"].inputs)
+        return self.predictor.logits(state.variables, self._validation)
 
     def end_epoch(self, state: TrainState, logits: np.ndarray, epoch: int) -> TrainState:
         """Lets the policy decide from validation's `logits [M, N, K]`, and the kind do its work."""
@@ -172,6 +178,10 @@ class Trainer:
         if self.recipe.refit_norm:  # A snapshot has kept the statistics of its time.
             members = [refit_norm(trained, x) if "batch_stats" in x else x for x in members]
         return trained.with_samples(members)
+
+    @functools.cached_property
+    def _validation(self) -> Any:
+        return self.predictor.resident(self.dataset.held_out["validation"].inputs)
 
     def _trained(self, state: TrainState) -> Trained:
         return Trained(
@@ -210,7 +220,7 @@ class Step:
     recipe: Recipe
     model: Ensemble
     examples: int  # In the training set.
-    freezing: Freezing
+    frozen: tuple[str, ...]  # The parameters that stand still, as "layer/name".
     marks: int  # How many places inside the network Manifold Mixup may blend at, or 0.
     heads: frozenset[Any]  # The last layers' parameters, for an optimiser that treats them apart.
 
@@ -220,13 +230,13 @@ class Step:
         clock = Clock(
             state.step + 1, recipe.steps(self.examples), self.examples // recipe.batch_size
         )
-        epoch, (pairs, views) = self.epoch(state), self.views(state, batch)
+        pairs, views = self.views(state, batch)
 
-        def objective(params: Any, views: list[View], part: Any) -> tuple[jax.Array, Pass]:
+        def objective(params: Any, views: list[View], part: Any, parts: int) -> tuple[Any, Pass]:
             own = keys.for_part(part)
             at_mark = blend_at_marks(recipe.blend, views, own.blend, networks=len(params))
-            logits, features, collections = self.model.outputs(
-                {"params": self.freezing.held(params, state.params, epoch), **state.collections},
+            logits, features, collections = self.model.clone(parts=parts).outputs(
+                {"params": self.where_frozen(state.params, params), **state.collections},
                 self.model.preprocess(jnp.concatenate([view.inputs for view in views], axis=1)),
                 devices.own_key(own.dropout),
                 train=True,
@@ -237,9 +247,14 @@ class Step:
             penalty = kind.penalty(params, state.step / clock.steps, self.examples)
             return kind.objective(losses.mean(1)) + penalty, Pass(scalars, logits, collections)
 
-        def gradient(params: Any) -> tuple[Any, Pass]:
-            of_part = functools.partial(jax.grad(objective, has_aux=True), params)
-            grads, found = gradient_in_parts(of_part, views, recipe.accumulate)
+        def gradient(params: Any, in_each_group: Callable | None = None) -> tuple[Any, Pass]:
+            parts = recipe.groups(views[0].lam.shape[1]) if in_each_group else recipe.accumulate
+
+            def of_part(views: list[View], part: Any) -> tuple[Any, Pass]:
+                own = jax.grad(lambda at: objective(at, views, part, parts), has_aux=True)
+                return in_each_group(own, params) if in_each_group else own(params)
+
+            grads, found = gradient_in_parts(of_part, views, parts)
             grads, scalars = devices.mean_over_devices((grads, found.scalars))
             scalars["gradient_norm"] = optax.tree.norm(grads)
             return grads, Pass(scalars, found.logits, state.collections | found.collections)
@@ -248,8 +263,8 @@ class Step:
         updates, optimizer, (scalars, logits, collections) = rule.update(
             gradient, state.params, state.optimizer, keys.optimizer
         )
-        updates = self.freezing.stop_updates(recipe.scaled_updates(updates), epoch)
-        params = optax.apply_updates(state.params, updates)
+        params = optax.apply_updates(state.params, recipe.scaled_updates(updates))
+        params = self.where_frozen(state.params, params)  # Momentum and decay would move them.
         variables = {"params": params, **states.same_on_all_devices(collections, recipe.norm_group)}
         average = state.average
         if recipe.lookahead:
@@ -266,6 +281,11 @@ class Step:
                 state.posterior, states.without_frozen(variables), clock
             ),
         ), scalars
+
+    def where_frozen(self, old: Any, new: Any) -> Any:
+        """The parameters `new`, but for the frozen, which stay `old` and so get no gradient."""
+        fixed = flatten_dict(old)
+        return path_aware_map(lambda at, x: fixed[at] if in_network(at) in self.frozen else x, new)
 
     def epoch(self, state: TrainState) -> jax.Array:
         """The epoch that the next step belongs to, from 0."""
@@ -354,6 +374,7 @@ class Views:
 
     def _augment(self, method: augment.Augmentation, x: jax.Array, draw: int) -> jax.Array:
         keys = self._image_keys(2 + draw, x).ravel()
+        method = method.for_data(self.step.model.moments[0])
         return method.on_batch(keys, x.reshape(-1, *x.shape[2:])).reshape(x.shape)
 
     def _view(self, inputs: jax.Array, lam: ArrayLike = 1.0, place: ArrayLike = 0) -> View:

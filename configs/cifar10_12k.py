@@ -19,6 +19,7 @@ def get_config(kind: str = "batch") -> ConfigDict:
     config.data.corruption_limit = 500
     config.model.width = 24
     config.mixing.alpha = 0.1
+    config.train.dtype = "float32"  # It is for a CPU, and gives the same table on any.
     config.train.epochs = 17
     config.train.batch_size = 128
     return config

@@ -2,7 +2,7 @@
 
 The design and its values are those of airbench94 (Keller Jordan, cifar10-airbench, 2024), but for
 those marked "ours". Its label smoothing and test-time augmentation are off, since both change
-calibration. `camix reproduce airbench` runs the recipe as published.
+calibration. `camix reproduce airbench` runs the recipes as published.
 """
 
 from ml_collections import ConfigDict
@@ -24,6 +24,7 @@ def get_config(kind: str = "batch") -> ConfigDict:
     config.augment.crop_fill = "reflect"
     config.augment.flip = True
     config.augment.alternate_flips = True
+    config.train.dtype = "bfloat16"  # A CPU without AMX computes in float32 all the same.
     config.train.optimizer = "sgd"
     config.train.momentum = 0.85
     config.train.epochs = 10

@@ -1,6 +1,6 @@
 """Adapting to new inputs without labels: corrupted, with skewed classes, both, and neither.
 
-This goes beyond Wen et al. (2021, https://arxiv.org/abs/2010.09875). docs/shift.md has the method.
+This goes beyond Wen et al. (2021, https://arxiv.org/abs/2010.09875). docs/shift.md has its results.
 """
 
 from camix import Experiment

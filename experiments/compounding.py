@@ -8,7 +8,7 @@ beyond the paper.
 from camix import Experiment
 
 EXPERIMENT = Experiment(
-    title="Mixup and ensembles compound",
+    title="Do Mixup and ensembles compound?",
     rows=[
         *Experiment.grid(
             {

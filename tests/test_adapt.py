@@ -14,11 +14,17 @@ from PIL import Image
 
 import camix
 from camix.adaptation import trials
+from camix.adaptation.given import ESTIMATE
+from camix.adaptation.steps import NewInputs
 from camix.cli import main
 from camix.evaluation.norms import Norms
+from camix.metrics import Predictions
+from camix.metrics.metric import measure
+from camix.posthoc.reference import Reference, Shift
 from camix.runs import identity
 from camix.runs.data import dataset_of
 from camix.runs.folder import RunFolder
+from camix.runs.reference import baseline_in
 from camix.sweep.experiment import find_experiment
 from camix.sweep.trials import expand
 
@@ -183,25 +189,79 @@ def test_copies_are_no_further_evidence(run, test, cli, capsys, tmp_path):
         camix.adapt(run, test.inputs[rows[:200]], test.labels[rows[:200]])
 
 
+def test_labels_and_shares_count_classes_as_the_run_does(run, test):
+    names, probs = [*"9876543210"], camix.load(run).predict(test.inputs).probs[:, ::-1]
+    backwards = camix.calibrate(np.array(probs), test.labels.astype(str), class_names=names)
+    options = {"calibration": backwards, "scaled": camix.load(run).scales_by_default}
+    found = camix.adapt(run, test.inputs, test.labels, **options)
+    assert found.measures["accuracy"][1] > 0.9
+    found = camix.adapt(run, test.inputs, shares=np.arange(10) / 45, **options)
+    assert found.shares["9"] == pytest.approx(0.2)
+
+
+def test_a_weak_model_is_not_made_confident_of_what_a_corruption_leaves():
+    """Its inputs are of even classes, and the renewal removes only half of a bias."""
+    generator, labels = np.random.default_rng(0), np.arange(2000) % 5
+    old, new = generator.normal(size=(2, 2000, 5)) + np.eye(5)[labels]
+    before, after = (Predictions.from_logits(new + x * np.eye(5)[0], labels) for x in (3, 1.5))
+    reference = Reference.of(Predictions.from_logits(old, labels))
+    inputs = NewInputs(before, reference, labels, renew=lambda *_: (after, np.zeros((2, 1))))
+    unasked, asked = (inputs.choose(Shift(True, True), x).corrected for x in (None, ESTIMATE))
+    assert measure(unasked)["ece"] < measure(before)["ece"] < measure(asked)["ece"]
+
+
+def test_labels_that_the_temperature_was_fitted_to_are_left_out(run, test):
+    old = dataset_of(RunFolder(run)).held_out["validation"]
+    inputs, labels = np.concatenate([old.inputs, test.inputs]), np.append(old.labels, test.labels)
+    assert camix.adapt(run, inputs, labels).labelled == len(test)
+
+
 def test_copies_count_towards_the_shares(run, test):
     images = np.concatenate([test.inputs[test.labels == 0]] * 9 + [test.inputs[test.labels == 1]])
     assert camix.adapt(run, images).shares["0"] == pytest.approx(0.9, abs=0.05)
 
 
-def test_evaluating_the_labels_that_adapted_it_warns(run, test, cli, capsys, tmp_path):
+def test_evaluating_the_labels_that_adapted_it_is_refused(run, test, cli, tmp_path):
     for name, rows in {"new": slice(150), "other": slice(150, None)}.items():
         np.savez(
             tmp_path / f"{name}.npz", images=faded(test.inputs[rows]), labels=test.labels[rows]
         )
     new, cal = tmp_path / "new.npz", tmp_path / "cal.json"
     cli("adapt", run, new, f"--labels={new}", f"--out={cal}")
-    for name in ("new", "other"):
-        assert not main(
-            ["evaluate", str(run), f"--data={tmp_path}/{name}.npz", f"--calibration={cal}"]
-        )
-        assert ("flatters" in capsys.readouterr().err) == (name == "new")
+    words = "evaluate", run, f"--calibration={cal}"
+    assert "would flatter" in cli(*words, f"--data={new}", status=2)
+    cli(*words, f"--data={tmp_path}/other.npz")
     np.savez(new, images=test.inputs, sample_weight=test.labels + 1)
-    assert "has weights" in cli("adapt", run, new, f"--out={cal}", status=2)
+    assert "have weights" in cli("adapt", run, new, f"--out={cal}", status=2)
+
+
+def test_a_run_adapts_once_its_training_data_is_gone(test, run, tmp_path):
+    train = dataset_of(RunFolder(run)).train
+    np.savez(data := tmp_path / "data.npz", images=train.inputs, labels=train.labels)
+    for seed in "01":
+        camix.train(convnet(data__name=str(data), seed=int(seed)), tmp_path / seed)
+    camix.combine([tmp_path / "0", tmp_path / "1"], tmp_path / "both")
+    norms, dataset = camix.load(tmp_path / "both").norms, dataset_of(RunFolder(tmp_path / "both"))
+    expected = norms.class_moments(dataset.held_out["validation"], dataset.framing)
+    data.unlink()
+    assert camix.adapt(tmp_path / "0", faded(test.inputs)).calibration.renewal is not None
+    kept = baseline_in(RunFolder(tmp_path / "both"), norms).moments
+    np.testing.assert_allclose(kept, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_table_beside_the_images_gives_groups_and_no_weights(run, test, cli, tmp_path):
+    for number, image in enumerate(test.inputs[:80]):
+        Image.fromarray(image[..., 0]).save(tmp_path / f"{number}.png")
+    table = pd.DataFrame({"file": [f"{i}.png" for i in range(80)], "age": np.arange(80) % 35})
+    table.assign(lesion_id=np.arange(80) // 2).to_csv(tmp_path / "about.csv", index=False)
+    words = "adapt", run, tmp_path, "--json"
+    assert json.loads(cli(*words))["n"] == camix.adapt(run, tmp_path).examples == 40
+    assert json.loads(cli(*words, "--group-column=age"))["n"] == 35
+    assert "no 'ward'" in cli(*words, "--group-column=ward", status=2)
+    assert "--weight-column=none" in cli(*words, "--weight-column=age", status=2)
+    table.assign(sample_weight=table.age).to_csv(tmp_path / "about.csv", index=False)
+    assert "--weight-column=none" in cli(*words, status=2)
+    assert json.loads(cli(*words, "--weight-column=none"))["n"] == 80
 
 
 def test_a_model_without_batchnorm_gets_the_test_and_the_shares(test, tmp_path):
@@ -226,6 +286,8 @@ def test_the_experiment_and_evaluate_give_the_table(run, test, cli, tmp_path, mo
     even = found["trials"][0]
     assert even["sets"] == 10 and even["after"]["accuracy"] > even["before"]["accuracy"] + 0.1
     assert found == RunFolder(run).read("adaptation.json")
+    few = json.loads(cli("evaluate", run, "--shift", "--adapt", "--json", "--limit=40"))["trials"]
+    assert max(x["n"] for x in few) == 40 and len({x["inputs"] for x in few}) == len(few)
     np.savez(tmp_path / "new.npz", images=faded(test.inputs), labels=test.labels)
     assert "With 100 labels" in cli("evaluate", run, f"--data={tmp_path}/new.npz", "--adapt")
     flags = "--config=digits", "--config.train.epochs=1", "--seeds=1", f"--workdir={tmp_path}"

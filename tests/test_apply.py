@@ -55,7 +55,9 @@ def test_before_and_after_do_not_flatter_a_calibrator_that_learns_by_heart(here,
     read("pets.csv")[:60].to_csv("few.csv", index=False)
     lines = cli("calibrate", "few.csv", "--out=iso.json", "--method=isotonic").splitlines()
     before, after = (float(line.split()[2]) for line in lines if line[:5] in ("Befor", "After"))
-    on_its_own = json.loads(cli("score", "few.csv", "--calibration=iso.json", "--json"))
+    on_its_own = json.loads(
+        cli("score", "few.csv", "--calibration=iso.json", "--json", "--trust-labels")
+    )
     assert on_its_own["nll"] < before < after
 
 
@@ -71,14 +73,18 @@ def test_apply_keeps_the_users_columns_and_score_reads_the_result(here, cli):
         (written["abstain"] == "True") == wanted.abstain
     ).all() and 0 < wanted.abstain.mean() < 1
 
-    card = json.loads(cli("score", "pets.csv", "--calibration=cal.json", "--json"))
+    card = json.loads(
+        cli("score", "pets.csv", "--calibration=cal.json", "--json", "--trust-labels")
+    )
     again = json.loads(cli("score", "out.csv", "--json"))
     assert again["nll"] == pytest.approx(card["nll"]) and card["nll"] < card["before"]["nll"]
     accepted = ~wanted.abstain
     risk = np.mean(wanted.probs.argmax(1)[accepted] != LABELS[accepted])
     assert (card["accepted"], card["risk"]) == pytest.approx((accepted.mean(), risk))
     assert card["set_size"] == wanted.sets.sum(1).mean() and {"aurc", "augrc"} < card.keys()
-    assert "Predictions accepted" in cli("score", "pets.csv", "--calibration=cal.json")
+    assert "Predictions accepted" in cli(
+        "score", "pets.csv", "--calibration=cal.json", "--trust-labels"
+    )
 
 
 LAYOUTS = {
@@ -141,7 +147,8 @@ def test_spaces_after_commas_change_nothing(here, cli):
 
 def test_columns_without_names_are_in_the_calibrations_order(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
-    camix.calibrate(PROBS, LABELS, class_names=["0", "2", "1"], method="none").save("cal.json")
+    names = np.array(["0", "2", "1"])
+    camix.calibrate(PROBS, names[LABELS], class_names=names, method="none").save("cal.json")
     np.save("new.npy", np.eye(3))
     cli("apply", "cal.json", "new.npy", "--out=out.csv")
     assert [*read("out.csv")["pred_label"]] == ["0", "2", "1"]
@@ -195,7 +202,7 @@ def test_top_labels_get_a_calibrated_confidence_and_no_sets(here, cli, tmp_path)
         csv.writer(file).writerows([("true_label", "pred_label", "confidence"), *rows])
     cli("calibrate", "top.csv", "--out=top.json", "--risk=0.2")
     cli("apply", "top.json", "top.csv", "--out=out.csv")
-    card = json.loads(cli("score", "top.csv", "--calibration=top.json", "--json"))
+    card = json.loads(cli("score", "top.csv", "--calibration=top.json", "--json", "--trust-labels"))
     assert (
         card["ece"] < card["before"]["ece"] / 2 and card["accuracy"] == card["before"]["accuracy"]
     )

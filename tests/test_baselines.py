@@ -1,6 +1,7 @@
 """SAM, Muon, IVON, the posteriors and TrivialAugment, each against a calculation of its own."""
 
 import itertools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +62,22 @@ def test_sam_climbs_by_each_members_own_norm():
         assert_close(layer_of(after.params, f"network_{member}"), expected, 2e-6)
 
 
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_sam_can_climb_in_each_group_on_any_number_of_devices(devices):
+    options = {"base": "sgd", "rho": 0.5, "per_group": True}
+    sam = {f"train__optimizer_options__{k}": x for k, x in options.items()} | LINEAR
+    trainer = trainer_for(devices, **sam, train__optimizer="sam", model__norm_group=16)
+    state = trainer.initial_state()
+    weights, seconds = layer_of(state.params), []
+    for data in (inputs_of(trainer, ids) for ids in np.split(IDS, 4)):
+        first = gradient(weights, *data)
+        seconds.append(gradient(weights + 0.5 * first / np.linalg.norm(first), *data))
+    expected = weights - 0.02 * 1.9 * (np.mean(seconds, 0) + 0.01 * weights)
+    assert_close(layer_of(one_step(trainer, state, IDS[None]).params), expected, 2e-6)
+    with pytest.raises(InputError, match=r"Set model\.norm_group"):
+        one_step(trainer_for(**sam, train__optimizer="sam"), state, IDS[None])
+
+
 @pytest.mark.slow
 def test_only_sams_first_pass_updates_batch_norm():
     sam = CONVNET | {"train__optimizer": "sam", "train__optimizer_options__rho": 5.0}
@@ -70,7 +87,7 @@ def test_only_sams_first_pass_updates_batch_norm():
 
 
 @pytest.mark.parametrize("kind", ["batch", pytest.param("mimo", marks=pytest.mark.slow)])
-def test_muon_takes_convolutions_and_leaves_heads_and_factors_to_adamw(kind):
+def test_muon_takes_later_convolutions_and_leaves_the_rest_to_adamw(kind):
     model = {
         "model__name": "convnet",
         "model__depth": 2,
@@ -93,7 +110,8 @@ def test_muon_takes_convolutions_and_leaves_heads_and_factors_to_adamw(kind):
     for layer, own in state.params["network_0"].items():
         for name, weights in own.items():
             grad = grads["network_0"][layer][name]
-            direction = orthogonal(grad) if weights.ndim == 4 else np.sign(grad)
+            is_hidden = weights.ndim == 4 and layer != "Linear_0"
+            direction = orthogonal(grad) if is_hidden else np.sign(grad)
             expected = -0.02 * (direction + 0.01 * weights * (name not in "rs"))
             assert_close(found["network_0"][layer][name], expected, 1e-5)
 
@@ -114,13 +132,41 @@ def test_ivon_takes_the_papers_steps():
         estimate = grad * (seen[-1] - mean) * 50 * (h + 0.01)
         momentum = 0.9 * momentum + 0.1 * grad
         h = 0.9 * h + 0.1 * estimate + 0.5 * 0.1**2 * (h - estimate) ** 2 / (h + 0.01)
-        mean = mean - 0.2 * (momentum / (1 - 0.9**t) + 0.01 * mean) / (h + 0.01)
+        mean = mean - 0.2 * 0.51 * (momentum / (1 - 0.9**t) + 0.01 * mean) / (h + 0.01)
         np.testing.assert_allclose(ours, mean, rtol=1e-3)
     np.testing.assert_allclose(state.deviations(), (50 * (h + 0.01)) ** -0.5, rtol=1e-3)
 
 
+@pytest.mark.parametrize("batch_size", [2, 32])
+def test_ivon_forgets_as_much_of_its_first_curvature_as_the_authors_runs_do(batch_size):
+    trainer = trainer_for(train__optimizer="ivon", train__epochs=10, train__batch_size=batch_size)
+    rule, zero = trainer.recipe.update_rule({}, 1000), {"network_0": {"w": jnp.zeros(1)}}
+
+    def step(_, state):
+        return rule.update(lambda _: (zero, None), zero, state, jax.random.key(0))[1]
+
+    state = jax.lax.fori_loop(0, trainer.recipe.steps(1000), step, rule.init(zero))
+    assert state.curvature["network_0"]["w"][0] / 0.5 == pytest.approx(0.99999**200_000, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "options"),
+    [
+        ("ivon", "f3f259c38f", {"rescale_rate": False, "beta2": 0.99999}),
+        ("muon", "0a9adda732", {"first_layer": True}),
+    ],
+)
+def test_a_stored_run_keeps_its_optimisers_former_defaults(name, key, options, tmp_path):
+    """The keys are those that release 0.2.0 gave."""
+    config = camix.load_config("digits", {"train.optimizer": name})
+    (tmp_path / "config.json").write_text(json.dumps({"format": 2} | config.to_dict()))
+    stored = camix.load_config(tmp_path / "config.json")
+    assert stored.train.optimizer_options.to_dict() == options
+    assert identity.run_key(stored) == key != identity.run_key(config)
+
+
 def test_ivon_finds_a_gaussians_true_posterior():
-    rule = camix.optim.ivon(lambda step: 0.05, beta2=0.999, weight_decay=0.1, examples=100)
+    rule = camix.optim.ivon(lambda step: 0.08, beta2=0.999, weight_decay=0.1, examples=100)
     bowl = jnp.array([0.2, 1.0, 4.0])
 
     def step(carry, key):

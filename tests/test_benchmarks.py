@@ -20,18 +20,18 @@ def test_the_accelerator_benchmark_runs_small_and_resumes(tmp_path):
         return subprocess.run(command, capture_output=True, text=True, timeout=1500)
 
     assert "finds no accelerator" in benchmark().stderr
-    first = benchmark("--small", "agreement/fast", "profile/fast")
+    first = benchmark("--small", "agreement/fast", "profile/fast", "repeat")
     assert first.returncode == 0, first.stderr
-    second = benchmark("--small", "agreement/fast", "speed/fast-augmix", "speed/dispatch", "table")
+    second = benchmark("--small", "agreement/fast", "speed/fast-augmix", "speed/dispatch")
     assert second.returncode == 0 and "agreement/fast ..." not in second.stderr, second.stderr
     stages = json.loads((tmp_path / "accelerator.json").read_bytes())["stages"]
     assert 0 < stages["agreement/fast"]["result"]["float32 gradients"] < 1e-3
     assert stages["speed/fast-augmix"]["result"]["contenders"]["camix"]["seconds"] > 0
     assert 0.5 < sum(stages["profile/fast"]["result"].values()) <= 1 + 1e-9
     assert stages["speed/dispatch"]["result"]["contenders"]["one step a dispatch"]["seconds"] > 0
-    assert len(stages["table"]["result"]) == 6
+    assert stages["repeat"]["result"] == 0
     page = (tmp_path / "accelerator.md").read_text(encoding="utf-8")
-    assert page.strip() == second.stdout.strip() and "| BatchEnsemble, CAMixup |" in page
+    assert page.strip() == second.stdout.strip() and "are identical" in page
 
 
 def test_a_stage_that_fails_or_overruns_is_noted(monkeypatch):

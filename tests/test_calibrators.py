@@ -133,7 +133,7 @@ def test_every_method_survives_zeros_and_its_file(method, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: x | {"camix_calibration": 3}, "newer camix"),
+        (lambda x: x | {"camix_calibration": 99}, "newer camix"),
         (lambda x: {"format": 1}, "lacks 'camix_calibration'"),
         (lambda x: x | {"calibrator": {"temperature": "warm"}}, "as a calibration"),
         (lambda x: x | {"calibrator": {"temperature": float("nan")}}, "calibrator.temperature"),
@@ -177,7 +177,7 @@ def test_score_takes_names_members_and_a_calibration():
     logits, labels = simulated(600)
     names = np.array(["d", "c", "b", "a"])
     fitted = camix.calibrate(logits, names[labels], logits=True, class_names=names, coverage=0.9)
-    card = camix.score([logits, logits], labels, logits=True, calibration=fitted)
+    card = camix.score([logits, logits], labels, logits=True, calibration=fitted, trust_labels=True)
     sets = fitted.apply(logits, logits=True).sets
     assert card["coverage"] == sets[range(600), labels].mean() and card["risk"] is None
     assert card["nll"] < card["before"]["nll"] == camix.score(logits, labels, logits=True)["nll"]

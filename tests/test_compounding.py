@@ -14,7 +14,8 @@ from conftest import COMMAND, TINY_FLAGS
 
 import camix
 from camix.files import as_path
-from camix.report.compounding import confidence_gap
+from camix.metrics.intervals import Estimate
+from camix.report.compounding import compounds, confidence_gap
 from camix.report.manifest import read_study
 from camix.runtime import progress
 from camix.sweep.experiment import find_experiment
@@ -30,6 +31,25 @@ def test_its_config_is_the_small_convnet_on_6000_images():
     assert (config.data.train_limit, config.data.corruptions) == (6000, "generated")
     assert (50_000 * config.data.validation, 50_000 * config.data.holdout) == (1000, 2000)
     assert config.train.to_dict() == small.train.to_dict() | {"epochs": 40}
+
+
+@pytest.mark.parametrize(
+    ("over_ensemble", "over_mixup", "gap", "verdict"),
+    [
+        (3, 8, -9, "yes"),
+        (-5, 5, -6, "no"),  # Mixup lowers the ensemble's ECE, as it does MC-Dropout's.
+        (3, -2, -4, "no"),
+        (3, 8, 9, "no"),
+        (0.5, 8, -9, "within noise"),
+        (0.5, 8, 9, "no"),
+    ],
+)
+def test_a_pair_compounds_if_it_is_under_confident_and_worse_than_each_alone(
+    over_ensemble, over_mixup, gap, verdict
+):
+    assert (
+        compounds(*(Estimate(x, x - 1, x + 1) for x in (over_ensemble, over_mixup, gap))) == verdict
+    )
 
 
 def test_effects_interactions_and_claims_follow_from_the_runs(tmp_path, cli):
@@ -64,12 +84,11 @@ def test_effects_interactions_and_claims_follow_from_the_runs(tmp_path, cli):
 
     for kind in ("BatchEnsemble", "MC-Dropout", "Deep Ensemble"):
         *found, verdict = cells("mixup_effects")[kind]
-        own = [effect(kind, metric) for metric in ("accuracy", "ece")]
-        less = [
-            x - effect("Single", metric) for x, metric in zip(own, ("accuracy", "ece"), strict=True)
-        ]
-        *_, (low, high) = map(check, found, own + less)
-        assert verdict == ("yes |" if low > 0 else "no |" if high < 0 else "within noise |")
+        own = [effect(kind, metric) for metric in ("accuracy", "confidence_gap", "ece")]
+        own.append(points(f"{kind}, Mixup", "ece") - points("Single, Mixup", "ece"))
+        own.append(points(f"{kind}, Mixup", "confidence_gap"))
+        ends = [check(*each) for each in zip(found, own, strict=True)]
+        assert verdict == compounds(*(Estimate(0, *each) for each in ends[2:])) + " |"
 
     claims = cells("claims")
     for kind in ("BatchEnsemble", "Deep Ensemble"):

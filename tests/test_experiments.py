@@ -83,12 +83,17 @@ def test_the_quickstart_shows_the_harm_and_the_mend(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_experiments_share_runs_and_list_them(cli, tmp_path):
+def test_experiments_share_runs_and_list_them(cli, tmp_path, monkeypatch):
     def listed(name, *flags):
         return set(
             cli("reproduce", name, "--dry-run", *flags, f"--workdir={tmp_path}/none").splitlines()
         )
 
+    paper = sorted(line.split() for line in listed("paper", "--config.ensemble.method=single"))
+    assert len(paper) == 9 and {(line[3], line[5]) for line in paper} == {("PFLOP", "MB")}
+    # A WRN-16-4 has 392 million multiplications an image, and its gradient has twice as many more.
+    assert float(paper[0][2]) == pytest.approx(6 * 392e6 * 47_500 * 60 / 1e15, rel=0.1)
+    monkeypatch.setattr("camix.sweep.run.costs_of", lambda configs: [None] * len(configs))
     counts = {name: len(listed(name)) for name in shipped("camix.experiments")}
     assert (counts["quickstart"], counts["camixup"], counts["forest"], counts["imagenet"]) == (
         12,

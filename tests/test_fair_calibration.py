@@ -217,7 +217,7 @@ def test_a_frames_columns_are_matched_by_name():
         wanted = fitted.apply(probs)
         for turned in (frame.iloc[:, ::-1], frame.iloc[:, ::-1].add_prefix("prob_")):
             assert fitted.apply(turned).class_name == wanted.class_name
-            card = camix.score(turned, names[labels], calibration=fitted)
+            card = camix.score(turned, names[labels], calibration=fitted, trust_labels=True)
             assert card["accuracy"] == np.mean(wanted.label == names[labels])
         with pytest.raises(camix.InputError, match="are not the classes"):
             fitted.apply(frame.rename(columns={"eel": "fox"}))
@@ -251,7 +251,7 @@ def test_one_score_a_row_is_a_binary_task(values):
     )
     found = fitted.apply(probs[:, 1])
     np.testing.assert_allclose(found.probs, wanted.apply(probs).probs, atol=1e-6)
-    accuracy = camix.score(probs[:, 1], labels, calibration=fitted)["accuracy"]
+    accuracy = camix.score(probs[:, 1], labels, calibration=fitted, trust_labels=True)["accuracy"]
     assert accuracy == np.mean(found.label == labels) > 0.8
 
 

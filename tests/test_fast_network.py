@@ -1,6 +1,7 @@
 """The airbench network, and each of its parts in other configs."""
 
 import dataclasses
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,13 @@ from test_step import CONVNET, assert_close, digits, loss_of, one_step, trainer_
 
 import camix
 from camix.augment import random_crop
+from camix.data.sizes import blank_dataset
+from camix.experiments import airbench
 from camix.models.backbones.initializers import whitening_filters
 from camix.models.pooling import max_pool
 from camix.runs import assemble, identity, schema
 from camix.runs.folder import RunFolder
+from camix.runtime.backend import ACCELERATOR
 from camix.runtime.devices import Devices
 from camix.trainer import Views
 
@@ -258,3 +262,32 @@ def test_a_part_counts_in_a_runs_key_only_where_it_acts():
 def test_parts_that_do_not_fit_are_refused(cli, tmp_path, flags, message):
     flags = [f"--config.{flag}" for flag in flags.split()]
     assert message in cli("train", *flags, f"--workdir={tmp_path}/run", status=2)
+
+
+@pytest.mark.parametrize(("recipe", "millions"), [(94, 1.97), (95, 4.6), (96, 9.92)])
+def test_each_airbench_network_equals_its_pytorch_twin(recipe, millions, monkeypatch):
+    """At a sixteenth of its width, by the accelerators' path. The sizes are counted by hand."""
+    pytest.importorskip("torch")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    from agreement import compare
+
+    settings = airbench.RECIPES[f"airbench{recipe}"] | {"ensemble.method": "single"}
+    full = assemble.model_recipe(schema.flatten(camix.load_config("cifar10_fast", settings)))
+    assert round(full.summary(blank_dataset("cifar10").info).weights / 4e6, 2) == millions
+    images = np.random.default_rng(0).integers(0, 256, (100, 32, 32, 3), np.uint8)
+    small = {"data.name": (images, np.arange(100) % 2), "model.width": 4, "train.batch_size": 8}
+    logits, gradients, *_ = compare("cifar10_fast", settings | small, ACCELERATOR)
+    assert logits < 1e-5 and gradients < 1e-4
+
+
+def test_cutout_covers_one_whole_square_with_the_datas_mean():
+    trainer = trainer_for(
+        ensemble__method="single", augment__method="cutout", augment__options__size=3
+    )
+    views = view_of(trainer, np.full((400, 5, 6, 1), 255, np.uint8)).inputs[0, ..., 0]
+    expected = np.full((12, 5, 6), 255, "f")
+    for image, (top, left) in zip(expected, np.ndindex(3, 4), strict=True):
+        image[top : top + 3, left : left + 3] = trainer.dataset.info.mean[0]
+    assert {view.tobytes() for view in views} == {image.tobytes() for image in expected}
+    with pytest.raises(camix.InputError, match="hold such a square"):
+        view_of(trainer, np.zeros((2, 2, 6, 1), np.uint8))

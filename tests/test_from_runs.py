@@ -1,10 +1,12 @@
 """Runs that are made from other runs: combined, distilled, or taken from a larger ensemble."""
 
+import io
 import json
 import shutil
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.special
 from conftest import TINY_FLAGS, saved_logits, tiny_config
@@ -90,7 +92,7 @@ def test_a_combined_run_calibrates_exports_reports_and_combines_again(runs, tmp_
     assert_close(probs, np.asarray(three.predict(test.inputs).probs), 1e-4)
     assert_close(three.logits(test.inputs), saved_logits(tmp_path / "three"))
     table = cli("report", tmp_path / "home").splitlines()
-    assert table[2].startswith("Single, no mixing, combined, runs 2") and "One seed" in table[3]
+    assert table[2].startswith("Single, no mixing, 2 runs combined") and "One seed" in table[3]
 
 
 @pytest.mark.slow
@@ -109,7 +111,7 @@ def test_a_report_knows_every_part_of_a_combined_run(runs, tmp_path, cli):
     cli("report", tmp_path / "c")
     board = f"--compare={tmp_path}/c/report/results.csv"
     assert "[published]" in cli("report", tmp_path / "seeds", board)
-    assert "model.width is '8'" in cli("report", tmp_path / "widths", board, status=2)
+    assert "has model.width=8" in cli("report", tmp_path / "widths", board)
 
 
 @pytest.mark.slow
@@ -127,6 +129,10 @@ def test_no_guarantee_rests_on_what_an_earlier_runs_policy_has_read(tmp_path, cl
     assert {*map(bytes, held)} <= {*map(bytes, read)}
     assert f"less {len(held)} examples" in cli(*late, status=2)
 
+    np.save(tmp_path / "read.npy", read)
+    words = "predict", tmp_path / "late", tmp_path / "read.npy", "--probs", "--no-scaled"
+    assert pd.read_csv(io.StringIO(cli(*words)))["seen_in_training"].all()
+
     shutil.rmtree(tmp_path / "teacher")
     assert "mixing policy has read" in cli(*student("second", "late"), status=2)
     camix.combine([tmp_path / "late", tmp_path / "second"], tmp_path / "both")
@@ -134,6 +140,65 @@ def test_no_guarantee_rests_on_what_an_earlier_runs_policy_has_read(tmp_path, cl
 
     camix.train(tiny_config(**steered, data__holdout=0.1), tmp_path / "fair")
     assert "fitted on the holdout" in cli(*student("early", "fair"))
+
+
+@pytest.mark.slow
+def test_a_student_is_not_tested_on_what_its_teachers_policy_has_read(tmp_path, cli):
+    np.savez(tmp_path / "data.npz", x=held_out().inputs, y=held_out().labels)
+    config = tiny_config(mixing__method="camixup", data__name=str(tmp_path / "data.npz"))
+    camix.train(config, tmp_path / "t")
+    cli("distill", tmp_path / "t", f"--workdir={tmp_path}/s", "--config.data.test=0.3")
+    teacher, student = (dataset_of(RunFolder(tmp_path / name)).held_out for name in "ts")
+    assert {*map(bytes, student["test"].inputs)} <= {*map(bytes, teacher["test"].inputs)}
+    assert saved_logits(tmp_path / "s").shape[1] == len(student["test"]) > 0
+
+
+@pytest.mark.slow
+def test_a_combination_stays_until_the_next_is_whole_and_is_known_by_its_order(
+    runs, tmp_path, cli, monkeypatch
+):
+    a, b, both = runs / "a", runs / "b", tmp_path / "both"
+    camix.combine([a, b, runs / "wide"], both)
+    for name in ("parts/notes.txt", "parts/0/notes.txt"):
+        (both / name).write_text("mine")
+
+    def contents():
+        return {path: path.read_bytes() for path in both.rglob("*") if path.is_file()}
+
+    def fail(*_):
+        raise OSError("File too large")
+
+    before = contents()
+    with monkeypatch.context() as patch:
+        patch.setattr("camix.runs.combine._result", fail)
+        assert "too large" in cli("combine", a, b, f"--workdir={both}", "--rerun", status=2)
+    assert contents() == before
+
+    camix.combine([b, a], both, rerun=True)
+    assert sorted(path.name for path in (both / "parts").iterdir()) == ["0", "1", "notes.txt"]
+    assert (both / "parts/0/notes.txt").read_text() == "mine"
+    assert_close(camix.load(both).logits(held_out().inputs), saved_logits(both))
+    camix.combine([a, b], tmp_path / "other")
+    cli("calibrate", tmp_path / "other", f"--out={tmp_path}/cal.json")
+    assert "another model" in cli("score", both, f"--calibration={tmp_path}/cal.json", status=2)
+
+
+@pytest.mark.slow
+def test_a_calibrator_may_read_the_members(runs, tmp_path, cli):
+    (tmp_path / "own.py").write_text(
+        "import dataclasses, camix\n"
+        "@dataclasses.dataclass(frozen=True)\n"
+        "class Second(camix.posthoc.Calibrator):\n"
+        "    def fit(self, predictions): return self\n"
+        "    def apply(self, predictions): return predictions.members[1]\n"
+    )
+    path, run = tmp_path / "cal.json", tmp_path / "both"
+    camix.combine([runs / "a", runs / "b"], run)
+    cli("calibrate", run, f"--method={tmp_path}/own.py:Second", f"--out={path}")
+    found = camix.load(run).decide(held_out().inputs, path).probs
+    assert_close(found, scipy.special.softmax(saved_logits(run)[1], -1))
+    with pytest.raises(camix.InputError, match="each member's scores"):
+        camix.Calibration.load(path).apply(found.copy())
 
 
 @pytest.mark.slow
@@ -227,7 +292,7 @@ def test_a_student_is_a_run_that_remembers_its_teacher(runs, tmp_path, cli):
     assert next(sizes) >= next(sizes)  # What the teacher trained on is never held out.
 
     result = RunFolder(teacher).read("result.json")
-    RunFolder(teacher).write("result.json", result | {"test": result["test"] | {"nll": 1.0}})
+    RunFolder(teacher).write("result.json", result | {"model": "0" * 12})
     assert "train.teacher" in cli(*words, status=2)
     shutil.rmtree(teacher)
     assert_close(camix.load(student).logits(held_out().inputs)[0], ours)

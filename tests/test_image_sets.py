@@ -303,15 +303,15 @@ def test_classes_named_in_latin_1_or_chinese_reach_tables_figures_and_score(tmp_
     ] == r"caf\xe9"
 
     run = study.runs[0].folder.path
-    cli("predict", run, data, "--probs", f"--out={tmp_path}/out.csv")
-    found = camix.load(run).predict(data)
+    cli("predict", run, data, "--probs", "--no-scaled", f"--out={tmp_path}/out.csv")
+    found = camix.load(run).predict(data, scaled=False)
     right = [
         name.startswith(guess) for name, guess in zip(found.inputs, found.class_name, strict=True)
     ]
     card = json.loads(cli("score", tmp_path / "out.csv", "--json"))
     is_new = ~pd.read_csv(tmp_path / "out.csv")["seen_in_training"].to_numpy()
     accuracy, confidence = np.mean(right, where=is_new), found.confidence[is_new].mean()
-    assert (card["n"], card["accuracy"]) == (19, pytest.approx(accuracy))
+    assert (card["n"], card["accuracy"]) == (12, pytest.approx(accuracy))
     assert card["confidence_gap"] == pytest.approx(confidence - accuracy, abs=1e-6)
 
 

@@ -118,7 +118,7 @@ def test_joining_counts_a_copy_once_and_keeps_other_recipes_apart(machines, tmp_
     longer = ["--config.train.epochs=4", "--seeds=1", "--task=0/2", f"--workdir={tmp_path}/c"]
     cli("reproduce", machines / "board.py", *longer)
     camix.train(tiny_config(data__holdout=0.2), tmp_path / "loose/run")
-    cli("report", *(tmp_path / name for name in ("a", "b", "c", "loose")))
+    cli("report", *(tmp_path / name for name in ("a", "b", "c", "loose")), status=1)  # No task 1.
     assert [(x["method"], x["seed"]) for x in read_csv(tmp_path / "a/board")] == [
         ("Plain (train.epochs=3)", "0"),
         ("Plain (train.epochs=3)", "1"),
@@ -129,7 +129,7 @@ def test_joining_counts_a_copy_once_and_keeps_other_recipes_apart(machines, tmp_
 
 
 @pytest.mark.slow
-def test_a_row_joins_published_ones_only_on_their_data_and_recipe(board, tmp_path, cli):
+def test_a_row_joins_published_ones_only_on_their_data(board, tmp_path, cli):
     def compared(name, *flags, status=0):
         cli("train", *FLAGS, *flags, f"--workdir={tmp_path}/{name}/run")
         return cli("report", tmp_path / name, f"--compare={board}", status=status)
@@ -143,8 +143,6 @@ def test_a_row_joins_published_ones_only_on_their_data_and_recipe(board, tmp_pat
     assert smooth["Scaled NLL"] == f"{np.mean(nlls):.3f} ± {np.std(nlls, ddof=1):.3f}"
     assert smooth["Chosen"].startswith("label smoothing")
     assert len(read_csv(tmp_path / "own/report")) == 1
-    assert "train.epochs is '2'" in compared("short", "--config.train.epochs=2", status=2)
-    assert "train.learning_rate" in compared("rate", "--config.train.learning_rate=0.01", status=2)
     assert "other data or splits" in compared("split", "--config.data.holdout=0.1", status=2)
     assert "cifar10_6k" in cli("report", tmp_path / "own", "--compare", status=2)
     early = ["reproduce", "quickstart", f"--compare={board}", f"--workdir={tmp_path}/early"]
@@ -158,11 +156,71 @@ def test_a_row_joins_published_ones_only_on_their_data_and_recipe(board, tmp_pat
         assert name in cli("report", tmp_path / "own", f"--compare={tmp_path / name}", status=2)
 
 
+@pytest.mark.slow
+def test_any_run_on_their_data_is_ranked_labelled_and_charged(board, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cli("train", *FLAGS, "--workdir=runs/first")
+    cli("train", *FLAGS, "--config.model.width=16", "--config.seed=1", "--workdir=narrow")
+    cli("combine", "runs/first", "narrow", "--workdir=runs/both")
+    laplace = "init_from=runs/first", "epochs=0"
+    laplace = *(f"--config.train.{x}" for x in laplace), "--config.posterior.method=laplace"
+    cli("train", "--config=runs/first/config.json", *laplace, "--workdir=runs/laplace")
+    cli("distill", "runs/first", "--workdir=runs/student")
+    printed = cli("report", "runs", f"--compare={board}", "--calibrator=vector")
+    both, first, laplace, student = runs = read_csv(Path("runs/report"))
+    assert both["method"] == "Single, no mixing, 2 runs combined, epochs 3"
+    assert ["teacher" in run["method"] for run in runs] == [False, False, False, True]
+    assert f"{both['method']} has model.width=16" in printed
+
+    study = Study(Path("runs/report"), "", [], Analysis())
+    ranking = {x["Method"].replace("\\", ""): x for x in cells(study, "leaderboard")}
+    marked = (f"{run['method']} [other recipe]" for run in (both, laplace, student))
+    assert len(ranking) == 2 + 2 * 4 and {first["method"], *marked} < ranking.keys()
+    calibrated = ranking[f"{first['method']}, vector"]
+    assert calibrated["Scaled NLL"] == f"{float(first['vector_nll']):.3f}"
+
+    plain = next(x for x in read_csv(board.parent) if x["method"] == "Plain")
+    for cost in ("training_flops", "prediction_flops"):
+        assert float(first[cost]) == float(plain[cost]) == float(laplace[cost])
+        assert 1.3 < float(both[cost]) / float(first[cost]) < 1.5  # By their parameters, 1.43.
+    assert float(student["training_flops"]) > 2 * float(first["training_flops"])
+    shutil.move("runs/first", "moved")
+    assert "laplace are not all counted" in cli("report", "runs", f"--compare={board}")
+
+
+@pytest.mark.slow
+def test_a_report_of_one_task_names_the_other_runs_and_no_winner(machines, tmp_path, capsys):
+    def run(*words):
+        return camix.cli.main([*map(str, words)]), capsys.readouterr().out
+
+    sweep = "sweep", *FLAGS, "--grid=train.label_smoothing=0,0.3", f"--workdir={tmp_path}/sweep"
+    run(*sweep, "--task=1/2")
+    other = run(*sweep, "--task=2/2", "--dry-run")[1].split()[-1]
+    status, printed = run("report", tmp_path / "sweep")
+    assert status == 1 and other in printed and "Best by" not in printed
+    run(*sweep, "--task=2/2")
+    status, printed = run("report", tmp_path / "sweep")
+    assert status == 0 and "Best by" in printed
+    status, printed = run("report", shutil.copytree(machines / "2", tmp_path / "2"))
+    assert status == 1 and "Smooth seed=1" in printed
+
+
+@pytest.mark.slow
+def test_only_the_first_folder_is_written_to(board, tmp_path, cli):
+    shutil.copytree(board.parents[2] / "2", tmp_path / "a")
+    shutil.copytree(board.parents[1], tmp_path / "b")
+    before = {path: path.stat().st_mtime_ns for path in (tmp_path / "b").rglob("*")}
+    cli("report", tmp_path / "a", tmp_path / "b")
+    assert {path: path.stat().st_mtime_ns for path in (tmp_path / "b").rglob("*")} == before
+    assert (tmp_path / "a/board_tuning/report.html").exists()
+
+
 def test_the_shipped_rows_have_the_leaderboards_recipe_and_a_method_adds_one_row(tmp_path, cli):
     shipped, experiment = published.read("leaderboard"), find_experiment("leaderboard")[1]
     (data,) = set(shipped.frame["data"])
     for trial in expand(experiment, None, {}, 1):
-        shipped.check(trial.label, data[1:], published.recipe_of(trial.config), trial.row)
+        recipe = published.recipe_of(trial.config)
+        assert not shipped.check(trial.label, data[1:], recipe, trial.row)
     shipped.check_shift("Mine", "generated", 1000)
     with pytest.raises(camix.InputError, match="corruption_limit=1000"):
         shipped.check_shift("Mine", "generated", 10_000)
@@ -205,10 +263,13 @@ def ranked(tmp_path, nlls, parameters):
     return Study(tmp_path, "", [], Analysis(), published=rows)
 
 
-def test_rows_are_level_where_welchs_test_cannot_tell_them_apart(tmp_path):
+def test_rows_are_not_told_apart_only_where_welchs_test_was_made(tmp_path):
     nlls = [[1.0, 1.01, 1.02], [1.0, 1.02, 1.03], [0.9, 1.1, 1.3], [1.2, 1.21, 1.22], [1.3]]
     table = leaderboard.leaderboard(ranked(tmp_path, nlls, [1] * 5))
-    assert [line[2] for line in table.rows] == ["2–3, 5", "1, 3, 5", "1–2, 4–5", "3, 5", "n/a"]
+    untested = "too few seeds to test"
+    assert [line[2] for line in table.rows] == ["2–3", "1, 3", "1–2, 4", "3", untested]
+    table = leaderboard.leaderboard(ranked(tmp_path, nlls[3:], [1] * 2))
+    assert [line[2] for line in table.rows] == [untested] * 2 and "level" not in table.note
     tests = (scipy.stats.ttest_ind(nlls[3], x, equal_var=False).pvalue for x in nlls[:3])
     assert [p > 0.05 for p in tests] == [False, False, True]
 

@@ -114,9 +114,9 @@ def test_new_arrays_are_grouped_by_the_runs_own_column(cli):
         x, y = noise(200, seed)
         np.savez(name, x=x, y=y, farm=np.arange(200) // 5)
     result = camix.train(tiny_config(data__name="data.npz", data__group_column="farm"), "run")
-    unseen = result["test"]["n"] + result["validation"]["n"]
+    unseen = result["test"]["n"]
     assert json.loads(cli("evaluate", "run", "--data=later.npz", "--json"))["n"] == unseen
-    cli("predict", "run", "later.npz", "--probs", "--out=later.csv")
+    cli("predict", "run", "later.npz", "--probs", "--scaled", "--out=later.csv")
     assert pd.read_csv("later.csv")["seen_in_training"].sum() == 200 - unseen
 
 
@@ -157,8 +157,11 @@ def test_new_views_of_a_trained_subject_are_left_out(tmp_path, cli):
     trained = len(subjects_of(dataset_of(RunFolder("run")).train))
     write_subjects(tmp_path / "later", subjects=range(60), seed=1)
     found = json.loads(cli("evaluate", "run", "--data=later", "--json"))
-    assert (found["n"], found["n_seen_in_training"]) == (300 - 5 * trained, 5 * trained)
-    cli("predict", "run", "later", "--probs", "--out=later.csv")
+    assert (found["n"] + found["n_fitted"], found["n_seen_in_training"]) == (
+        300 - 5 * trained,
+        5 * trained,
+    )
+    cli("predict", "run", "later", "--probs", "--no-scaled", "--out=later.csv")
     assert pd.read_csv("later.csv")["seen_in_training"].sum() == 5 * trained
     flag = "--config.data.group_column=none"
     assert json.loads(cli("evaluate", "run", "--data=later", "--json", flag))["n"] == 300
@@ -184,16 +187,77 @@ def test_evaluate_and_calibrate_leave_out_training_examples(cli):
     result = camix.train(tiny_config(**LEARNS_BY_HEART, data__name="data.npz"), "run")
     unseen = result["test"]["n"] + result["validation"]["n"]
     found = json.loads(cli("evaluate", "run", "--data=data.npz", "--json"))
-    assert (found["n"], found["n_seen_in_training"]) == (unseen, 400 - unseen)
+    assert (found["n"], found["n_seen_in_training"]) == (result["test"]["n"], 400 - unseen)
+    assert found["n_fitted"] == result["validation"]["n"]
     assert found["accuracy"] < 0.4
 
-    cli("predict", "run", "data.npz", "--probs", "--out=all.csv")
+    cli("predict", "run", "data.npz", "--probs", "--no-scaled", "--out=all.csv")
     assert json.loads(cli("score", "all.csv", "--labels=labels.npy", "--json"))["n"] == unseen
     cli("calibrate", "all.csv", "--labels=labels.npy", "--out=cal.json")
     assert camix.Calibration.load("cal.json").examples == unseen
     table = pd.read_csv("all.csv").assign(true_label=y)
     table[table["seen_in_training"]].to_csv("seen.csv", index=False)
     assert "trained on all" in cli("calibrate", "seen.csv", "--out=x.json", "--risk=0.1", status=2)
+
+
+def test_a_calibration_is_not_judged_on_its_own_examples(cli):
+    x, y = noise(600)
+    np.savez("data.npz", x=x[:400], y=y[:400])
+    result = camix.train(tiny_config(data__name="data.npz", data__holdout=0.2), "run")
+    cli("calibrate", "run", "--coverage=0.8", "--out=of_run.json")
+    words = "evaluate", "run", "--json", "--trust-labels"
+    found = json.loads(cli(*words, "--data=data.npz", "--calibration=of_run.json"))
+    assert found["n"] == result["test"]["n"]
+    assert found["n_fitted"] == result["validation"]["n"] + result["holdout"]["n"]
+
+    np.savez("some.npz", x=x[400:520], y=y[400:520]), np.savez("more.npz", x=x[400:], y=y[400:])
+    cli("predict", "run", "some.npz", "--probs", "--out=some.csv")
+    pd.read_csv("some.csv").assign(true_label=y[400:520]).to_csv("some.csv")
+    cli("calibrate", "some.csv", "--out=of_file.json", "--method=temperature")
+    found = json.loads(cli(*words, "--data=more.npz", "--calibration=of_file.json"))
+    assert (found["n"], found["n_fitted"]) == (80, 120)
+
+
+@pytest.mark.parametrize(("classes", "digits"), [(2, 1), (2, 3), (2, 17), (5, 2), (5, 17)])
+def test_fitted_rows_are_known_again_and_rows_that_only_equal_them_are_not(classes, digits):
+    generator = np.random.default_rng(0)
+    probs = generator.dirichlet(np.full(classes, 0.3), 2000)
+    labels = generator.multinomial(1, probs).argmax(1)
+    probs = probs.round(digits)
+    probs /= probs.sum(1, keepdims=True)
+    calibration = camix.calibrate(probs[:500], labels[:500], method="isotonic")
+
+    def counts(rows):
+        card = camix.score(probs[rows], labels[rows], calibration=calibration)
+        return card["n"], card["n_fitted"]
+
+    assert counts(np.arange(500, 2000)) == (1500, 0)
+    assert counts(np.arange(200, 2000)) == (1500, 300)
+    with pytest.raises(camix.InputError, match="fitted to all 499"):
+        counts(np.delete(np.arange(500), 250))
+    if digits == 17:
+        assert counts(generator.permutation(np.arange(490, 2000))) == (1500, 10)
+
+
+@pytest.mark.slow
+def test_where_copies_are_apart_equal_does_not_mean_seen(cli):
+    generator = np.random.default_rng(0)
+    for name in ("data", "fresh"):
+        x = generator.integers(0, 2, (600, 5)).astype(np.float32)
+        y = (x.sum(1) + generator.normal(size=600) > 2.5).astype(int)
+        np.savez(f"{name}.npz", x=x, y=y)
+    np.save("labels.npy", y)
+    keys = {"data__copies": "apart", "augment__crop": 0, "augment__flip": False}
+    result = camix.train(tiny_config(data__name="data.npz", **keys), "run")
+    assert json.loads(cli("evaluate", "run", "--data=fresh.npz", "--json"))["n"] == 600
+    own = json.loads(cli("evaluate", "run", "--data=data.npz", "--json"))
+    assert own["n"] == result["test"]["n"]
+    cli("predict", "run", "fresh.npz", "--probs", "--out=fresh.csv")
+    cli("calibrate", "fresh.csv", "--labels=labels.npy", "--out=cal.json")
+    assert camix.Calibration.load("cal.json").examples == 600
+    cli("adapt", "run", "fresh.npz", "--labels=labels.npy", "--out=adapted.json")
+    further = tiny_config(data__name="fresh.npz", train__init_from="run", **keys)
+    assert camix.train(further, "further")["test"]["n"] == result["test"]["n"]
 
 
 @pytest.mark.parametrize("seed", range(20))

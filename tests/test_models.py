@@ -58,7 +58,8 @@ def test_a_member_is_a_plain_layer_with_rank_1_weights(batch, window, folds):
     ],
 )
 def test_published_parameter_counts(backbone, classes, method, millions):
-    model = Ensemble(backbone, classes, KINDS[method]())
+    published = {"start": "normal"} if method == "batch" else {}
+    model = Ensemble(backbone, classes, KINDS[method](**published))
     shapes = jax.eval_shape(model.init, KEY, jnp.zeros((model.members(False), 1, 32, 32, 3)))
     assert round(sum(x.size for x in jax.tree.leaves(shapes["params"])) / 1e6, 1) == millions
 

@@ -1,6 +1,9 @@
 """The test for a shift and the classes' new shares, on predictions whose truth is known."""
 
+import itertools
 import json
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,8 +17,8 @@ from camix.adaptation.given import places_of, shares_of
 from camix.data.images import Framing
 from camix.data.looks import looks_of
 from camix.metrics import Predictions
-from camix.posthoc.reference import Reference, chance_of_counts
-from camix.posthoc.shares import estimate_shares, imbalance
+from camix.posthoc.reference import Reference, chance_of_counts, chance_of_means
+from camix.posthoc.shares import estimate_shares, imbalance, standard_errors
 from camix.posthoc.signs import Signs
 from camix.scoring.some_labels import read_some_labels
 
@@ -115,9 +118,10 @@ def test_a_class_of_one_example_is_not_given_away():
     np.testing.assert_allclose(summary.class_means, [signs[1:].mean(0), signs.mean(0)])
 
 
+@pytest.mark.filterwarnings("ignore:This calibration gives no")
 def test_new_shares_are_corrected_as_well_as_known_ones(fitted):
     (new, _), (probs, labels) = draw(1, 1000, SKEWED), draw(2, 20_000, SKEWED)
-    found, told = camix.adapt(fitted, new), camix.adapt(fitted, new, shares=SKEWED)
+    found, told = (camix.adapt(fitted, new, shares=x) for x in ("estimate", SKEWED))
     assert found.shifted and not found.in_inputs
     exact = probs * SKEWED / (probs @ SKEWED)[:, None]
     assert np.abs(told.calibration.apply(probs).probs - exact).mean() < 0.005
@@ -135,11 +139,144 @@ def test_inputs_of_the_same_kind_keep_their_calibration(fitted):
         assert not found.shifted and found.calibration is fitted
 
 
-def test_a_corruptions_bias_is_not_taken_for_shares(fitted):
-    probs = draw(4, 1000, signal=0.5)[0] ** 0.5 * [1.5, 1, 1]
-    found = camix.adapt(fitted, probs / probs.sum(1, keepdims=True))
-    assert found.shifted and found.in_inputs and found.calibration.correction is None
-    assert found.calibration.sets is None
+@pytest.mark.parametrize("bias", [1, 2.5])
+@pytest.mark.parametrize("signal", [0.5, 1.5])
+def test_a_corruptions_bias_is_not_taken_for_shares(fitted, bias, signal):
+    logits = np.log(draw(4, 1000, signal=signal)[0]) + np.array([bias, 0, 0])
+    found = camix.adapt(fitted, logits, logits=True)
+    assert found.shifted and found.calibration is fitted and found.shares is None
+    assert found.estimated_shares["cat"] > 0.4
+
+
+def screened(seed, count, share, prior=0.02, signal=1.2):
+    """x ~ N(`signal` · y, 1), and its exact posterior for a `prior`."""
+    generator = np.random.default_rng(seed)
+    labels = (generator.random(count) < share).astype(int)
+    odds = signal * generator.normal(signal * labels) - signal**2 / 2 + scipy.special.logit(prior)
+    return scipy.special.expit(odds), labels
+
+
+@pytest.mark.parametrize("share", [0.06, 0.1])
+def test_a_rare_class_that_becomes_less_rare_is_found(share):
+    calibration = camix.calibrate(*screened(0, 30_000, 0.02), method="none")
+    found = camix.adapt(calibration, screened(1, 100_000, share)[0])
+    assert found.shifted and not found.in_inputs and found.examples == 100_000
+    low, high = found.share_intervals["1"]
+    assert low < share < high < low + 0.035
+    assert found.estimated_shares["1"] == pytest.approx(share, abs=0.01)
+
+
+@pytest.mark.parametrize(("size", "count"), [(2000, 30), (300, 3000)])
+def test_a_rare_class_raises_few_false_alarms(size, count):
+    chances = []
+    for seed in range(400):
+        old, new = (screened([seed, n], n, 0.02, signal=2)[0] for n in (size, count))
+        old, new = (np.column_stack([1 - x, x]) for x in (old, new))
+        chances.append(chance_of_means(np.array([old.mean(0), (old**2).mean(0)]), size, new))
+    assert np.mean(np.less(chances, 0.02)) <= 0.03
+
+
+def test_the_shares_intervals_cover_and_are_not_much_too_wide():
+    gaps = []
+    for seed in range(150):
+        old, new = draw([seed, 0], 500)[0].mean(0), draw([seed, 1], 1000, SKEWED)[0]
+        shares = estimate_shares(new, old)
+        gaps.append((shares - SKEWED) / standard_errors(new, old, shares, 1000, 500))
+    assert np.mean(np.abs(gaps) < 1.96) >= 0.95 and np.std(gaps) > 0.6
+
+
+def test_known_shares_hold_for_a_model_that_was_trained_on_others(tmp_path):
+    old, new = (screened(seed, 5000, x, 0.5, 2) for seed, x in enumerate([0.05, 0.01]))
+    camix.calibrate(*old, method="temperature").save(tmp_path / "cal.json")
+    found = camix.adapt(tmp_path / "cal.json", new[0], shares={1: 0.01})
+    probs, exact = found.calibration.apply(new[0]).probs[:, 1], screened(1, 5000, 0.01, 0.01, 2)[0]
+    assert probs.mean() == pytest.approx(0.01, abs=0.0015) and np.abs(probs - exact).mean() < 0.002
+    assert found.estimated_shares["1"] == pytest.approx(0.01, abs=0.008)
+
+
+def test_near_copies_are_grouped_as_score_groups_them(fitted, cli, tmp_path):
+    fitted.save(cal := tmp_path / "cal.json")
+    lesions = np.arange(60).repeat(10)
+    probs, labels = (x[lesions] for x in draw(2, 60))
+
+    def adapted(*flags, **columns):
+        new = save(tmp_path / "new.csv", probs, **columns)
+        return json.loads(cli("adapt", cal, new, "--json", *flags))
+
+    for found in adapted(lesion_id=lesions), adapted("--group-column=spot", spot=lesions):
+        assert found["n"] == 60 and not found["shifted"]
+    assert adapted("--group-column=none", lesion_id=lesions)["n"] == 600
+    pd.DataFrame({"label": labels, "lesion_id": lesions}).to_csv(tmp_path / "y.csv", index=False)
+    assert adapted(f"--labels={tmp_path}/y.csv")["n_labelled"] == 60
+    unclear = save(tmp_path / "new.csv", probs, site_id=lesions % 4)
+    assert "--group-column=site_id" in cli("adapt", cal, unclear, status=2)
+    cli("apply", cal, unclear, f"--out={tmp_path}/out.csv")
+
+
+CHOICES = {
+    "most confident": lambda probs, labels: np.argsort(-probs.max(1))[:200],
+    "least confident": lambda probs, labels: np.argsort(probs.max(1))[:30],
+    "known mistakes": lambda probs, labels: np.flatnonzero(probs.argmax(1) != labels)[:100],
+    "one class": lambda probs, labels: np.flatnonzero(labels == 1)[:50],
+}
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(3000) % 40])
+@pytest.mark.parametrize("choice", CHOICES)
+def test_labels_that_are_no_random_sample_are_refused(fitted, choice, groups):
+    probs, labels = draw(13, 3000)
+    given = {row: labels[row] for row in CHOICES[choice](probs, labels)}
+    with pytest.raises(camix.InputError, match=r"no random sample.*--trust-labels"):
+        camix.adapt(fitted, probs, given, groups=groups)
+    assert camix.adapt(fitted, probs, given, trust_labels=True).labelled == len(given)
+
+
+def test_random_samples_are_seldom_refused():
+    benchmark = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/random_sample.py"))
+    generator = np.random.default_rng(0)
+    designs = itertools.product([2, 100], [20, 60], benchmark["GROUPINGS"], range(10))
+    refused = [benchmark["is_refused"](generator, k, 400, n, how) for k, n, how, _ in designs]
+    assert np.mean(refused) < 0.02
+
+
+@pytest.mark.parametrize("count", [40, 300])
+def test_rows_that_are_numbered_from_1_are_refused(fitted, cli, tmp_path, count):
+    fitted.save(cal := tmp_path / "cal.json")
+    probs, labels = draw(14, 2000)
+    rows = np.random.default_rng(0).permutation(1999)[:count]
+    words = "adapt", cal, save(tmp_path / "new.csv", probs), f"--labels={tmp_path}/y.csv"
+    for first, status in [(0, 0), (1, 2)]:
+        pd.DataFrame({"input": rows + first, "label": labels[rows]}).to_csv(tmp_path / "y.csv")
+        assert ("Number the rows from 0" in cli(*words, status=status)) == bool(first)
+    cli(*words, "--trust-labels")
+
+
+def test_minus_one_cannot_be_both_a_class_and_no_label():
+    (old, before), (new, labels) = (screened(seed, 2000, 0.5, 0.5, 2) for seed in (0, 1))
+    calibration = camix.calibrate(old, np.take(["-1", "1"], before), class_names=["-1", "1"])
+    with pytest.raises(camix.InputError, match="-1 is a class"):
+        camix.adapt(calibration, new, np.where(np.arange(2000) < 400, 2 * labels - 1, -1))
+    assert camix.adapt(calibration, new, 2 * labels - 1).labelled == 2000
+
+
+def test_labels_raise_the_alarm_where_the_inputs_are_as_before(fitted, cli, tmp_path):
+    fitted.save(cal := tmp_path / "cal.json")
+    probs, labels = draw(15, 3000)
+    labels[(labels == 0) & (np.arange(3000) % 5 < 3)] = 1
+    new = save(tmp_path / "new.csv", probs, label=np.take(NAMES, labels))
+    assert not json.loads(cli("adapt", cal, new, "--json"))["shifted"]
+    found = json.loads(cli("adapt", cal, new, f"--labels={new}", "--json"))
+    assert found["shifted"] and found["p_value"] < 1e-6 and found["coverage"] == 0.9
+    old, decided = draw(0, 4000), fitted.apply(probs)
+    before = {"accuracy": np.mean(old[0].argmax(1) == old[1]), "coverage": 0.9, "risk": 0.2}
+    now = {
+        "accuracy": np.mean(decided.label == labels),
+        "coverage": decided.sets[np.arange(3000), labels].mean(),
+        "risk": np.mean((decided.label != labels)[~decided.abstain]),
+    }
+    assert found["before"] == pytest.approx(before) and found["now"] == pytest.approx(now)
+    text = cli("adapt", cal, new, f"--labels={new}")
+    assert f"The risk was promised at 20.0%, and is {now['risk']:.1%}" in text
 
 
 def test_one_patients_many_rows_count_once(fitted):
@@ -174,19 +311,23 @@ def test_the_command_on_any_frameworks_file(fitted, cli, capsys, tmp_path):
     probs, labels = draw(9, 500, SKEWED)
     save(new, probs, photo=[f"p{i}" for i in range(500)])
 
-    def warns(calibration, file):
+    def warns(calibration, file, words="differ"):
         assert camix.cli.main(["apply", *map(str, (calibration, file)), f"--out={out}.csv"]) == 0
-        return [line for line in capsys.readouterr().err.splitlines() if "differ" in line]
+        return [line for line in capsys.readouterr().err.splitlines() if words in line]
 
     out = tmp_path / "adapted.json"
     assert not warns(cal, same)
     (line,) = warns(cal, new)
     assert "sets and abstentions no longer carry their guarantee" in line
-    found = json.loads(cli("adapt", cal, new, f"--out={out}", "--json"))
+    assert "--shares=estimate" in cli("adapt", cal, new, f"--out={out}")
+    assert out.read_text() == cal.read_text()
+    found = json.loads(cli("adapt", cal, new, f"--out={out}", "--json", "--shares=estimate"))
     assert found["shifted"] and found["shares"]["cat"] == pytest.approx(0.85, abs=0.06)
+    assert found["shares"] == pytest.approx(camix.adapt(fitted, probs).estimated_shares)
     assert not warns(out, new) and "prediction_set" not in pd.read_csv(f"{out}.csv")
+    assert warns(out, new, "gives no sets or abstentions")
     assert warns(out, same)
-    assert "adapted already" in cli("adapt", out, new, f"--out={out}.2", status=2)
+    assert "adapted already" in cli("adapt", out, "absent.csv", status=2)
     some = pd.DataFrame({"photo": [f"p{i}" for i in range(500)], "label": np.take(NAMES, labels)})
     some.sample(200, random_state=0).to_csv(tmp_path / "some.csv", index=False)
     text = cli("adapt", cal, new, f"--out={out}", f"--labels={tmp_path / 'some.csv'}")
@@ -204,6 +345,12 @@ def test_labels_of_training_examples_renew_nothing(fitted, cli, tmp_path):
     probs, labels = draw(11, 20_000, signal=0.75)
     sets = camix.Calibration.load(f"{cal}.2").apply(probs).sets
     assert found["n_labelled"] == 1000 and sets[np.arange(len(sets)), labels].mean() > 0.87
+
+
+def test_labels_that_the_calibration_was_fitted_to_are_left_out(fitted):
+    both = zip(draw(0, 4000), draw(16, 300, signal=0.75), strict=True)
+    found = camix.adapt(fitted, *(np.concatenate([old[:1000], new]) for old, new in both))
+    assert found.labelled == found.examples == 300 and found.shifted
 
 
 def test_weights_say_which_population_the_inputs_stand_for(fitted, cli, capsys, tmp_path):
@@ -226,18 +373,17 @@ def test_weights_say_which_population_the_inputs_stand_for(fitted, cli, capsys, 
         tmp_path / "y.csv", index=False
     )
     words = "adapt", cal, save(tmp_path / "plain.csv", probs), out, f"--labels={tmp_path}/y.csv"
-    assert "has weights" in cli(*words, status=2)
+    assert "have weights" in cli(*words, status=2)
 
 
-def test_scoring_the_labels_that_adapted_it_warns(fitted, cli, capsys, tmp_path):
+def test_scoring_the_labels_that_adapted_it_is_refused(fitted, cli, tmp_path):
     fitted.save(cal := tmp_path / "cal.json")
     for name in ("new", "other"):
         probs, labels = draw(len(name), 300, signal=0.5)
         save(tmp_path / f"{name}.csv", probs, label=np.take(NAMES, labels))
     cli("adapt", cal, tmp_path / "new.csv", f"--labels={tmp_path}/new.csv", f"--out={cal}.2")
-    for name in ("new", "other"):
-        assert camix.cli.main(["score", f"{tmp_path}/{name}.csv", f"--calibration={cal}.2"]) == 0
-        assert ("flatters" in capsys.readouterr().err) == (name == "new")
+    assert "would flatter" in cli("score", tmp_path / "new.csv", f"--calibration={cal}.2", status=2)
+    cli("score", tmp_path / "other.csv", f"--calibration={cal}.2")
 
 
 def test_known_shares_claim_no_test_of_a_few_inputs(fitted, cli, tmp_path):
@@ -246,6 +392,10 @@ def test_known_shares_claim_no_test_of_a_few_inputs(fitted, cli, tmp_path):
     assert "too few inputs to test" in cli(*words, "--shares=cat=0.7")
     assert not json.loads(cli(*words, "--shares=cat=0.7", "--json"))["tested"]
     assert camix.adapt(fitted, draw(0, 30)[0], shares=SKEWED).tested
+    later = camix.Calibration.load(f"{cal}.2")
+    for signal in (1.5, 0.3):
+        new = Predictions.from_probs(*draw(1, 1000, [0.7, 0.15, 0.15], signal), NAMES)
+        assert later.reference.compare(later.calibrated(new), NAMES).shifted == (signal < 1)
     assert "twice" in cli(*words, "--shares=cat=0.7,cat=0.2", status=2)
 
 
@@ -288,11 +438,14 @@ def test_mistakes_are_named(fitted, options, message):
         ("correction.offsets", [0, 1]),
         ("reference.shares", [0, 0.5, 0.5]),
         ("reference.confidence.covariance", [[1]]),
+        ("reference.moments", [1, 2]),
+        ("lapsed", ["luck"]),
         ("renewal", [1, 2, 3]),
     ],
 )
 def test_an_edited_value_is_refused_by_name(fitted, tmp_path, path, value):
-    part = fields = json.loads(camix.adapt(fitted, draw(1, 300, SKEWED)[0]).calibration.to_json())
+    adapted = camix.adapt(fitted, draw(1, 300, SKEWED)[0], shares="estimate").calibration
+    part = fields = json.loads(adapted.to_json())
     *parents, name = path.split(".")
     for key in parents:
         part = part[key]

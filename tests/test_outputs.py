@@ -12,6 +12,7 @@ from conftest import TINY_FLAGS, tiny_config
 from test_calibrators import simulated
 
 import camix
+from camix.outputs import Outputs, format_of
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +52,35 @@ def test_anothers_file_needs_force_and_its_own_does_not(name, cli):
     cli(*words)
     target.write_bytes(edited := target.read_bytes() + b"my note")
     assert "edited" in cli(*words, status=2) and target.read_bytes() == edited
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_an_empty_file_is_written_and_a_huge_one_is_refused_unread(name, cli):
+    line, target = COMMANDS[name]
+    empty, huge = (Path(x).with_suffix(Path(target).suffix) for x in ("empty", "huge"))
+    empty.touch()
+    cli(*line.format(empty).split())
+    assert empty.stat().st_size
+    huge.touch()
+    os.truncate(huge, 2**40)  # It is sparse, and reading it would take an hour.
+    assert "--force" in cli(*line.format(huge).split(), status=2)
+    huge.unlink()
+
+
+def test_an_empty_file_needs_no_suffix():
+    Path("tmp.Xk3vQ9aZ1b").touch()
+    assert [format_of("", x, "csv", "npz") for x in ("tmp.Xk3vQ9aZ1b", "a.NPZ")] == ["csv", "npz"]
+    with pytest.raises(camix.InputError, match=r"--out must name a \.csv or \.npz file"):
+        format_of("--out", "a.parquet", "csv", "npz")
+
+
+def test_a_large_output_is_replaced_unless_it_was_edited(monkeypatch):
+    monkeypatch.setattr("camix.outputs.LARGE", 4)
+    for content in (b"first output", b"the next"):
+        Outputs("predict").write("out", content)
+    Path("out").write_bytes(b"THE NEXT")
+    with pytest.raises(camix.InputError, match="edited"):
+        Outputs("predict").check("out")
 
 
 def test_one_command_does_not_replace_anothers_output_or_its_own_input(cli):

@@ -90,7 +90,7 @@ def test_a_step_that_is_too_large_names_the_parts_that_fit(cli, tmp_path, monkey
 
 
 @slow
-def test_a_run_compiles_its_step_once_and_nothing_after_its_first_epoch(caplog):
+def test_a_run_compiles_only_in_its_first_epoch_and_when_it_freezes_more(caplog):
     """With an accelerator's choices, a frozen bias, and 17 steps where 8 a dispatch are wanted."""
     settings = CONVNET | {"model__whiten": True, "train__epochs": 5, "train__batch_size": 58}
     trainer = trainer_for(
@@ -104,13 +104,6 @@ def test_a_run_compiles_its_step_once_and_nothing_after_its_first_epoch(caplog):
             compiled.append(re.findall(r"Finished XLA compilation of jit\((\w+)", caplog.text))
             biases.append(epoch.state.params["network_0"]["whitening"]["bias"].tobytes())
     assert trainer.steps_per_epoch == 17
-    assert compiled[0].count("steps") == 1 and compiled[-1] == compiled[0]
+    assert compiled[0].count("steps") == 1 and compiled[2] == compiled[0]
+    assert compiled[4] == compiled[3] == [*compiled[0], "steps"]
     assert [biases.index(each) for each in biases] == [0, 1, 2, 2, 2]
-
-
-@slow
-def test_masking_a_frozen_parameter_equals_leaving_out_its_gradient():
-    settings = CONVNET | {"model__whiten": True, "train__epochs": 5}
-    masking, sparing = trainer_for(1, PLAIN, **settings), trainer_for(**settings)
-    state = masking.initial_state()._replace(step=np.int32(3 * masking.steps_per_epoch))
-    assert_close(*(step_and_scalars(each, state, IDS, epoch=4) for each in (masking, sparing)))

@@ -19,7 +19,7 @@ from test_step import loss_of, trainer_for
 import camix
 from camix.cli import main
 from camix.losses import Consistency, Loss
-from camix.plugins import digests, trust
+from camix.plugins import trust
 from camix.runs import assemble, identity, provenance, schema
 
 pytestmark = pytest.mark.slow
@@ -103,29 +103,6 @@ def test_a_retrained_start_makes_a_run_stale(cli):
     shutil.rmtree("first")
     camix.train(tiny_config(seed=1), "first")
     assert "train.init_from has changed" in cli(*second, status=2)
-
-
-@pytest.mark.parametrize(
-    ("file", "counts"),
-    [
-        ("runs/assemble.py", True),
-        ("trainer.py", True),
-        ("metrics/bins.py", True),
-        ("report/tables.py", False),
-        ("runtime/progress.py", False),
-        ("metrics/intervals.py", False),
-    ],
-)
-def test_only_the_code_that_trains_counts(file, counts, tmp_path, monkeypatch):
-    package = Path(camix.__file__).parent
-    copy = shutil.copytree(package, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc"))
-    monkeypatch.setattr(identity, "__file__", str(copy / "runs/identity.py"))
-    before, source = identity._own_code.__wrapped__(), (copy / file).read_text()
-    (copy / file).write_text(f"# A comment.\n{source}")
-    assert identity._own_code.__wrapped__() == before
-    (copy / file).write_text(f"{source}\nEDITED = 1\n")
-    assert (identity._own_code.__wrapped__() != before) == counts
-    assert digests.of_files([copy / file]) != digests.of_files([package / file])
 
 
 def test_augmixs_settings_count_for_a_loss_that_asks_for_it():

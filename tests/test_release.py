@@ -1,7 +1,7 @@
 """What earlier releases wrote still opens, and their seeds still give their logits.
 
-`format-1-24ad13c.tar.gz` was written by that commit, and the other two archives by 4067d36. Never
-regenerate them.
+`format-2.tar.gz` was written by d27564e, `format-1-24ad13c.tar.gz` by that commit, and the other
+two archives by 4067d36. Never regenerate them.
 """
 
 import json
@@ -20,7 +20,7 @@ from conftest import saved_logits, tiny_config
 import camix
 from camix.data.dataset import load_dataset
 from camix.runs import identity
-from camix.runs.data import dataset_of, were_seen
+from camix.runs.data import dataset_of, uses_of
 from camix.runs.folder import RunFolder
 
 
@@ -173,7 +173,7 @@ def test_a_run_with_copies_keeps_its_split_and_knows_what_it_has_seen(stored, cl
     words = "train", "--config=twins/config.json", "--config.data.name=moved.npz", "--workdir=next"
     assert "--reuse" in cli(*words, "--config.train.init_from=twins", status=2)
     with pytest.warns(UserWarning, match="cannot be recognised"):
-        assert were_seen(folder, np.ones((1, 1), np.uint64)).tolist() == [False]
+        assert uses_of(folder, np.ones((1, 1), np.uint64)).trained.tolist() == [False]
 
 
 def test_a_plug_in_run_predicts_as_it_was_trained_or_not_at_all(stored, cli, monkeypatch):
@@ -218,3 +218,72 @@ def test_a_run_of_an_example_that_is_now_built_in_opens_without_its_file(tmp_pat
     )
     test = dataset_of(RunFolder(tmp_path)).held_out["test"]
     np.testing.assert_array_equal(camix.load(tmp_path).logits(test.inputs), saved_logits(tmp_path))
+
+
+@pytest.fixture
+def format_2(tmp_path, monkeypatch):
+    """Two runs with BatchNorm, `both` combined, a student, calibrations, and what each gave."""
+    monkeypatch.chdir(unpack("format-2.tar.gz", tmp_path))
+    config = tmp_path / "student/config.json"
+    config.write_text(config.read_text().replace("/tmp/project31", str(tmp_path)))
+    return tmp_path
+
+
+def assert_same_table(found, expected):
+    found, expected = (pd.read_csv(x).drop(columns="made_by") for x in (found, expected))
+    if "prediction_set" in expected:  # A class at a set's threshold can fall on either side.
+        assert (found.prediction_set == expected.pop("prediction_set")).mean() > 0.9
+        del expected["set_size"]
+    pd.testing.assert_frame_equal(found[[*expected]], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("run", "calibrations"),
+    [
+        ("norm", ["norm", "norm-adapted"]),
+        pytest.param("both", ["both", "both-adapted"], marks=pytest.mark.slow),
+        pytest.param("student", ["student", "student-adapted"], marks=pytest.mark.slow),
+    ],
+)
+def test_runs_and_calibrations_of_format_2_predict_as_they_did(run, calibrations, format_2, cli):
+    cli("predict", run, "new.npy", "--probs", "--out=now.csv")
+    assert_same_table("now.csv", f"{run}.csv")
+    for name in calibrations:
+        cli("predict", run, "new.npy", "--probs", f"--calibration={name}.json", "--out=now.csv")
+        assert_same_table("now.csv", f"by-{name}.csv")
+        words = "predict", "steered", "new.npy", f"--calibration={name}.json"
+        assert "another model" in cli(*words, status=2)
+
+
+@pytest.mark.slow
+def test_files_of_format_2_go_with_those_that_are_written_now(format_2, cli):
+    cli("predict", "student", "new.npy", "--probs", "--out=now.csv")
+    for predictions in ("student.csv", "now.csv"):
+        cli("apply", "student.json", predictions, "--out=found.csv")
+        assert_same_table("found.csv", "applied.csv")
+    cli("calibrate", "norm", "--coverage=0.9", "--sets=aps", "--risk=0.2", "--out=now.json")
+    now, then = map(camix.Calibration.load, ("now.json", "norm.json"))
+    assert now.abstention == then.abstention
+    assert now.calibrator.temperature == pytest.approx(then.calibrator.temperature)
+    cli("predict", "student", "labelled.npz", "--probs", "--out=labelled.csv")
+    cli("calibrate", "labelled.csv", "--labels=labels.npy", "--out=now.json")
+    cli("apply", "now.json", "student.csv", "--out=found.csv")
+    assert "another model" in cli("apply", "now.json", "norm.csv", "--out=found.csv", status=2)
+
+    assert (
+        f"calibration={camix.Calibration.load('student.json').digest}"
+        in Path("applied.csv").read_text()
+    )
+    assert "fitted to all" in cli(
+        "score", "norm/predictions/validation.npz", "--calibration=norm.json", status=2
+    )
+    cli("combine", "steered", "norm", "--workdir=turned")
+    words = "predict", "turned", "new.npy", "--calibration=both-adapted.json"
+    assert "another model" in cli(*words, status=2)
+
+    before = (format_2 / "both/result.json").read_bytes()
+    cli("combine", "norm", "steered", "--workdir=both")
+    assert (format_2 / "both/result.json").read_bytes() == before
+    for run in ("both", "student"):
+        assert "test" in cli("report", run)
+    cli("train", "--config=student/config.json", "--workdir=student", "--reuse")

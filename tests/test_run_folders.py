@@ -268,7 +268,7 @@ def test_namesakes_in_different_folders_are_never_one_run(tmp_path, cli, key):
 @pytest.mark.parametrize(
     "use", ["from .parts.helper import A", "__import__('lab.parts.' + 'helper')"]
 )
-def test_an_edit_deep_in_a_users_package_or_in_ours_changes_the_code(use, tmp_path, monkeypatch):
+def test_an_edit_deep_in_a_users_package_changes_the_code(use, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "lab", raising=False)
     monkeypatch.delitem(sys.modules, "lab.parts", raising=False)
     (tmp_path / "lab/parts").mkdir(parents=True)
@@ -282,12 +282,6 @@ def test_an_edit_deep_in_a_users_package_or_in_ours_changes_the_code(use, tmp_pa
     before = [*map(identity.code_fingerprint, configs)]
     (tmp_path / "lab/parts/helper.py").write_text("A = 2")
     assert not set(before) & set(map(identity.code_fingerprint, configs))
-
-    copy = shutil.copytree(Path(camix.__file__).parent, tmp_path / "camix")
-    monkeypatch.setattr(identity, "__file__", str(copy / "runs/identity.py"))
-    before = identity._own_code.__wrapped__()
-    (copy / "models/kinds/deep.py").write_text("")
-    assert identity._own_code.__wrapped__() != before
 
 
 def test_two_commands_share_the_work_of_one_workdir(tmp_path):

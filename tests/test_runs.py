@@ -34,7 +34,7 @@ def test_the_folder_holds_what_the_manual_says(finished):
         json.loads((finished / "result.json").read_text()),
         np.load(finished / "predictions/test.npz"),
     )
-    assert result["format"] == 2 and saved["logits"].shape == (4, 539, 10)
+    assert result["format"] == 3 and saved["logits"].shape == (4, 539, 10)
     probs = scipy.special.softmax(saved["logits"], -1).mean(0)
     assert result["test"]["n"] == 539
     assert result["test"]["accuracy"] == pytest.approx(np.mean(probs.argmax(-1) == saved["labels"]))

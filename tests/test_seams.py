@@ -189,11 +189,14 @@ def test_a_blend_of_ones_own_sets_the_labels_share():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "devices"), [("single", 1), ("deep", 4)])
-def test_manifold_mixup_blends_at_the_input_or_at_a_mark_as_numpy_does(kind, devices):
+@pytest.mark.parametrize(
+    ("kind", "devices", "last_stage"), [("single", 1, False), ("deep", 4, True)]
+)
+def test_manifold_mixup_blends_at_the_input_or_at_a_mark_as_numpy_does(kind, devices, last_stage):
     lam, other = np.linspace(0.5, 1, 12, dtype=np.float32)[:, None], np.arange(12) ^ 1
     policy = dataclasses.replace(camix.augment.mixup(), draw=lambda *_: jnp.asarray(lam.T))
     keys = {"ensemble__method": kind, "ensemble__size": 2, "train__batch_size": 12}
+    keys |= {"mixing__blend_options__last_stage": True} if last_stage else {}
     trainer = trainer_for(devices, **keys, mixing__method=policy, mixing__blend="manifold")
     state, (x, y) = trainer.initial_state(), (each[:12] for each in standardised(trainer))
 
@@ -209,7 +212,7 @@ def test_manifold_mixup_blends_at_the_input_or_at_a_mark_as_numpy_does(kind, dev
     ids = np.tile(np.arange(12), (len(state.params), 1))
     found = np.array([loss_of(trainer, state._replace(step=np.int32(i)), ids) for i in range(15)])
     errors = np.abs(found[:, None] - expected)
-    assert errors.min(1).max() < 1e-5 and set(errors.argmin(1)) == {0, 1, 2}
+    assert errors.min(1).max() < 1e-5 and set(errors.argmin(1)) == {*range(2 + last_stage)}
 
 
 @pytest.mark.parametrize("kind", ["deep", "batch"])

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import TINY_FLAGS, tiny_config
-from test_step import trainer_for, view_of
+from test_step import assert_close, trainer_for, view_of
 from tiny_models import write_model
 
 import camix
 from camix.models import BatchEnsemble, Ensemble, MCDropout, convnet
 from camix.models.pretrained.weights import Pretrained
-from camix.runs import assemble, identity, schema
+from camix.runs import assemble, identity, migrations, schema
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +62,18 @@ def test_ends_have_different_signs_on_the_input_and_a_head_each(seed):
     )
     sizes = [sum(x.size for x in jax.tree.leaves(tree)) for tree in (layers, single["params"])]
     assert sizes[0] < 1.1 * sizes[1]
+
+
+def test_a_recipe_and_a_config_give_one_start():
+    configured = trainer_for(ensemble__method=BatchEnsemble(4))
+    recipe = camix.Recipe(configured.recipe.backbone, BatchEnsemble(4))
+    plain = camix.Trainer(recipe, configured.dataset)
+    assert_close(plain.initial_state().params, configured.initial_state().params, 0)
+
+
+@pytest.mark.parametrize(("number", "start"), [(1, "normal"), (2, "normal"), (3, None)])
+def test_a_stored_kind_whose_config_named_no_start_keeps_its_own(number, start):
+    assert migrations.kind_as_trained(Mine(), "batch", {}, number).start == start
 
 
 def test_fine_tuning_keeps_its_start_and_its_runs_their_names(tmp_path):

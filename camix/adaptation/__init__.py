@@ -1,1 +1,1 @@
-"""What to do when new inputs differ from validation's. docs/shift.md gives the method."""
+"""What to do when new inputs differ from validation's. `steps.py` has the method."""

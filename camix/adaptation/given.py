@@ -7,26 +7,23 @@ import numpy as np
 
 from camix.data.csv_text import canonical, respelt
 from camix.errors import InputError, unknown
-from camix.runtime.progress import say
 
+ESTIMATE = "estimate"  # In place of the shares: those that EM finds.
 _NOT_KNOWN = ("", "-1", "nan", "none", "null", "na", "n/a", "<na>", "?")
 
 
 class Known(NamedTuple):
-    """The arguments of `camix.adapt` of these names."""
+    """The arguments of `camix.adapt` of these names.
+
+    `label_groups` are those that a file of labels gives. They serve where the inputs have none.
+    """
 
     labels: Any = None
     shares: Any = None
     groups: Any = None
     weights: Any = None
-
-
-def without_seen(labels: Any, is_seen: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
-    """`labels` as names `[N]`, less those of examples that the model has trained on."""
-    places = places_of(labels, len(is_seen), class_names)
-    if count := np.count_nonzero(is_seen & (places >= 0)):
-        say(f"Left out {count:,} labels: the model has trained on their examples.")
-    return np.array([*class_names, ""])[np.where(is_seen, -1, places)]
+    trust_labels: bool = False
+    label_groups: Any = None
 
 
 def places_of(labels: Any, count: int, class_names: Sequence[str]) -> np.ndarray:
@@ -61,11 +58,14 @@ def places_of(labels: Any, count: int, class_names: Sequence[str]) -> np.ndarray
     return found
 
 
-def shares_of(given: Any, class_names: Sequence[str], old: np.ndarray) -> np.ndarray:
+def shares_of(given: Any, class_names: Sequence[str], old: np.ndarray) -> Any:
     """The shares `[K]` from K fractions, or from a mapping of some classes' names to theirs.
 
-    Classes that a mapping leaves out divide the rest in their `old [K]` proportions.
+    Classes that a mapping leaves out divide the rest in their `old [K]` proportions. `ESTIMATE`
+    stays as it is.
     """
+    if isinstance(given, str) and given == ESTIMATE:
+        return ESTIMATE
     if not isinstance(given, Mapping):
         if np.shape(given) != (len(class_names),):
             raise InputError(

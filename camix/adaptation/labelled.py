@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from camix.metrics import Predictions
 from camix.metrics.metric import METRICS
 from camix.posthoc import Temperature, abstention, choice, conformal
 from camix.posthoc.calibration import Calibration
-from camix.posthoc.reference import Shift
+from camix.posthoc.reference import Reference, Shift, chance_of_counts, chance_of_rise, combined
 from camix.posthoc.shares import Correction
 from camix.posthoc.temperature import quietly
 
@@ -28,28 +29,52 @@ def fewest_for_guarantee(calibration: Calibration) -> int | None:
     return min(needs, default=None)
 
 
-def choose(new: NewInputs, shift: Shift, shares: np.ndarray | None, labels: np.ndarray) -> Step:
+def before_and_now(
+    calibration: Calibration, reference: Reference, sample: Predictions
+) -> tuple[dict[str, tuple[float | None, float]], float]:
+    """The accuracy, coverage and risk that were, and those of a labelled `sample`; and a p-value.
+
+    Before, they are validation's accuracy and what the guarantees promise. The p-value is that none
+    is worse now, and that the labels' counts are validation's.
+    """
+    count, is_wrong, chances = len(sample), ~sample.right, list[float]()
+
+    def test(rate: float, failures: np.ndarray, size: float = reference.size / 2) -> float:
+        share = count / (count + size)  # Half of validation gave the guarantees.
+        chances.append(chance_of_rise(rate * size * len(failures) / count, failures.sum(), share))
+        return float(failures.sum() / max(len(failures), 1))
+
+    found = {"accuracy": (reference.accuracy, float(sample.right.mean()))}
+    if reference.accuracy is not None:
+        test(1 - reference.accuracy, is_wrong, reference.size)
+    if sets := calibration.sets:
+        is_covered = sets.apply(sample.probs)[np.arange(count), sample.labels]
+        found["coverage"] = sets.coverage, 1 - test(1 - sets.coverage, ~is_covered)
+    if rule := calibration.abstention:
+        found["risk"] = rule.risk, test(rule.risk, is_wrong[~rule.apply(sample.confidence)])
+    if reference.confidence:
+        old = reference.confidence.sizes.round().astype(int)
+        chances.append(chance_of_counts(old, np.bincount(sample.labels, minlength=len(old))))
+    return found, combined(chances or [1.0])
+
+
+def choose(new: NewInputs, shift: Shift, shares: Any, labels: np.ndarray) -> Step:
     """The step with the least NLL in cross-validation, with a temperature of its own.
 
     `labels [N]` is −1 where it is not known. The step that would be taken without labels stays
-    unless another beats it by a standard error. For inputs that are not shifted, that is no step.
+    unless another beats it by a standard error.
     """
     rows = np.flatnonzero(labels >= 0)
 
     def labelled(step: Step) -> Predictions:
         return dataclasses.replace(step.corrected.take(rows), labels=labels[rows])
 
-    usual, *others = steps = _candidates(new, shift, shares)
+    steps = _candidates(new, shift, shares)
     losses = [_losses_on_unseen(labelled(step)) for step in steps]
-    if not shift.shifted and shares is None:
-        as_it_is = choice.on_unseen(labelled(usual), lambda seen, unseen: unseen)[1]
-        if not _beats(losses[0], METRICS["nll"].compute(as_it_is)):
-            return usual
     best = int(np.argmin([each.mean() for each in losses]))
-    step = steps[best] if others and _beats(losses[best], losses[0]) else usual
-    temperature = _temperature(labelled(step)).temperature
-    offsets = step.correction.offsets if step.correction else 0 * new.reference.shares
-    return step._replace(correction=Correction(offsets / temperature, temperature))
+    step = steps[best] if _beats(losses[best], losses[0]) else steps[0]
+    scaling = Correction(0 * new.reference.shares, _temperature(labelled(step)).temperature)
+    return step._replace(correction=step.correction.then(scaling) if step.correction else scaling)
 
 
 def with_guarantees(
@@ -66,14 +91,12 @@ def with_guarantees(
     return calibration
 
 
-def _candidates(new: NewInputs, shift: Shift, shares: np.ndarray | None) -> list[Step]:
+def _candidates(new: NewInputs, shift: Shift, shares: Any) -> list[Step]:
     """First the step that is taken without labels."""
-    steps = [new.choose(shift, shares)]
-    if shift.shifted or shares is not None:
-        steps += [Step(new.predictions), new.reweighted()]
+    steps = [new.choose(shift, shares), Step(new.predictions), new.reweighted()]
     if shift.in_inputs and (renew := new.renew):
         steps += [Step(*renew(new.reference.shares, probes)) for probes in (True, False)]
-        steps.append(new.renewed_and_reweighted(renew))
+        steps.append(new.reweighted(new.renewed_by_turns(renew)))
     return steps
 
 

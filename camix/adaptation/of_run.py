@@ -15,6 +15,7 @@ from camix.evaluation.classifier import Classifier
 from camix.evaluation.norms import Norms
 from camix.metrics import Predictions
 from camix.posthoc.calibration import Calibration
+from camix.posthoc.reference import MOST_INPUTS
 
 MOST_LOOKS = 500
 _WEIGHT_OF_OLD = 16  # The stored statistics count as so many inputs (Schneider et al., 2020).
@@ -24,17 +25,20 @@ _WEIGHT_OF_OLD = 16  # The stored statistics count as so many inputs (Schneider 
 class RunAdapter(Adapter):
     """`find_baseline` is called only if the statistics are to be renewed.
 
-    `scaled` is as for `Classifier.decide`, and `copies` is the run's `data.copies`.
+    `scaled` is as for `Classifier.decide`.
     """
 
     classifier: Classifier
     find_baseline: Callable[[Norms], Baseline]
     scaled: bool | None
-    copies: str
 
-    def distinct(self, examples: Any, rows: np.ndarray) -> np.ndarray:
-        """By the files' bytes, or the arrays' values."""
-        return self.classifier.model.distinct(take(examples, rows), self.copies)
+    def places(self) -> np.ndarray:
+        """That order is the run's."""
+        return self.classifier.class_order(self.calibration).argsort()
+
+    def most_inputs(self, examples: Any) -> int:
+        """Rows of features cost little, so all are read."""
+        return MOST_INPUTS if len(self.classifier.model.framing.shape) == 3 else len(examples)
 
     def new_inputs(self, examples: Any, rows: np.ndarray, distinct: np.ndarray) -> NewInputs:
         """`examples` are as `Model.read` gives them."""

@@ -2,19 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from camix.adaptation.given import ESTIMATE
 from camix.metrics import Predictions
 from camix.posthoc.reference import Reference, Shift
 from camix.posthoc.shares import Correction, estimate_shares, gain_beyond_chance, imbalance
 
-# docs/shift.md says on which images these were chosen.
+# These were chosen on training images of CIFAR-10 and Fashion-MNIST that no run trained on.
 _LEAST_IMBALANCE = 0.05
 _LEFT_BY_INPUTS = 0.2  # The share of a corruption's own imbalance that may outlast the probe.
 _TURNS = 3
-_DISTRUST = 0.2  # When the inputs have changed too, so much of the old shares is kept.
+_DISTRUST = 3  # How fast the shares lose their weight as the renewal's effect grows.
 
 # From the classes' shares [K], and whether only the probe's layers are to be renewed: the inputs'
 # calibrated predictions under the new statistics, and their renewal of BatchNorm.
@@ -54,47 +55,72 @@ class NewInputs:
         """Whether they differ from validation's, whose classes have these names."""
         return self.reference.compare(self.predictions.take(self.distinct), class_names, self.looks)
 
-    def choose(self, shift: Shift, shares: np.ndarray | None = None) -> Step:
-        """The step that the inputs support. Their classes' `shares [K]` may be known."""
-        old, renew = self.reference.shares, self.renew if shift.in_inputs else None
+    def choose(self, shift: Shift, shares: Any = None) -> Step:
+        """The step that the inputs support. The `shares [K]` may be known, or `ESTIMATE`.
+
+        Predictions alone support none. A corruption that favours some class looks just like a rise
+        in that class's share, and correcting for the rise would add to the harm.
+        """
+        renew = self.renew if shift.in_inputs else None
         if shares is not None:
-            step = Step(*renew(shares, False)) if renew else Step(self.predictions)
-            return step._replace(correction=Correction.between(old, shares), shares=shares)
+            step = Step(self.predictions)
+            if renew and shares is ESTIMATE:
+                step = self.renewed_by_turns(renew)
+            elif renew:
+                step = Step(*renew(shares, False))
+            shares = self._estimate(step) if shares is ESTIMATE else shares
+            return step._replace(correction=self.reference.correction_to(shares), shares=shares)
         if renew:
             return self._probed(renew)
-        # EM would take a corruption's bias towards some class for that class's share.
-        is_in_shares = shift.shifted and not shift.in_inputs and self.predictions.scores is not None
+        is_in_shares = shift.shifted and not shift.in_inputs and self.looks is not None
         return self.reweighted() if is_in_shares else Step(self.predictions)
 
-    def reweighted(self) -> Step:
-        """Corrects the shares alone, by as much of their change as is not chance."""
-        old, size = self.reference.shares, self.reference.predicted.sum()
-        shares, gain, beyond = gain_beyond_chance(self.predictions.probs, old, size)
-        trust = beyond / gain if beyond > 0 else 0
-        correction = Correction(trust * Correction.between(old, shares).offsets)
-        return Step(self.predictions, None, correction, shares)
+    def reweighted(self, step: Step | None = None, trust: float = 1) -> Step:
+        """Corrects the shares, after any `step`, by the `trust` in what is not chance of them."""
+        reference, old, step = self.reference, self.reference.shares, step or Step(self.predictions)
+        probs = reference.unbiased(step.predictions)
+        shares, gain, beyond = gain_beyond_chance(probs, old, reference.size)
+        if min(trust, beyond) <= 0:
+            return step
+        trusted = old * (shares / old) ** (trust * beyond / gain)
+        return step._replace(correction=reference.correction_to(trusted), shares=shares)
 
-    def renewed_and_reweighted(self, renew: Renew) -> Step:
+    def renewed_by_turns(self, renew: Renew) -> Step:
         """Estimates the shares under the probe, and renews its layers for them, by turns."""
-        shares = old = self.reference.shares
-        for _ in range(_TURNS):
-            predictions, renewal = renew(shares, True)
-            shares = estimate_shares(predictions.probs, old)
-        correction = Correction.between(old, shares + _DISTRUST * (old - shares))
-        return Step(predictions, renewal, correction, shares)
+        step = Step(*renew(self.reference.shares, True))
+        for _ in range(_TURNS - 1):
+            step = Step(*renew(self._estimate(step), True))
+        return step
+
+    def _estimate(self, step: Step) -> np.ndarray:
+        return estimate_shares(self.reference.unbiased(step.predictions), self.reference.shares)
+
+    def _trust(self, step: Step) -> float:
+        """What a renewal leaves of a corruption biases the shares, and so they are trusted less.
+
+        The bias grows with how far the renewal has moved the predictions, and EM magnifies it by
+        the ratio of the labels' variance that the model leaves to that which it explains.
+        """
+        moved = np.abs(step.predictions.probs - self.predictions.probs).sum(1).mean() / 2
+        mean, square = self.reference.moments
+        noise = (mean - square).sum() / max((square - mean**2).sum(), 1e-12)
+        return float(1 - _DISTRUST * (moved * noise) ** 2)
 
     def _probed(self, renew: Renew) -> Step:
         """A corruption is mostly undone in the first layers, and classes show mostly in the last.
 
-        So the probe renews only the first, and the imbalance that remains is the classes'.
+        So the probe renews only the first, and the imbalance that remains is the classes'. With
+        next to none, every layer is renewed; with much, the shares are corrected too.
         """
-        old, size = self.reference.shares, self.reference.predicted.sum()
+        reference, old = self.reference, self.reference.shares
         probe = Step(*renew(old, True))
         before, after = (
-            imbalance(x.probs, old, size) for x in (self.predictions, probe.predictions)
+            imbalance(reference.unbiased(x), old, reference.size)
+            for x in (self.predictions, probe.predictions)
         )
         if after < _LEAST_IMBALANCE:
             return Step(*renew(old, False))
         if after < _LEAST_IMBALANCE + _LEFT_BY_INPUTS * before:  # It could be either.
             return probe
-        return self.renewed_and_reweighted(renew)
+        step = self.renewed_by_turns(renew)
+        return self.reweighted(step, self._trust(step))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from camix.adaptation.given import Known
 from camix.adaptation.labelled import FEWEST_LABELS
 from camix.adaptation.of_run import RunAdapter
 from camix.data.corruptions import SEVERITIES, TYPES
@@ -13,7 +14,7 @@ from camix.data.corruptions.sets import Reader
 from camix.data.source import Split
 from camix.metrics import Predictions
 from camix.metrics.metric import measure
-from camix.posthoc.reference import FEWEST_INPUTS, some_rows
+from camix.posthoc.reference import FEWEST_INPUTS, one_of_each, some_rows
 from camix.runtime.progress import say
 
 SIZES = {50: 45, 150: 45, 1000: 15}  # How many sets of each size are drawn.
@@ -55,9 +56,12 @@ SCENARIOS = [
 
 
 def all_trials(
-    adapter: RunAdapter, clean: Split, read: Reader, limit: int, seed: int
+    adapter: RunAdapter, clean: Split, read: Reader, limit: int, most: int, seed: int
 ) -> list[dict[str, Any]]:
-    """The means of each scenario. The first has all 75 corruptions of `limit` images."""
+    """The means of each scenario. The first has all 75 corruptions of `limit` images.
+
+    The others have at `most` so many.
+    """
     sets = []
     for number, name in enumerate(TYPES, 1):
         say(f"Adapting {number}/{len(TYPES)}: {name}")
@@ -66,8 +70,10 @@ def all_trials(
             sets.append(trial(adapter, split, always=True))
     found = [means_of("Corrupted, even classes", sets)]
     for number, scenario in enumerate(SCENARIOS):
-        say(f"Adapting: {scenario.title}, sets of {scenario.size:,}")
-        drawn = _draws(scenario, clean, read, np.random.RandomState([seed, number]))
+        if any(x.title == scenario.title and most <= x.size < scenario.size for x in SCENARIOS):
+            continue  # It would repeat that one.
+        say(f"Adapting: {scenario.title}, sets of {min(scenario.size, most):,}")
+        drawn = _draws(scenario, most, clean, read, np.random.RandomState([seed, number]))
         is_told = scenario.shares is _mostly_one_class
         sets = [
             trial(adapter, split, told=shares if is_told else None)
@@ -87,7 +93,8 @@ def trial(
     """
     examples, rows = adapter.classifier.model.read(split.inputs)[1], some_rows(len(split))
     order = adapter.classifier.class_order(adapter.calibration)
-    new = adapter.new_inputs(examples, rows, adapter.distinct(examples, rows))
+    distinct = np.flatnonzero(np.isin(rows, one_of_each(rows, split.groups)))
+    new = adapter.new_inputs(examples, rows, distinct)
     shift = new.test(adapter.calibration.class_names)
     steps = {"after": new.choose(shift)}
     if always and new.renew:
@@ -111,9 +118,11 @@ def trial_with_labels(adapter: RunAdapter, split: Split, draws: int = 5) -> list
     """For each draw of `LABELS` labels, the other inputs' measures before and after adapting."""
     examples, found = adapter.classifier.model.read(split.inputs)[1], []
     labels = adapter.classifier.class_order(adapter.calibration).argsort()[split.labels]
+    names = np.take(adapter.calibration.class_names, labels)
     for draw in range(draws if len(split) >= LABELS + FEWEST_LABELS else 0):
         is_given = np.random.RandomState(draw).permutation(len(split)) < LABELS
-        result, rest = adapter.adapt(examples, np.where(is_given, labels, -1)), ~is_given
+        known = Known(np.where(is_given, names, ""), trust_labels=True)
+        result, rest = adapter.adapt(examples, known)[0], ~is_given
         found.append({"n": rest.sum(), "shifted": result.shifted, "in_inputs": result.in_inputs})
         for name, own in {"before": adapter.calibration, "after": result.calibration}.items():
             predictions = adapter.predict(examples, np.flatnonzero(rest), own)
@@ -133,10 +142,11 @@ def means_of(title: str, sets: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _draws(
-    scenario: Scenario, clean: Split, read: Reader, generator: np.random.RandomState
+    scenario: Scenario, most: int, clean: Split, read: Reader, generator: np.random.RandomState
 ) -> Iterator[tuple[Split, np.ndarray | None]]:
     """Each corruption comes in turn. A set is smaller than asked for if its classes run out."""
     present, first = np.unique(clean.labels), generator.randint(1000)
+    size = min(scenario.size, most)
     for draw in range(SIZES[scenario.size]):
         shares = None
         if scenario.shares:
@@ -146,9 +156,9 @@ def _draws(
         def choose(labels: np.ndarray, shares: np.ndarray | None = shares) -> np.ndarray:
             rows = generator.permutation(len(labels))
             if shares is None:
-                return rows[: scenario.size]
-            most = min(np.bincount(labels)[shares > 0] / shares[shares > 0])
-            counts = generator.multinomial(min(scenario.size, round(most)), shares)
+                return rows[:size]
+            enough = min(np.bincount(labels)[shares > 0] / shares[shares > 0])
+            counts = generator.multinomial(min(size, round(enough)), shares)
             return np.concatenate([rows[labels[rows] == k][:n] for k, n in enumerate(counts)])
 
         if scenario.is_corrupted:

@@ -13,6 +13,7 @@ from camix.augment.blend import (
     sample_lambda,
     smooth_labels,
 )
+from camix.augment.cutout import Cutout
 from camix.augment.policies.camixup import camixup
 from camix.augment.policies.feedback import feedback
 from camix.augment.policies.forgetting import forgetting
@@ -25,6 +26,7 @@ __all__ = [
     "Augmentation",
     "Blend",
     "CutMix",
+    "Cutout",
     "ManifoldMixup",
     "Mixup",
     "Pairs",

@@ -59,6 +59,10 @@ class Augmentation(abc.ABC):
             )
         return views.astype(jnp.float32)
 
+    def for_data(self, mean: tuple[float, ...]) -> "Augmentation":
+        """The augmentation for a training set with this `mean` of each channel."""
+        return self
+
 
 @dataclasses.dataclass(frozen=True)
 class AugmentationFunction(Augmentation):

@@ -94,6 +94,10 @@ class Blend(abc.ABC):
         """The blend for a policy's λ, which is folded to at least ½."""
         return self
 
+    def places(self, marks: int) -> int:
+        """At how many of a backbone's `marks`, from the first, it blends if it `acts_inside`."""
+        return marks
+
 
 @dataclasses.dataclass(frozen=True)
 class BlendFunction(Blend):
@@ -117,10 +121,19 @@ class Mixup(Blend):
         return mix(lam, own, partner), lam
 
 
+@dataclasses.dataclass(frozen=True)
 class ManifoldMixup(Mixup):
-    """Mixup of the inputs or of one stage's outputs (https://arxiv.org/abs/1806.05236)."""
+    """Mixup of the inputs or of one stage's outputs (https://arxiv.org/abs/1806.05236).
 
+    As in its authors' code, it never blends after the last of several stages, unless `last_stage`.
+    """
+
+    last_stage: bool = False
     acts_inside = True
+
+    def places(self, marks: int) -> int:
+        """All the marks but the last."""
+        return marks if self.last_stage else max(marks - 1, 1)
 
 
 @dataclasses.dataclass(frozen=True)

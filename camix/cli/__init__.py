@@ -1,6 +1,7 @@
 """The `camix` command: parsing and printing only."""
 
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -22,7 +23,11 @@ def console() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.unraisablehook = _report_unless_late_write
+    # Importing JAX makes a million lasting objects, which the collector would go through again and
+    # again, and once more at exit.
+    gc.set_threshold(100_000)
     status = main()
+    gc.freeze()
     try:
         sys.stdout.flush()
     except OSError:  # Python would complain of what is left in the buffer, again, as it exits.

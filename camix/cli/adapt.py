@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from camix.adaptation.adapter import Adaptation, adapt_predictions
-from camix.adaptation.given import Known, without_seen
+import numpy as np
+
+from camix.adaptation.adapter import Adaptation, adapt_predictions, adapter_of
+from camix.adaptation.given import ESTIMATE, Known
 from camix.cli.predictions import read_unlabelled
-from camix.data import arrays
 from camix.data.column_names import Columns
 from camix.data.groups import NONE
 from camix.errors import InputError
@@ -19,7 +20,7 @@ from camix.outputs import Outputs
 from camix.posthoc.calibration import Calibration
 from camix.report import adaptation
 from camix.scoring import files
-from camix.scoring.some_labels import check_has_no_weights, read_some_labels
+from camix.scoring.some_labels import read_some_labels
 
 
 def adapt_command(args: argparse.Namespace) -> None:
@@ -29,15 +30,17 @@ def adapt_command(args: argparse.Namespace) -> None:
     if not as_path(args.model).exists():
         raise InputError(f"There is no run or calibration {args.model}.")
     adapt = _adapt_run if as_path(args.model).is_dir() else _adapt_file
-    found, given = adapt(args, _shares(args.shares) if args.shares else None)
-    outputs.write(args.out, f"{found.calibration.to_json()}\n".encode())
-    print(json.dumps(adaptation.as_json(found)) if args.json else adaptation.describe(found, given))
-    print(f"Wrote {args.out}", file=sys.stderr)
+    found = adapt(args, _shares(args.shares) if args.shares else None)
+    if args.out:
+        outputs.write(args.out, f"{found.calibration.to_json()}\n".encode())
+    print(json.dumps(adaptation.as_json(found)) if args.json else adaptation.describe(found))
+    if args.out or found.calibration.is_adapted:
+        note = f"Wrote {args.out}" if args.out else "Nothing is saved without --out."
+        print(note, file=sys.stderr)
 
 
-def _adapt_run(args: argparse.Namespace, shares: Any) -> tuple[Adaptation, Calibration]:
-    from camix.cli.predict import groups_of  # Slow to import.
-    from camix.runs.adapt import adapt_run, run_adapter
+def _adapt_run(args: argparse.Namespace, shares: Any) -> Adaptation:
+    from camix.runs.adapt import adapt_run, run_adapter  # Slow to import.
     from camix.runs.folder import RunFolder
     from camix.runtime import process
 
@@ -47,41 +50,45 @@ def _adapt_run(args: argparse.Namespace, shares: Any) -> tuple[Adaptation, Calib
     adapter = run_adapter(folder, calibration, args.scaled)
     names, examples = adapter.classifier.model.read(args.input)
     are_files = Path(args.input).suffix.lower() not in (".npy", ".npz")
-    if Path(args.input).suffix.lower() == ".npz":
-        check_has_no_weights(arrays.list_arrays(Path(args.input)), args.input, args.weight_column)
-    labels = _labels(args, len(names), {"": names} if are_files else {}, args.weight_column)
-    groups = groups_of(folder, Path(args.input), names, adapter.classifier.class_names)
-    return adapt_run(folder, adapter, examples, Known(labels, shares, groups)), adapter.calibration
+    known = Known(None, shares, args.group_column, args.weight_column, args.trust_labels)
+    known = _with_labels(known, args, len(names), {"": names} if are_files else {})
+    return adapt_run(folder, adapter, args.input, names, examples, known)
 
 
-def _adapt_file(args: argparse.Namespace, shares: Any) -> tuple[Adaptation, Calibration]:
+def _adapt_file(args: argparse.Namespace, shares: Any) -> Adaptation:
     if args.calibration:
         raise InputError(f"--calibration goes with a run, and {args.model} is no folder.")
-    calibration, named = Calibration.load(args.model), Columns(weight=args.weight_column)
-    predictions, reading = read_unlabelled(args.input, calibration, args.logits, named)
+    adapter = adapter_of(calibration := Calibration.load(args.model))
+    named = Columns(group=args.group_column, weight=args.weight_column)
+    predictions, reading = read_unlabelled(
+        args.input, calibration, args.logits, named, trust_labels=args.trust_labels
+    )
     columns = files.other_columns(reading) if args.labels else []
     names = {name: x.tolist() for name, x in columns if x.shape == (len(predictions),)}
     weights = reading.extras.get("weights")
-    labels = _labels(args, len(predictions), names, args.weight_column if weights is None else NONE)
-    if labels is not None and "seen" in reading.extras:
-        labels = without_seen(labels, reading.extras["seen"], calibration.class_names)
-    known = Known(labels, shares, predictions.groups, weights)
-    return adapt_predictions(calibration, predictions, known), calibration
+    known = Known(None, shares, predictions.groups, weights, args.trust_labels)
+    known = _with_labels(known, args, len(predictions), names)
+    return adapt_predictions(adapter, predictions, known, reading.extras.get("seen"))
 
 
-def _labels(
-    args: argparse.Namespace, count: int, names: Mapping[str, Sequence[str]], weight_column: str
-) -> Any:
+def _with_labels(
+    known: Known, args: argparse.Namespace, count: int, names: Mapping[str, Sequence[str]]
+) -> Known:
+    """The file's weights and groups are passed over where the inputs have their own."""
     if not args.labels:
-        return None
-    named = Columns(args.label_column, weight=weight_column)
+        return known
+    group = NONE if isinstance(known.groups, np.ndarray) else args.group_column
+    weight = NONE if isinstance(known.weights, np.ndarray) else args.weight_column
+    named = Columns(args.label_column, group, weight)
     labels, reading = read_some_labels(Path(args.labels), count, names, named)
     print(reading, file=sys.stderr)
-    return labels
+    return known._replace(labels=labels, label_groups=reading.extras.get("groups"))
 
 
 def _shares(text: str) -> Any:
     """From `0.9,0.1`, or from `cat=0.9,dog=0.05`."""
+    if text == ESTIMATE:
+        return text
     try:
         if "=" not in text:
             return [*map(float, text.split(","))]
@@ -89,7 +96,7 @@ def _shares(text: str) -> Any:
         shares = {name.strip(): float(share) for name, _, share in items}
     except ValueError:
         raise InputError(
-            f"--shares takes fractions, as 0.9,0.1 or as cat=0.9,dog=0.05; it is {text!r}."
+            f"--shares takes estimate, or fractions as 0.9,0.1 or cat=0.9,dog=0.1; it is {text!r}."
         ) from None
     if len(shares) < len(items):
         raise InputError(f"--shares names a class twice: {text!r}.")

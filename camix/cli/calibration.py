@@ -4,25 +4,23 @@ import argparse
 import dataclasses
 import sys
 import warnings
-from pathlib import Path
 from typing import Any
 
 from camix import plugins
 from camix.cli.predictions import read, read_unlabelled
 from camix.data.column_names import Columns
 from camix.errors import InputError
-from camix.files import as_path, is_stream
+from camix.files import as_path
 from camix.metrics import Predictions
 from camix.metrics.arrays import with_sampling
 from camix.metrics.origin import Origin
-from camix.outputs import Outputs
+from camix.outputs import Outputs, format_of
 from camix.plugins.trust import UntrustedCode
 from camix.posthoc import fitting
 from camix.posthoc.calibration import Calibration, warning_about
 from camix.posthoc.reference import sample_of
 from camix.report.calibration import describe
 from camix.scoring import files, output
-from camix.scoring.extras import IF_CLEAR
 
 
 def calibrate_command(args: argparse.Namespace) -> None:
@@ -75,15 +73,13 @@ def apply_command(args: argparse.Namespace) -> None:
     """`camix apply`."""
     outputs = Outputs("apply", args.force)
     outputs.check(args.out, args.file, args.calibration)
-    writers = {".csv": output.as_csv, ".npz": output.as_npz}
-    write = writers.get(
-        Path(args.out).suffix.lower(), output.as_csv if is_stream(args.out) else None
-    )
-    if not write:
-        raise InputError(f"--out must name a .csv or .npz file; it is {args.out!r}.")
+    writers = {"csv": output.as_csv, "npz": output.as_npz}
+    write = writers[format_of("--out", args.out, *writers)]
     calibration = Calibration.load(args.calibration)
-    named = Columns(args.label_column, weight=IF_CLEAR)
-    predictions, reading = read_unlabelled(args.file, calibration, args.logits, named)
+    named = Columns(args.label_column)
+    predictions, reading = read_unlabelled(
+        args.file, calibration, args.logits, named, trust_labels=args.trust_labels, only_warns=True
+    )
     origin = Origin(predictions.origin.model or calibration.origin.model, calibration.digest)
     found = calibration.decide(calibration.calibrated(predictions))
     predictions = with_sampling(predictions, reading.extras.get("weights"), None)

@@ -17,7 +17,7 @@ from camix.runtime import process
 from camix.runtime.progress import say
 from camix.sweep.experiment import Experiment, find_experiment
 from camix.sweep.ray_tune import RayOptions
-from camix.sweep.run import Flags, list_runs, run_experiment
+from camix.sweep.run import Flags, describe_runs, run_experiment
 from camix.sweep.search import search_experiment
 
 
@@ -52,7 +52,7 @@ def report_command(args: argparse.Namespace) -> int:
             if args.baseline in (row.label() for row in study.rows):
                 study.baseline = args.baseline
     print("\n\n".join(write_report(study, args.force) for study in studies))
-    return int(any(not run.result for study in studies for run in study.runs))
+    return int(any(x.missing or not all(run.result for run in x.runs) for x in studies))
 
 
 def _configure(args: argparse.Namespace) -> None:
@@ -78,8 +78,9 @@ def _run(name: str, experiment: Experiment, args: argparse.Namespace) -> int:
     request = Flags(args.workdir, *choices, args.jobs, args.baseline, args.reuse, args.force)
     request = dataclasses.replace(request, task=args.task, compare=getattr(args, "compare", ""))
     if args.dry_run:
-        for trial, state in list_runs(experiment, request).items():
-            print(f"{state:<8}  {trial}")
+        runs, summary = describe_runs(experiment, request)
+        print(runs, flush=True)
+        say(summary)
         return 0
     start(args)
     study, summary = run_experiment(name, experiment, request)

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import warnings
 from typing import Any
 
 import numpy as np
@@ -18,10 +17,11 @@ from camix.evaluation.inputs import read_labelled
 from camix.evaluation.novelty import separation
 from camix.evaluation.shift import measured
 from camix.metrics import Predictions
+from camix.metrics.agreement import check_labels
 from camix.metrics.classes import class_measures
 from camix.plugins import chosen
 from camix.posthoc import Temperature
-from camix.posthoc.calibration import Calibration, flattery
+from camix.posthoc.calibration import Calibration
 from camix.posthoc.reference import FEWEST_INPUTS
 from camix.posthoc.temperature import is_supported
 from camix.report.adaptation import trials_table
@@ -35,11 +35,11 @@ from camix.report.score import describe
 from camix.runs import strangers
 from camix.runs.adapt import run_adapter
 from camix.runs.calibrate import saved_predictions
-from camix.runs.data import dataset_of, familiar_of, were_seen
+from camix.runs.data import dataset_of, familiar_of, uses_of
 from camix.runs.folder import RunFolder
 from camix.runs.load import load
 from camix.runtime.progress import say
-from camix.scoring.scorecard import decision_measures, scorecard
+from camix.scoring.scorecard import decision_measures, scorecard, unfitted_rows
 
 FREE_KEYS = ("data.dir", "data.corruptions", "data.corruption_limit", "data.ood")
 
@@ -49,12 +49,9 @@ def with_calibration(
 ) -> tuple[dict[str, Any], str]:
     """As `camix score --calibration`, on --data or test. "before" has what `predict` gives."""
     classifier, name = load(folder.path), args.data or "test"
+    left_out, own = dict[str, int](), None
     if args.data:
-        split = _new_data(folder, classifier.model, args)[0]
-        if calibration.is_adapted:  # Any other knows its data by their predictions.
-            own = classifier.model.marks(split.inputs, by_pixels=False)
-            if calibration.data == marks.digest(own):
-                warnings.warn(flattery(args.data), stacklevel=1)
+        split, own, left_out = _new_data(folder, classifier.model, args)
         logits = classifier.model.logits(split.inputs)
         saved: dict[str, Any] = {"logits": logits, "labels": split.labels, "groups": split.groups}
     else:
@@ -64,17 +61,22 @@ def with_calibration(
         if not args.data:
             split = clean_set(dataset_of(folder, args.overrides), "test")
         renewed = model.logits(model.read(split.inputs)[1])
+    given = classifier.uncalibrated(saved["logits"], classifier.is_scaled(args.scaled, calibration))
+    is_fitted = calibration.was_fitted_to(dataclasses.replace(given, labels=saved["labels"]), own)
+    rows = unfitted_rows(is_fitted, args.trust_labels)
+    left_out["n_fitted"] = left_out.get("n_fitted", 0) + len(is_fitted) - len(rows)
 
     def predictions(logits: Any, own: Calibration, scaled: bool | None) -> Predictions:
         labels = classifier.class_order(own).argsort()[saved["labels"]]
         found = classifier.calibrated(logits, own, scaled)
-        return dataclasses.replace(found, labels=labels, groups=saved.get("groups"))
+        return dataclasses.replace(found, labels=labels, groups=saved.get("groups")).take(rows)
 
-    before = scorecard(predictions(saved["logits"], classifier.own_calibration(), None))
     calibrated = predictions(renewed, calibration, args.scaled)
+    check_labels(calibrated, args.trust_labels or not args.data)
+    before = scorecard(predictions(saved["logits"], classifier.own_calibration(), None))
     after = scorecard(calibrated) | decision_measures(calibration, calibrated)
     text = describe([name, f"{name} (calibrated)"], [before, after], None, [])
-    return after | {"before": before}, text
+    return after | {"before": before} | left_out, text
 
 
 def with_adaptation(
@@ -85,6 +87,12 @@ def with_adaptation(
     split = _new_data(folder, adapter.classifier.model, args)[0]
     if len(split) < FEWEST_INPUTS:
         raise InputError(f"Adapting needs {FEWEST_INPUTS} inputs or more; there are {len(split)}.")
+    if not args.trust_labels:
+        model = adapter.classifier.model
+        own = Predictions.from_logits(
+            model.logits(split.inputs), split.labels, model.info.class_names
+        )
+        check_labels(dataclasses.replace(own, groups=split.groups))
     found = [trials.means_of("Without labels", [trials.trial(adapter, split, always=True)])]
     if sets := trials.trial_with_labels(adapter, split):
         found.append(trials.means_of(f"With {trials.LABELS} labels, on the rest", sets))
@@ -102,14 +110,34 @@ def _where(args: argparse.Namespace) -> dict[str, Any]:
     return {key: value for key, value in args.overrides.items() if key in FREE_KEYS}
 
 
-def _new_data(folder: RunFolder, model: Model, args: argparse.Namespace) -> tuple[Split, int]:
-    """The examples of --data that the run has not trained on, and how many it has."""
+def _new_data(
+    folder: RunFolder, model: Model, args: argparse.Namespace
+) -> tuple[Split, np.ndarray, dict[str, int]]:
+    """The examples of --data that are new to the run, their marks, and how many are not."""
     keys = folder.config(args.overrides).data  # Its columns are the run's, unless a flag says.
     columns = Columns(group=keys.group_column, weight=keys.weight_column)
     split, reading = read_labelled(chosen(args.data, {}), model.info.class_names, columns)
     say(reading)
-    new = _unseen(folder, model, split, _where(args))
-    return new, len(split) - len(new)
+    examples = model.read(split.inputs)[1]
+    contents, group_marks = model.marks(examples), marks.of_groups(split.groups, len(split))
+    own = marks.of_examples(contents, group_marks)
+    uses = uses_of(folder, own, _where(args))
+    is_fitted = (uses.steered | uses.validation) & ~uses.trained
+    if not len(rows := np.flatnonzero(~(uses.trained | is_fitted))):
+        flag = f" If its groups only share their names, add {groups.GROUP_FLAG}=none."
+        raise InputError(
+            f"The run has trained on all {len(split):,} of these examples, or on their groups, or "
+            f"was fitted to them. Give it new ones.{'' if split.groups is None else flag}"
+        )
+    trained, fitted = int(uses.trained.sum()), int(is_fitted.sum())
+    if trained:
+        say(f"Left out {trained:,} examples: the run has trained on them, or on their group.")
+    if fitted:
+        say(f"Left out {fitted:,} examples: its temperature or a mixing policy was fitted to them.")
+    numbers = groups.connected(leaks.links_of(contents, group_marks, keys.copies))
+    is_grouped = len(np.unique(numbers[rows])) < len(rows)
+    new = Split(examples, split.labels, groups=numbers if is_grouped else None).take(rows)
+    return new, own[rows], {"n_seen_in_training": trained, "n_fitted": fitted}
 
 
 def as_it_is(
@@ -120,13 +148,13 @@ def as_it_is(
     names, result = model.info.class_names, folder.read("result.json")
     overrides = _where(args)
     others = model.read(strangers.strangers_at(ood, folder.config(overrides)))[1] if ood else None
-    left_out = {}
+    left_out = dict[str, int]()
     if data:
-        new, seen = _new_data(folder, model, args)
-        left_out = {"n_seen_in_training": seen}
+        new, _, left_out = _new_data(folder, model, args)
         logits, *features = model.outputs(new.inputs, with_features=bool(ood))
         predictions = Predictions.from_logits(logits, new.labels, names)
         predictions = dataclasses.replace(predictions, groups=new.groups)
+        check_labels(predictions, args.trust_labels)
     else:
         predictions = saved_predictions(folder, "test")
         logits = np.asarray(predictions.scores)
@@ -146,25 +174,6 @@ def as_it_is(
         found |= {"ood": separation((logits, distances), theirs), "n_ood": len(others)}
         texts.append(describe_separation(found))
     return found, "\n\n".join(texts)
-
-
-def _unseen(folder: RunFolder, model: Model, split: Split, overrides: dict[str, Any]) -> Split:
-    """The examples that the run has not trained on, as the model takes them, in their groups."""
-    examples = model.read(split.inputs)[1]
-    contents, group_marks = model.marks(examples), marks.of_groups(split.groups, len(split))
-    is_seen = were_seen(folder, np.column_stack([contents, group_marks]), overrides)
-    if is_seen.all():
-        flag = f" If its groups only share their names, add {groups.GROUP_FLAG}=none."
-        raise InputError(
-            f"The run has trained on all {len(split):,} of these examples, or on their groups. "
-            f"Give it new ones.{'' if split.groups is None else flag}"
-        )
-    if is_seen.any():
-        say(f"Left out {is_seen.sum():,} examples: the run has trained on them, or on their group.")
-    numbers = groups.connected(leaks.links_of(contents, group_marks, folder.config().data.copies))
-    found = Split(examples, split.labels, groups=numbers).take(np.flatnonzero(~is_seen))
-    is_grouped = len(np.unique(numbers[~is_seen])) < len(found)
-    return found if is_grouped else dataclasses.replace(found, groups=None)
 
 
 def default_class_measures(predictions: Predictions, result: dict[str, Any]) -> dict[str, Any]:

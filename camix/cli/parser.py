@@ -230,6 +230,12 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         writer.add_argument(
             "--force", action="store_true", help="replace a file that this command did not write"
         )
+    for reader in (evaluate, score, calibrate, apply, adapt):
+        reader.add_argument(
+            "--trust-labels",
+            action="store_true",
+            help="go on although the labels or classes do not seem to belong to the predictions",
+        )
     for opener in commands.choices.values():
         opener.add_argument(
             "--trust-code",
@@ -293,11 +299,16 @@ def _add_adapt_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="RUN_OR_CAL", help="a run folder, or any model's calibration")
     add("input", metavar="INPUT", help="new inputs for a run; new predictions for a calibration")
-    add("--out", required=True, metavar="CAL", help="the JSON file to write")
+    add("--out", metavar="CAL", help="the JSON file to write (default: only report)")
     add("--labels", metavar="FILE", help="the true labels of some of the inputs")
     add("--label-column", default="", metavar="NAME", help="their column or array in that file")
     add("--weight-column", default="", metavar="NAME", help="the predictions' weights, or none")
-    add("--shares", metavar="cat=0.8,dog=0.1", help="the classes' shares, if you know them")
+    add("--group-column", default="", metavar="NAME", help="their groups, as patients, or none")
+    add(
+        "--shares",
+        metavar="cat=0.8,dog=0.1|estimate",
+        help="the classes' shares if you know them, or estimate",
+    )
     _add_calibration_flag(parser, "for a run, start from this and not from its temperature")
     _add_scaled_flag(parser)
     add("--logits", action="store_true", help="the predictions are logits")

@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,16 @@ from camix.data import images, leaks, marks
 from camix.data.column_names import Columns
 from camix.data.csv_text import to_csv
 from camix.data.groups import NONE, connected
-from camix.data.sources import folders, npz
 from camix.errors import InputError
 from camix.evaluation.classifier import Classified, Classifier, Decided, Inputs
 from camix.metrics.origin import COLUMN
 from camix.outputs import Outputs
+from camix.posthoc import fitted
 from camix.posthoc.calibration import Calibration
-from camix.runs.data import were_seen
+from camix.runs.data import uses_of
 from camix.runs.folder import RunFolder
 from camix.runs.load import load
-from camix.runs.reference import warn_of_shift
+from camix.runs.reference import groups_in, warn_of_shift
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
 
@@ -62,7 +62,7 @@ def _columns(
     args: argparse.Namespace,
 ) -> dict[str, Any]:
     found: Classified | Decided
-    origin = classifier.origin(classifier.is_scaled(args.scaled, calibration))
+    origin = classifier.origin(is_scaled := classifier.is_scaled(args.scaled, calibration))
     if calibration:
         found = classifier.decide(examples, calibration, args.scaled)
         origin = origin._replace(calibration=calibration.digest)
@@ -85,10 +85,16 @@ def _columns(
                 f"{'' if calibration.is_adapted else rate}."
             )
     folder = RunFolder(args.workdir)
-    groups = groups_of(folder, Path(args.input), names, classifier.class_names)
+    try:
+        named = Columns(group=folder.config().data.group_column, weight=NONE)
+        groups = groups_in(args.input, names, classifier.class_names, named)
+    except InputError:  # The column is unclear. `calibrate --labels` asks about it.
+        groups = None
     warn_of_shift(folder, classifier, calibration, args.scaled, examples, found.probs, groups)
     if args.probs:
-        columns |= _for_scoring(folder, classifier, names, examples, found.probs, groups)
+        columns |= _for_scoring(
+            folder, classifier, names, examples, found.probs, groups, is_scaled, calibration
+        )
     return columns | {COLUMN: [str(origin)] * len(names)}
 
 
@@ -99,6 +105,8 @@ def _for_scoring(
     examples: Inputs,
     probs: np.ndarray,
     groups: np.ndarray | None,
+    is_scaled: bool,
+    calibration: Calibration | None,
 ) -> dict[str, Any]:
     """Each class's probability, and what `score` and `calibrate` must know of the examples."""
     classes, columns = classifier.class_names, dict[str, Any]()
@@ -112,8 +120,12 @@ def _for_scoring(
     if groups is not None or len(firsts) < len(names):  # Copies belong together too.
         given = [""] * len(names) if groups is None else groups.tolist()
         columns["subject_id"] = [given[x] or f"input {names[x]}" for x in firsts[unit_of]]
-    if (is_seen := were_seen(folder, np.column_stack([contents, group_marks]))).any():
-        say(f"The model has trained on {is_seen.sum():,} of these, which `calibrate` will skip.")
+    uses = uses_of(folder, own := marks.of_examples(contents, group_marks))
+    is_seen = uses.trained | uses.steered | (uses.validation & is_scaled)
+    if calibration:
+        is_seen |= marks.are_among(own, fitted.unpacked(calibration.fitted))
+    if is_seen.any():
+        say(f"The model was fitted to {is_seen.sum():,} of these, which `calibrate` will skip.")
         columns["seen_in_training"] = is_seen.tolist()
     return columns
 
@@ -122,19 +134,3 @@ def _homes(names: list[str], classes: Sequence[str]) -> list[set[str]]:
     """For each input, the classes after which a folder above it is named."""
     known = set(classes)
     return [known.intersection(PurePath(name).parts[:-1]) for name in names]
-
-
-def groups_of(
-    folder: RunFolder, path: Path, names: list[str], classes: Sequence[str]
-) -> np.ndarray | None:
-    """Each input's group `[N]`, from its `.npz` or from a table beside the images."""
-    homes = zip(names, _homes(names, classes), strict=True)
-    labelled = {name: min(home, default="") for name, home in homes}
-    column = folder.config().data.group_column
-    try:
-        if not path.is_dir():
-            return npz.groups_in(path, len(labelled), column) if path.suffix == ".npz" else None
-        found = folders.groups_in(path, labelled, Columns(group=column, weight=NONE))
-    except InputError:  # The column is unclear. `calibrate --labels` asks about it.
-        return None
-    return np.array([found.get(name, "") for name in labelled]) if found else None

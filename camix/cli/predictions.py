@@ -8,6 +8,7 @@ from pathlib import Path
 from camix.data.column_names import Columns
 from camix.data.groups import NONE
 from camix.metrics import Predictions
+from camix.metrics.agreement import check_labels, check_not_sorted
 from camix.metrics.origin import RAW, SCALED, Origin
 from camix.posthoc import Temperature
 from camix.posthoc.calibration import Calibration
@@ -20,9 +21,9 @@ def read(
     name: str, args: argparse.Namespace, calibration: Calibration | None = None
 ) -> tuple[Predictions, Reading]:
     """A file's predictions, or a run's on its test split. It says on stderr how it read them."""
-    path = Path(name)
+    path, is_trusted = Path(name), args.trust_labels
     if path.is_dir() and (found := _of_run(path, calibration)):
-        predictions, reading = found
+        (predictions, reading), is_trusted = found, True
     else:
         path = path / "predictions" / "test.npz" if path.is_dir() else path
         labels = Path(args.labels) if args.labels else None
@@ -32,18 +33,26 @@ def read(
     if calibration:
         predictions = named_as(calibration.class_names, predictions, reading)
     print(reading, file=sys.stderr)
+    check_labels(predictions, is_trusted, rivals=reading.rivals)
     return predictions, reading
 
 
 def read_unlabelled(
-    name: str, calibration: Calibration, logits: bool, named: Columns
+    name: str,
+    calibration: Calibration,
+    logits: bool,
+    named: Columns,
+    *,
+    trust_labels: bool = False,
+    only_warns: bool = False,
 ) -> tuple[Predictions, Reading]:
     """As `read`, for a file that `calibration` is to be applied to."""
-    predictions, reading = files.read_unlabelled(Path(name), calibration, logits, named)
+    predictions, reading = files.read_unlabelled(Path(name), calibration, logits, named, only_warns)
     predictions = named_as(
         calibration.class_names, with_runs_origin(Path(name), predictions), reading
     )
     print(reading, file=sys.stderr)
+    check_not_sorted(predictions, trust_labels)
     return predictions, reading
 
 

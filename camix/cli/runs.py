@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from camix.cli.startup import start
-from camix.errors import InputError
 from camix.evaluation import export
-from camix.files import is_stream
-from camix.outputs import Outputs
+from camix.outputs import Outputs, format_of
 from camix.posthoc.calibration import Calibration
 from camix.report.run import describe_result, describe_strangers
 from camix.runs import inspection, strangers
@@ -59,8 +57,7 @@ def _train(config: Any, args: argparse.Namespace) -> None:
 
 def preview_command(args: argparse.Namespace) -> None:
     """`camix preview`."""
-    if Path(args.out).suffix.lower() != ".png" and not is_stream(args.out):
-        raise InputError(f"--out must name a .png file; it is {args.out!r}.")
+    format_of("--out", args.out, "png")
     outputs = Outputs("preview", args.force)
     outputs.check(args.out)
     outputs.write(args.out, inspection.picture_of_batch(_trainer(_config(args))))

@@ -2,26 +2,20 @@
 
 import argparse
 import json
-import warnings
-from pathlib import Path
 
 from camix.cli.predictions import read
-from camix.errors import InputError
 from camix.metrics.intervals import ece_difference
 from camix.metrics.metric import find_metric
-from camix.outputs import Outputs
+from camix.outputs import Outputs, format_of
 from camix.plugins import chosen
-from camix.posthoc.calibration import Calibration, flattery
-from camix.posthoc.fitting import digest_of
+from camix.posthoc.calibration import Calibration
 from camix.report.score import describe, reliability_diagram
 from camix.scoring.scorecard import check_same_examples, judged
 
 
 def score_command(args: argparse.Namespace) -> None:
     """`camix score`."""
-    picture_format = Path(args.plot or "").suffix.lower().lstrip(".")
-    if args.plot and picture_format not in ("png", "pdf", "svg"):
-        raise InputError(f"--plot must name a .png, .pdf or .svg file; it is {args.plot!r}.")
+    picture_format = args.plot and format_of("--plot", args.plot, "png", "pdf", "svg")
     outputs, names = Outputs("score", args.force), [x for x in (args.file, args.other) if x]
     outputs.check(args.plot, *names)
     metrics = [find_metric(chosen(name, {})) for name in args.metrics]
@@ -29,9 +23,9 @@ def score_command(args: argparse.Namespace) -> None:
     cards, tops, difference = [], [], None
     for name in names:  # One file in memory at a time.
         predictions, reading = read(name, args, calibration)
-        if calibration and calibration.data == digest_of(predictions):
-            warnings.warn(flattery(name), stacklevel=1)
-        card, top_labels = judged(predictions, args.bins, metrics, calibration, reading.positive)
+        card, top_labels = judged(
+            predictions, args.bins, metrics, calibration, reading.positive, args.trust_labels
+        )
         del predictions
         cards.append(card)
         tops.append(top_labels)

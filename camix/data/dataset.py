@@ -69,8 +69,7 @@ class Dataset:
         originals: the test images as the source has them, before any resizing.
         resize: a pretrained model's, by which the images were framed or are to be.
         folds: each training example's fold `[N]`, where validation is by cross-validation.
-        seen: the marks of what a model that learns from it has seen, with those of earlier runs.
-        held_out_marks: those `[N, C]` of each held-out split's examples.
+        example_marks: the `marks.of_examples` of each split.
     """
 
     train: Split
@@ -80,8 +79,7 @@ class Dataset:
     originals: np.ndarray | EncodedImages | None = None
     resize: Resize | None = None
     folds: np.ndarray | None = None
-    seen: np.ndarray = dataclasses.field(default_factory=marks.union)
-    held_out_marks: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    example_marks: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def framing(self) -> Framing:
@@ -115,12 +113,14 @@ def load_dataset(
     pixel_range: tuple[int, int] | None = None,
     copies: str = "together",
     earlier: bytes = b"",
+    steered: bytes = b"",
     **keys: Any,
 ) -> Dataset:
     """Reads and splits a data set. The arguments are the config's `data` keys.
 
     `pixel_range` is black and white in 16-bit files; by default it is found from the training set.
-    `earlier` has the marks that the run of `train.init_from` has seen.
+    `earlier` has the marks of what earlier runs have trained on, and `steered` of what their
+    mixing policies have read.
     """
     source = read_source(name, dir, **keys)
     given = {part: own for part in ("validation", "test") if (own := getattr(source, part))}
@@ -128,16 +128,16 @@ def load_dataset(
     check_not_empty(name, made)
     pool = Pool.of(source, made, given)
     with images.naming_all_unreadable(*(split.inputs for split in pool.parts)):
-        framing = _framing(source.train.take(made["train"]), image_size, stream, pixel_range)
+        framing = _framing(source.train, made["train"], image_size, stream, pixel_range)
         framed = pool if stream else pool.in_memory(framing)
         streams_files = stream and isinstance(source.train.inputs, image_files.ImageFiles)
         digests = pool.gather(image_files.survey) if streams_files else None
         contents = _content_marks(pool, framed) if digests is None else marks.of_digests(digests)
 
-        known, seen_before = np.column_stack([contents, pool.group_marks]), marks.of_bytes(earlier)
+        known = marks.of_examples(contents, pool.group_marks)
         copies = "apart" if is_published(name) else copies
         links = leaks.links_of(contents, pool.group_marks, copies)
-        found = pool.separate(links, is_seen=marks.are_among(known, seen_before))
+        found = pool.separate(links, known, earlier, steered)
         ids = {part: found.ids[part] for part in _ORDER if part in found.ids}
         parts = framed.splits(ids, found)
         info = describe(source, parts, framing)
@@ -146,10 +146,8 @@ def load_dataset(
         info = dataclasses.replace(info, contents=hashlib.sha256(in_order.data).hexdigest()[:16])
     reading = " ".join(filter(None, [_reading(source, framing), *found.sentences]))
     originals = pool.splits({"test": ids["test"]}, found)["test"].inputs
-    seen = marks.union(known[ids["train"]], seen_before)
-    train = parts.pop("train")
-    held = {part: known[ids[part]] for part in parts}
-    return Dataset(train, parts, info, reading, originals, seen=seen, held_out_marks=held)
+    own = {part: known[rows] for part, rows in ids.items()}
+    return Dataset(parts.pop("train"), parts, info, reading, originals, example_marks=own)
 
 
 def dataset_of_arrays(train: Any, validation: Any) -> Dataset:
@@ -169,8 +167,14 @@ def dataset_of_arrays(train: Any, validation: Any) -> Dataset:
 
 
 def _framing(
-    train: Split, image_size: int, stream: bool, pixel_range: tuple[int, int] | None
+    train: Split,
+    ids: np.ndarray,
+    image_size: int,
+    stream: bool,
+    pixel_range: tuple[int, int] | None,
 ) -> Framing:
+    """From the training images alone, which are at `ids`. All of an array's are alike."""
+    train = train.take(ids) if isinstance(train.inputs, EncodedImages) else train
     if not pixel_range and isinstance(train.inputs, image_files.ImageFiles):
         pixel_range = images.find_pixel_range(train.inputs)
     shape = _input_shape(train, image_size, stream)
@@ -212,13 +216,14 @@ def check_not_empty(name: str, parts: Mapping[str, Sized]) -> None:
 def describe(source: Source, parts: dict[str, Split], framing: Framing) -> DataInfo:
     """What a run records of these splits of `source`."""
     sample = _sample(parts["train"], framing)
-    mean, std = _statistics(sample)
+    mean = _means(sample) if source.mean is None else source.mean
+    std = _deviations(sample) if source.std is None else source.std
     return DataInfo(
         class_names=tuple(source.class_names),
         shape=framing.shape,
         dtype=sample.dtype.name,
-        mean=tuple(map(float, mean if source.mean is None else source.mean)),
-        std=tuple(map(float, std if source.std is None else source.std)),
+        mean=tuple(map(float, mean)),
+        std=tuple(map(float, std)),
         fingerprint=_fingerprint(parts, sample),
         pixel_range=framing.pixel_range,
     )
@@ -314,10 +319,13 @@ def _sample(train: Split, framing: Framing) -> np.ndarray:
     return images.to_array(train.take(indices).inputs, framing)
 
 
-def _statistics(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    columns = sample.reshape(-1, sample.shape[-1])
-    std = columns.std(0, dtype=np.float64)
-    return columns.mean(0, dtype=np.float64), np.where(std > 0, std, 1)
+def _means(sample: np.ndarray) -> np.ndarray:
+    return sample.reshape(-1, sample.shape[-1]).mean(0, dtype=np.float64)
+
+
+def _deviations(sample: np.ndarray) -> np.ndarray:
+    std = sample.reshape(-1, sample.shape[-1]).std(0, dtype=np.float64)
+    return np.where(std > 0, std, 1)
 
 
 def _fingerprint(parts: dict[str, Split], sample: np.ndarray) -> str:

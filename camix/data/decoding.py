@@ -4,10 +4,16 @@ Threads would not do: each image takes about 0.4 ms of Python, under one lock. T
 loky's. Unlike grain's, they stay from one epoch to the next, and do not run the user's script anew.
 """
 
+import contextlib
+import functools
 import io
 import math
+import os
 import signal
+import threading
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor
 
 import joblib
 import numpy as np
@@ -18,7 +24,7 @@ from camix.data.source import EncodedImages
 Task = Callable[[], np.ndarray]  # Gives one image. It is pickled.
 FEWEST_FOR_WORKERS = 1000  # Fewer images are done in threads before the workers would have started.
 _CHUNK = 16  # Images in one message.
-_IDLE_SECONDS = 60  # Then a worker ends, as it does if its parent was killed.
+_IDLE_SECONDS = 60  # Then a worker ends.
 
 
 def ahead(task: Callable[[int], Task], count: int, batch_size: int) -> Iterator[np.ndarray]:
@@ -34,7 +40,11 @@ def ahead(task: Callable[[int], Task], count: int, batch_size: int) -> Iterator[
 
     def chunk(number: int) -> np.ndarray:
         tasks = [task(i) for i in range(number * size, min((number + 1) * size, count))]
-        return workers.submit(_do, tasks).result() if workers else _do(tasks)
+        if workers:
+            with contextlib.suppress(BrokenExecutor):
+                return workers.submit(_do, tasks).result()
+            _workers.cache_clear()  # One was killed. Threads finish, and the next call starts anew.
+        return _do(tasks)
 
     threads = 2 * cores if workers else cores  # One fetches while the other waits for its worker.
     options = grain.ReadOptions(threads, max(2 * batch_size // size, threads))
@@ -53,9 +63,22 @@ def _do(tasks: list[Task]) -> np.ndarray:
     return np.stack([task() for task in tasks])
 
 
+@functools.cache
 def _workers(count: int) -> loky.ProcessPoolExecutor:
-    """They leave Ctrl-C to their parent."""
-    ignore = signal.SIGINT, signal.SIG_IGN
-    return loky.get_reusable_executor(
-        count, timeout=_IDLE_SECONDS, initializer=signal.signal, initargs=ignore
+    """A pool of camix's own. loky's reusable one belongs to the user's `joblib.Parallel`."""
+    return loky.ProcessPoolExecutor(
+        count, timeout=_IDLE_SECONDS, initializer=_follow, initargs=(os.getpid(),)
     )
+
+
+def _follow(parent: int) -> None:
+    """A worker ends with its parent, which after a signal may first finish and save its epoch."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(0)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 import numpy as np
-import scipy.sparse
-import scipy.sparse.csgraph
+import scipy
 
-from camix.data.column_names import may_weigh, role_of, surely_groups
+from camix.data.column_names import may_weigh, plain, role_of, surely_groups
 from camix.errors import InputError
 
 NONE = "none"  # In place of a column's name: there is no such column.
@@ -39,17 +38,20 @@ def unclear_column(name: str, count: int, where: str, flag: str) -> InputError:
     )
 
 
-def check_has_no_weights(names: Iterable[str], where: str, weight_column: str | None) -> None:
-    """Refuses training data with a column or an array of weights, which training would not use.
+def check_has_no_weights(
+    names: Iterable[str], where: str, weight_column: str | None, flag: str = WEIGHT_FLAG
+) -> None:
+    """Refuses data with a column or an array of weights, where all examples would count alike.
 
     `weight_column` is None for arrays from Python, which are read before any config is.
     """
-    remedy = "leave them out" if weight_column is None else f"add {WEIGHT_FLAG}={NONE}"
+    remedy = "leave them out" if weight_column is None else f"add {flag}={NONE}"
     for name in names:
-        if (role_of(name) == "weight" or may_weigh(name)) and weight_column != NONE:
+        is_named = weight_column and plain(name) == plain(weight_column)
+        if (role_of(name) == "weight" or may_weigh(name) or is_named) and weight_column != NONE:
             raise InputError(
-                f"{where} may have weights in {name}, and training counts all examples alike. "
-                f"To train without them, {remedy}."
+                f"{where} may have weights in {name}, and here all examples count alike. "
+                f"To go on without them, {remedy}."
             )
 
 

@@ -20,16 +20,22 @@ class Separated(NamedTuple):
 
 
 def separate(
-    made: Ids, given: Ids, labels: np.ndarray, links: np.ndarray, is_seen: np.ndarray
+    made: Ids,
+    given: Ids,
+    labels: np.ndarray,
+    links: np.ndarray,
+    is_seen: np.ndarray,
+    is_read: np.ndarray,
 ) -> Separated:
     """Splits in which no group is divided, and nothing that `is_seen [N]` is held out.
 
     Examples that share any of their `links [N, C]` are one group. The splits that camix `made` hold
     the first examples, and are drawn again if need be. A `given` split keeps its examples, so their
-    groups leave the other splits; it loses only what an earlier run has trained on.
+    groups leave the other splits; it loses only what an earlier run has trained on. The test split
+    also loses what `is_read [N]` by an earlier run's mixing policy.
     """
     group_of, size = groups.connected(links), sum(map(len, made.values()))
-    is_seen = np.isin(group_of, group_of[is_seen])
+    is_seen, is_read = (np.isin(group_of, group_of[x]) for x in (is_seen, is_read))
     ids = splits.keep_together(made, group_of[:size], labels[:size], is_seen[:size])
     sizes, sentences = np.bincount(group_of[:size]), []
     if sizes.max() > 1:
@@ -43,12 +49,13 @@ def separate(
             "a copy or a group of theirs is in a split that the data itself holds out": np.isin(
                 group_of[own], taken
             ),
-            "the run of train.init_from has trained on them": is_seen[own] & (part != "train"),
+            "an earlier run has trained on them": is_seen[own] & (part != "train"),
+            "an earlier run's mixing policy has read them": is_read[own] & (part == "test"),
         }
         for reason, leaks in reasons.items():
             if leaks.any():
                 sentences.append(f"{part.title()} loses {leaks.sum():,} of its examples: {reason}.")
-        ids[part] = own[~np.logical_or(*reasons.values())]
+        ids[part] = own[~np.any([*reasons.values()], axis=0)]
         taken = np.append(taken, group_of[ids[part]]) if part in given else taken
     _check_none_is_emptied({**made, **given}, ids, sentences, bool(is_seen.any()))
     return Separated(ids, group_of, sentences)

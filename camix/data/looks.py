@@ -1,7 +1,7 @@
 """A few numbers that say how an input looks, whatever it shows, to notice when inputs change."""
 
 import numpy as np
-import scipy.fft
+import scipy
 
 from camix.data import batches
 from camix.data.images import Framing
@@ -25,16 +25,17 @@ def _of_images(images: np.ndarray) -> np.ndarray:
 
     Noise raises the high bands and blur lowers them, by a factor, so energies are in logs.
     """
-    grey = images.mean(-1)
+    channels = np.ascontiguousarray(np.moveaxis(images, -1, 1))  # Short last axes are slow.
+    grey = channels.mean(1)
     energy = np.square(scipy.fft.dctn(grey, axes=(1, 2), norm="ortho"))
     energy[:, 0, 0] = 0
     for axis in (1, 2):
         starts = np.unique(np.ceil(_BANDS * (energy.shape[axis] - 1)).astype(int))
         energy = np.add.reduceat(energy, starts, axis)
-    colour = (images - grey[..., None]).var((1, 2))
+    colour = (channels - grey[:, None]).var((2, 3))
     powers = np.column_stack([energy.reshape(len(images), -1) / grey[0].size, colour])
     floor = 1e-6 * np.square(images).mean((1, 2, 3))[:, None] + 1e-12
-    return np.column_stack([np.log(powers + floor), images.mean((1, 2))])
+    return np.column_stack([np.log(powers + floor), channels.mean((2, 3))])
 
 
 def _of_rows(rows: np.ndarray) -> np.ndarray:

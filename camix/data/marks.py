@@ -1,6 +1,6 @@
 """Marks: 64-bit digests by which an example, or its group, is known again without being kept.
 
-A run keeps the marks of what it has trained on. An example that has any of them has been seen.
+A run keeps the marks of the examples that it has used. One that has any of them is among those.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ import numpy as np
 from camix.data import images
 from camix.data.image_files import ImageFiles
 from camix.data.source import EncodedImages
+from camix.metrics.sampling import in_context
 
 Inputs = EncodedImages | np.ndarray
 NOTHING = np.empty(0, np.uint64)
@@ -58,15 +59,21 @@ def of_groups(groups: np.ndarray | None, count: int) -> np.ndarray:
     return np.where(names == "", np.uint64(0), found)[codes]
 
 
+def of_examples(contents: np.ndarray, group_marks: np.ndarray) -> np.ndarray:
+    """All the marks `[N, C + 3]` of a file's examples: `contents`, their group, their context."""
+    own = np.column_stack([contents, group_marks])
+    return np.column_stack([own, in_context(own[:, 0])])
+
+
+def to_keep(of_all: np.ndarray, copies: str) -> np.ndarray:
+    """Those `of_examples` that mean the same example. Under "apart", equal contents do not."""
+    return union(of_all[:, -3:] if copies == "apart" else of_all[:, :-2])
+
+
 def union(*marks: np.ndarray) -> np.ndarray:
     """The different marks among arrays of any shape, in order."""
     found = np.unique(np.concatenate([NOTHING, *(each.ravel() for each in marks)]))
     return found[found > 0]
-
-
-def digest(marks: np.ndarray) -> str:
-    """What tells these examples from others, in any order."""
-    return hashlib.sha256(union(marks).tobytes()).hexdigest()[:12]
 
 
 def are_among(marks: np.ndarray, seen: np.ndarray) -> np.ndarray:

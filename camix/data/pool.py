@@ -60,9 +60,12 @@ class Pool:
         """The same examples, with their images decoded and framed."""
         return self.with_inputs([images.to_array(part.inputs, framing) for part in self.parts])
 
-    def separate(self, links: np.ndarray, is_seen: np.ndarray) -> Separated:
-        """The final splits, as `leaks.separate` makes them."""
-        return leaks.separate(self.made, self.given, self.labels, links, is_seen)
+    def separate(
+        self, links: np.ndarray, known: np.ndarray, earlier: bytes, steered: bytes
+    ) -> Separated:
+        """The final splits, as `leaks.separate` makes them, for examples of the marks `known`."""
+        is_seen, is_read = (marks.are_among(known, marks.of_bytes(x)) for x in (earlier, steered))
+        return leaks.separate(self.made, self.given, self.labels, links, is_seen, is_read)
 
     def splits(self, ids: Ids, found: Separated) -> dict[str, Split]:
         """The examples at `ids`. A split has `groups` if any of its examples belong together."""

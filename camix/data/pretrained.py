@@ -29,6 +29,7 @@ def load_for_model(
     pixel_range: tuple[int, int] | None = None,
     copies: str = "together",
     earlier: bytes = b"",
+    steered: bytes = b"",
     trusts_given: bool = False,
     **keys: Any,
 ) -> Dataset:
@@ -57,9 +58,10 @@ def load_for_model(
         features, contents, likeness, digest = _look_at(encoder, pool, is_frozen)
         if trusts_given:
             likeness[len(pool.parts[0]) :] = 0
-        known, seen_before = np.column_stack([contents, pool.group_marks]), marks.of_bytes(earlier)
-        is_seen = marks.are_among(known, seen_before)
-        found = pool.separate(leaks.links_of(likeness, pool.group_marks, copies), is_seen)
+        known = marks.of_examples(contents, pool.group_marks)
+        is_seen = marks.are_among(known, marks.of_bytes(earlier))
+        links = leaks.links_of(likeness, pool.group_marks, copies)
+        found = pool.separate(links, known, earlier, steered)
         tested = b"".join(found.ids[part].tobytes() + b"," for part in made)
         rest = found.ids["train"]
         inner = splits.choose(pool.labels[rest], {"test", *given}, share)
@@ -89,9 +91,9 @@ def load_for_model(
         tested += pool.group_marks.tobytes()
     info = dataclasses.replace(info, fingerprint=hashlib.sha256(digest + tested).hexdigest()[:16])
     sentences = [source.reading, *_sentences(source, given, own, folds), *found.sentences]
-    reading, seen = " ".join(filter(None, sentences)), marks.union(known[ids["train"]], seen_before)
-    resize, held = encoder.framing.resize, {x: known[own] for x, own in ids.items() if x != "train"}
-    return Dataset(train, parts, info, reading, originals, resize, fold_of, seen, held)
+    reading, resize = " ".join(filter(None, sentences)), encoder.framing.resize
+    example_marks = {part: known[rows] for part, rows in ids.items()}
+    return Dataset(train, parts, info, reading, originals, resize, fold_of, example_marks)
 
 
 class _Looked(NamedTuple):

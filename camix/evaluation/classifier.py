@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from camix import metrics
@@ -25,7 +24,7 @@ from camix.evaluation.norms import Norms
 from camix.evaluation.novelty import Familiar
 from camix.metrics import Predictions
 from camix.metrics.origin import RAW, SCALED, Origin, noted
-from camix.posthoc import Temperature, stored
+from camix.posthoc import Temperature
 from camix.posthoc.calibration import Calibration
 from camix.posthoc.temperature import is_supported
 from camix.trained import Inputs, Trained
@@ -163,10 +162,10 @@ class Classifier:
         """
         names, examples = self.model.read(inputs)
         logits = self.model.logits(examples)
-        calibrator = Temperature(self.temperature if self.is_scaled(scaled) else 1.0)
-        if scaled and (caveat := calibrator.caveat(self._result["validation"]["n"])):
+        size = self._result["validation"]["n"]
+        if scaled and (caveat := Temperature(self.temperature).caveat(size)):
             warnings.warn(caveat, stacklevel=2)
-        probs = np.asarray(jax.nn.softmax(calibrator.scale(metrics.ensemble_log_probs(logits))))
+        probs = self.uncalibrated(logits, self.is_scaled(scaled)).probs
         probs = noted(probs, self.origin(self.is_scaled(scaled)))
         classes = [self.class_names[index] for index in probs.argmax(-1)]
         return Classified(names, classes, probs.max(-1), metrics.disagreement(logits), probs)
@@ -195,7 +194,8 @@ class Classifier:
             familiar = None
         logits, *features = self.model_for(calibration).outputs(examples, bool(familiar))
         # The sets of a file of format 1, which names no data, stay those that it gave.
-        needs_marks = calibration.sets and calibration.sets.score != "lac" and calibration.data
+        is_later = calibration.data or calibration.fitted
+        needs_marks = calibration.sets and calibration.sets.score != "lac" and is_later
         own = self.model.marks(examples, by_pixels=False)[:, 0] if needs_marks else None
         found = calibration.decide(self.calibrated(logits, calibration, scaled), own)
         back = order.argsort()
@@ -223,6 +223,11 @@ class Classifier:
     def norms(self) -> Norms:
         """Its BatchNorm layers."""
         return Norms(self.trained)
+
+    def uncalibrated(self, logits: np.ndarray, is_scaled: bool) -> Predictions:
+        """The `logits [M, N, K]` as `predict` gives them. Their labels mean nothing."""
+        raw = Predictions.from_logits(logits, np.zeros(logits.shape[1], np.int32), self.class_names)
+        return Temperature(self.temperature).apply(raw) if is_scaled else raw
 
     def calibrated(
         self, logits: np.ndarray, calibration: Calibration, scaled: bool | None
@@ -260,7 +265,7 @@ class Classifier:
 
     def origin(self, is_scaled: bool) -> Origin:
         """What a file of this classifier's predictions says made them."""
-        return Origin(run_digest(self._result), SCALED if is_scaled else RAW)
+        return Origin(self._result["model"], SCALED if is_scaled else RAW)
 
     def class_order(self, calibration: Calibration) -> np.ndarray:
         """The place `[K]` here of each of the calibration's classes. Another model's is refused."""
@@ -269,13 +274,8 @@ class Classifier:
                 "This calibration is for top labels only. Run `camix calibrate` on the run."
             )
         order = calibration.order_of(respelt(self.class_names, calibration.class_names))
-        calibration.check_origin(Origin(run_digest(self._result)))
+        calibration.check_origin(Origin(self._result["model"]))
         return order
-
-
-def run_digest(result: dict[str, Any]) -> str:
-    """What tells one trained model from another, from its `result.json`."""
-    return stored.model_digest(f"{result['validation']['nll']:.8g}/{result['test']['nll']:.8g}")
 
 
 def checked_logits(logits: np.ndarray, what: str) -> np.ndarray:

@@ -141,12 +141,19 @@ def _class_in(column: str) -> str:
     return column
 
 
+def are_names(labels: np.ndarray, class_names: Sequence[str]) -> bool:
+    """Whether whole numbers `[N]` are all among `class_names`, and so are names, as in a file."""
+    return {str(int(x)) for x in np.unique(labels)} <= {*class_names}
+
+
 def _places(labels: np.ndarray, class_names: Sequence[Any]) -> np.ndarray:
     """The column `[N]` of each label."""
     names = [*map(str, class_names)]
-    are_values = len(names) and np.asarray(class_names).dtype.kind in "iub"  # As `classes_` may be.
-    if are_values and labels.dtype.kind in "iufb" and not (labels % 1).any():
-        labels = labels.astype(np.asarray(class_names).dtype).astype(str)
+    if len(names) and labels.dtype.kind in "iufb" and not (labels % 1).any():
+        if np.asarray(class_names).dtype.kind in "iub":  # As `classes_` may be.
+            labels = labels.astype(np.asarray(class_names).dtype).astype(str)
+        elif are_names(labels, names):
+            labels = labels.astype(int).astype(str)
     if labels.dtype.kind not in "OU":
         return labels
     if strays := set(labels.astype(str).flat) - set(names):
@@ -163,5 +170,13 @@ def _check_scores(predictions: Predictions) -> None:
     if not predictions.are_logits:
         sound &= (values.min(-1) >= 0) & (np.abs(values.sum(-1) - 1) <= SUM_TOLERANCE + 1e-6)
         wanted = "probabilities that sum to 1, or pass logits=True"
+    elif (
+        len(predictions) > 1
+        and values.min() >= 0
+        and np.allclose(values.sum(-1), 1, 0, SUM_TOLERANCE)
+    ):
+        raise InputError(
+            "Every row sums to 1, so these are probabilities and not logits. Leave out logits=True."
+        )
     if not sound.all():
         raise InputError(f"Row {sound.all(0).argmin()} of the scores must hold {wanted}.")

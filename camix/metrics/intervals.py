@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
-import scipy.special
+import scipy
 
 from camix.metrics import sampling
 from camix.metrics.calibration import confidence_bin

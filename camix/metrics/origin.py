@@ -17,7 +17,7 @@ class Origin(NamedTuple):
     """Each field is empty where it is not known.
 
     Attributes:
-        model: a digest of the run's trained model.
+        model: a digest of the run's weights.
         calibration: `RAW`; `SCALED`, by the run's own temperature; or a calibration's digest.
     """
 
@@ -41,6 +41,11 @@ class Origin(NamedTuple):
             "": "probabilities that do not say whether they are scaled",
         }
         return words.get(self.calibration, "probabilities that a calibration has already changed")
+
+
+def is_same_model(first: str, second: str) -> bool:
+    """Whether two digests agree as far as both go. Format 2 knew the start of a combined run's."""
+    return first.startswith(second) or second.startswith(first)
 
 
 _of_arrays: dict[int, Origin] = {}  # By an array's id, for as long as it lives.

@@ -62,3 +62,25 @@ def independent_sample(predictions: Predictions) -> Predictions:
     winners = race[np.unique(unit[race], return_index=True)[1]]
     kept = predictions.take(np.sort(winners[generator.uniform(size=len(mass)) < mass / mass.max()]))
     return Predictions(kept.labels, kept.class_names, kept.scores, kept.are_logits, kept.top)
+
+
+def in_context(marks: np.ndarray) -> np.ndarray:
+    """Marks `[N, 2]` of each row with the 63 after it, and with those before, from `marks [N]`.
+
+    Where independent examples can be equal, these tell the same examples from their like: in a
+    file that has grown or lost a row, too. A run of rows that occurs twice gets 0, or no mark.
+    """
+    after = scrambled(marks)
+    for step in (1, 2, 4, 8, 16, 32):
+        after = scrambled(after) + np.roll(after, -step)
+    _, _, codes, counts = np.unique_all(after)
+    after[counts[codes] > 1] = 0
+    return np.column_stack([after, np.roll(after * np.uint64(3), 63)])
+
+
+def scrambled(values: np.ndarray) -> np.ndarray:
+    """Whole numbers as 64 bits that look random, by SplitMix64 (Steele et al., 2014)."""
+    x = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

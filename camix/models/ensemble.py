@@ -63,8 +63,8 @@ class Ensemble(nn.Module):
         dtype: of the backbone's arithmetic. Weights, statistics and the head stay float32.
         axis_name: the `pmap` axis over which BatchNorm takes its statistics.
         convolve: the convolution to use, for a backend that has a faster one.
-        folds_rank1: whether BatchEnsemble's convolutions make a kernel for each member, which is
-            the faster way on a CPU.
+        folds_rank1: as in `Layers`. It is the faster way on a CPU.
+        trims_pixels: as in `Layers`. It moves fewer bytes on an accelerator.
         norm_group: in training, BatchNorm takes its statistics over this many examples at a time,
             which must divide B; 0 is the whole batch. The caller then averages the running
             statistics over the devices.
@@ -89,6 +89,7 @@ class Ensemble(nn.Module):
     moments: tuple[Any, Any] = (0.0, 1.0)
     sows_features: bool = False
     parts: int = 1
+    trims_pixels: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.kind, Kind):
@@ -113,6 +114,7 @@ class Ensemble(nn.Module):
             axis_name=self.axis_name,
             convolve=self.convolve,
             folds_rank1=self.folds_rank1,
+            trims_pixels=self.trims_pixels,
             norm_group=self.norm_group,
             examples=x.shape[1],
             parts=self.parts,

@@ -8,7 +8,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from camix.models import grouped_norm
+from camix.models import batch_norm
+from camix.models.pooling import convolve_for_pool, max_pool
 
 Convolve = Callable[[jax.Array, jax.Array, int], jax.Array]
 # From a key, the shape `[M, size]`, the factor's name and whether its layer is the first.
@@ -60,8 +61,8 @@ class Linear(nn.Module):
 
     With `members`, it is a BatchEnsemble layer (Wen et al., 2020). Member i's weight is
     W ∘ (rᵢ sᵢᵀ), computed for all members in one product as ((x ∘ rᵢ) W) ∘ sᵢ. With
-    `folds_rank1`, a first or strided convolution makes each member's weight instead. That spares
-    the first its input's gradient, and keeps a strided one's arrays within a CPU's cache.
+    `folds_rank1`, it makes each member's weight instead, so that the gradients of r and s come
+    from the weight's and need no pass over the activations.
 
     A kind varies it by a subclass that replaces a `make_` method. The subclass is called `Linear`
     too, because Flax names a layer by its class, and pretrained weights are found by that name.
@@ -91,7 +92,7 @@ class Linear(nn.Module):
         else:
             r = self.make_factor("r", len(x), x.shape[-1])
             s = self.make_factor("s", len(x), self.features)
-            if self.window and self.folds_rank1 and (self.stride > 1 or x.shape[-1] <= 4):
+            if self.folds_rank1 and len(r) == len(s) == self.members:
                 kernels = (kernel * jnp.outer(*own) for own in zip(r, s, strict=True))
                 y = jnp.concatenate([*map(product, jnp.split(x, self.members), kernels)])
             else:
@@ -116,7 +117,7 @@ class Linear(nn.Module):
         return _weight(self, "kernel", start, shape, self.is_frozen)
 
     def make_factor(self, name: str, rows: int, size: int) -> jax.Array:
-        """The factor "r" or "s": `[M, size]`, or `[rows, size]` without `folds_rank1`."""
+        """The factor "r" or "s": `[M, size]`, or `[rows, size]` if each row has its own."""
         return self.param(name, self.factor_start, (self.members, size), name, self.is_first)
 
     def make_bias(self, x: jax.Array) -> jax.Array:
@@ -142,7 +143,10 @@ class Layers:
         dropout_rate: the share that `dropout` drops.
         axis_name: the mapped axis of the devices that share the batch, if any.
         convolve: the backend's convolution.
-        folds_rank1: whether the backend is faster with a kernel made for each member.
+        folds_rank1: whether a first or strided convolution makes a kernel for each member. That
+            spares the first its input's gradient, and keeps a strided one within a CPU's cache.
+        trims_pixels: whether `pooled_conv` computes only the pixels that its pool reads, and
+            makes a kernel for each member. An accelerator then moves fewer bytes.
         dense_bias: whether `dense` has a bias.
         norm_group: how many examples share BatchNorm's statistics, or 0 for the whole batch.
         examples: how many examples of each member the rows hold.
@@ -159,6 +163,7 @@ class Layers:
     convolve: Convolve
     _: dataclasses.KW_ONLY
     folds_rank1: bool = False
+    trims_pixels: bool = False
     dense_bias: bool = True
     norm_group: int = 0
     examples: int = 0
@@ -177,8 +182,14 @@ class Layers:
 
         It maps `[R, H, W, C]` to `[R, H / stride, W / stride, features]`, rounding up.
         """
-        options = self.convolve, self.folds_rank1, self.is_frozen
+        folds = self.folds_rank1 and (stride > 1 or x.shape[-1] <= 4)
+        options = self.convolve, folds or self.convolve is convolve_for_pool, self.is_frozen
         return self.linear(features, self.members, window, stride, False, *options)(x)
+
+    def pooled_conv(self, x: jax.Array, features: int) -> jax.Array:
+        """A 3×3 `conv` and a 2×2 max-pool: `[R, H, W, C]` to `[R, H // 2, W // 2, features]`."""
+        own = dataclasses.replace(self, convolve=convolve_for_pool) if self.trims_pixels else self
+        return max_pool(own.conv(x, features))
 
     def embedding(self, *shape: int) -> jax.Array:
         """Float32 weights of this shape, shared by the members, such as tokens' positions."""
@@ -191,11 +202,12 @@ class Layers:
         go to Flax's layer.
         """
         options = {"momentum": 0.9, "epsilon": 1e-5, "dtype": x.dtype, **options}
-        measures = self.train and not self.is_frozen
-        if measures and self.norm_group:
-            sizes: dict[str, Any] = {"group": self.norm_group, "examples": self.examples}
-            return grouped_norm.BatchNorm(**sizes, **options)(x)
-        return nn.BatchNorm(not measures, axis_name=self.axis_name, **options)(x)
+        if self.is_frozen or not self.train:
+            return nn.BatchNorm(use_running_average=True, **options)(x)
+        groups = batch_norm.Groups(axis_name=self.axis_name)
+        if self.norm_group:  # No device waits for another, so the step averages their statistics.
+            groups = batch_norm.Groups(len(x) // self.examples, self.examples // self.norm_group)
+        return batch_norm.BatchNorm(groups=groups, **options)(x)
 
     def dropout(self, x: jax.Array) -> jax.Array:
         """Dropout of `x [R, ...]` in an MC-Dropout model, at test time too; else nothing."""

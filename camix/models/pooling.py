@@ -1,8 +1,22 @@
-"""Max-pooling, with a gradient that is one pass over the image."""
+"""Max-pooling, with a gradient that is one pass over the image, and the convolution before it."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+
+def convolve_for_pool(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """`layers.convolve` at a `stride` of 1, less an odd last row or column, which a pool drops."""
+    height, width = x.shape[1:3]
+    pad, layout = len(kernel) // 2, ("NHWC", "HWIO", "NHWC")
+    padding = [(pad, pad - height % 2), (pad, pad - width % 2)]
+    if height % 2 or width % 2:
+        # cuDNN pads both sides alike. Without the barrier, XLA would fold this padding back in.
+        x = jax.lax.optimization_barrier(
+            jnp.pad(x, [(0, 0), *((a - b, 0) for a, b in padding), (0, 0)])
+        )
+        padding = [(after, after) for _, after in padding]
+    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=layout)
 
 
 @jax.custom_vjp

@@ -10,6 +10,9 @@ import optax
 from camix.errors import InputError
 from camix.optim.rules import UpdateRule
 
+_AUTHORS_STEPS = 200_000  # Of their runs on CIFAR-10, in which β₂ is 1 − 10⁻⁵.
+_FEWEST_STEPS = 200  # A shorter run has this one's β₂, since ĥ is too noisy for a lower one.
+
 
 class IvonState(NamedTuple):
     """With the parameters as its mean, this is a Gaussian posterior."""
@@ -28,12 +31,14 @@ class IvonState(NamedTuple):
 def ivon(
     learning_rate: optax.Schedule,
     first_curvature: float = 0.5,
-    beta2: float = 0.99999,
+    beta2: float | None = None,
     examples_factor: float = 1.0,
     momentum: float = 0.9,
     weight_decay: float = 2e-4,
     *,
+    rescale_rate: bool = True,
     examples: int,
+    total_steps: int = _AUTHORS_STEPS,
     mask: Any = None,
 ) -> UpdateRule:
     """IVON (https://arxiv.org/abs/2402.17641), which learns a Gaussian over the weights.
@@ -45,15 +50,21 @@ def ivon(
         ĥ ← ĝ ε / σ
         g ← β₁ g + (1 − β₁) ĝ
         h ← β₂ h + (1 − β₂) ĥ + ½ (1 − β₂)² (h − ĥ)² / (h + δ)
-        m ← m − rate · (g / (1 − β₁ᵗ) + δ m) / (h + δ)
+        m ← m − rate · (h₀ + δ) · (g / (1 − β₁ᵗ) + δ m) / (h + δ)
 
-    β₁ is `momentum`. The term δ m is left out for the parameters that `mask` spares.
+    h starts at h₀, which is `first_curvature`, so the first step is SGD's. Without `rescale_rate`,
+    the factor h₀ + δ is left out. β₁ is `momentum`. By default β₂ is 1 − 2 / `total_steps`, so that
+    a run of any length keeps as much of h₀ as the authors' do, which is 14%. The term δ m is left
+    out for the parameters that `mask` spares.
     """
+    if beta2 is None:
+        beta2 = 1 - 2 / max(total_steps, _FEWEST_STEPS)
     numbers = first_curvature, beta2, examples_factor
     if not (all(isinstance(x, int | float) and x > 0 for x in numbers) and beta2 < 1):
         raise InputError(
             "IVON's first_curvature and examples_factor must be above 0, beta2 0 to 1."
         )
+    factor = first_curvature + weight_decay if rescale_rate else 1.0
     decay = optax.add_decayed_weights(weight_decay, mask)
 
     def init(params: Any) -> IvonState:
@@ -68,7 +79,7 @@ def ivon(
     def update(gradient: Callable, mean: Any, state: IvonState, key: Any) -> tuple[Any, Any, Any]:
         noise, deviations = optax.tree.random_like(key, mean), state.deviations()
         grads, outputs = gradient(optax.tree.add(mean, optax.tree.mul(deviations, noise)))
-        rate, step = learning_rate(state.step), state.step + 1
+        rate, step = factor * learning_rate(state.step), state.step + 1
         average = optax.tree.update_moment(grads, state.momentum, momentum, 1)
         curvature = jax.tree.map(next_curvature, state.curvature, grads, noise, deviations)
         unbiased = optax.tree.bias_correction(average, momentum, step)

@@ -28,7 +28,9 @@ class UpdateRule(NamedTuple):
         update: `(gradient, params, state, key) -> (updates, state, outputs)`. The updates are
             added to the parameters. `gradient(params)` gives `(grads, outputs)` on the step's
             whole batch; return the `outputs` of the pass that is to be logged and to update
-            BatchNorm. `key` is new in each step, and the same on every device.
+            BatchNorm. `gradient(params, in_each_group=f)` gives the mean of `f(gradient, params)`
+            over the groups of `model.norm_group` examples, where each has its own `gradient`.
+            `key` is new in each step, and the same on every device.
     """
 
     init: Callable[[Any], Any]

@@ -19,6 +19,7 @@ def sam(
     weight_decay: float = 0.01,
     norm_bias_rate_factor: float = 1.0,
     *,
+    per_group: bool = False,
     mask: Any = None,
     norm_biases: Any = False,
 ) -> UpdateRule:
@@ -27,6 +28,9 @@ def sam(
     g is the gradient at w, and only its pass is logged and updates BatchNorm. Each network of a
     Deep Ensemble has its own norm. The other arguments, and the masks' shapes, are those of `base`,
     which is "adamw" or "sgd".
+
+    With `per_group`, each `model.norm_group` examples climb by their own g, and their gradients are
+    averaged. That is the paper's m-sharpness, and its code does so on each device.
     """
     _check(rho, base)
     descent = BASES[base](
@@ -46,12 +50,19 @@ def sam(
 
     both = optax.contrib.sam(descent, optax.stateless(at_distance_rho), opaque_mode=True)
 
+    def uphill(gradient: Callable, params: Any) -> tuple[Any, Any]:
+        grads, outputs = gradient(params)
+        return gradient(optax.tree.sub(params, at_distance_rho(grads, None)))[0], outputs
+
     def update(gradient: Callable, params: Any, state: Any, key: Any) -> tuple[Any, Any, Any]:
+        if per_group:
+            grads, outputs = gradient(params, in_each_group=uphill)
+            return *descent.update(grads, state, params), outputs
         grads, outputs = gradient(params)
         updates, state = both.update(grads, state, params, grad_fn=lambda at, _: gradient(at)[0])
         return updates, state, outputs
 
-    return UpdateRule(both.init, update)
+    return UpdateRule(descent.init if per_group else both.init, update)
 
 
 def _check(rho: Any, base: str) -> None:

@@ -4,7 +4,6 @@ import abc
 import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
 import optax
 
 
@@ -61,6 +60,7 @@ class Linear(Schedule):
 
     def __call__(self, step: Any, steps: int) -> Any:
         """The rate at `step` of `steps`."""
-        corners = jnp.array([0, self._warmup_steps(steps), steps], float)
-        factors = jnp.array([self.first_rate_factor, 1, self.last_rate_factor])
-        return self.learning_rate * jnp.interp(jnp.float32(step), corners, factors)
+        peak, warmup = self.learning_rate, self._warmup_steps(steps)
+        rise = optax.linear_schedule(self.first_rate_factor * peak, peak, warmup)
+        fall = optax.linear_schedule(peak, self.last_rate_factor * peak, steps - warmup)
+        return optax.join_schedules([rise, fall], [warmup])(step)

@@ -1,7 +1,6 @@
 """Digests of Python source, which only an edit that could change its behaviour changes."""
 
 import ast
-import functools
 import hashlib
 import importlib.util
 import re
@@ -16,11 +15,6 @@ from typing import Any
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def of_files(files: list[Path]) -> str:
-    """A digest of these files' code, without their comments, docstrings and layout."""
-    return _digest([_of_source(file.read_bytes()) for file in files])
-
-
 def of_module(module: ModuleType, name: str = "") -> str:
     """A digest of what `name` in `module` needs, or of all of it, and of what that imports.
 
@@ -28,16 +22,16 @@ def of_module(module: ModuleType, name: str = "") -> str:
     """
     if not (own := getattr(module, "__file__", None)) or not own.endswith(".py"):
         return ""
-    tree = _needed(_parsed(Path(own).read_bytes()), name)
-    parts, seen, pending = [_dump(tree)], {own}, _used(tree, own, module.__package__ or "")
+    tree = _needed(parsed(Path(own).read_bytes()), name)
+    parts, seen, pending = [dump(tree)], {own}, _used(tree, own, module.__package__ or "")
     while pending:
         file, package = pending.pop()
         if file not in seen:
             seen.add(file)
-            tree = _parsed(Path(file).read_bytes())
-            parts.append(_dump(tree))
+            tree = parsed(Path(file).read_bytes())
+            parts.append(dump(tree))
             pending += _used(tree, file, package)
-    return _digest(sorted(parts))
+    return of_parts(sorted(parts))
 
 
 def is_library(module: ModuleType) -> bool:
@@ -52,33 +46,32 @@ def _is_installed(file: str) -> bool:
     return file.startswith(tuple(homes))
 
 
-def _digest(parts: list[str]) -> str:
+def of_parts(parts: list[str]) -> str:
+    """One digest of these texts, in their order."""
     return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
 
 
-@functools.cache
-def _of_source(source: bytes) -> str:
-    return _digest([_dump(_parsed(source))])
-
-
-def _parsed(source: bytes) -> ast.Module:
+def parsed(source: bytes) -> ast.Module:
+    """The syntax tree of a file's `source`."""
     try:
         return ast.parse(source)
     except (SyntaxError, ValueError):  # It is being edited, and so has changed.
         return ast.Module([ast.Return(ast.Constant(source))], [])
 
 
-def _dump(node: Any) -> str:
-    """As `ast.dump`, less docstrings and the empty fields in which Python's versions differ."""
+def dump(node: Any) -> str:
+    """As `ast.dump`, less docstrings, errors' texts, and empty fields, which vary with Python."""
     if isinstance(node, list):
-        return f"[{''.join(map(_dump, node))}]"
+        return f"[{''.join(map(dump, node))}]"
     if isinstance(node, ast.Constant):
         return f"{node.value!a},"
     if not isinstance(node, ast.AST):
         return f"{node!a},"
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
         return ""
-    fields = "".join(f"{key}={_dump(x)}" for key, x in ast.iter_fields(node) if x not in (None, []))
+    if isinstance(node, ast.Raise):
+        return "Raise,"
+    fields = "".join(f"{key}={dump(x)}" for key, x in ast.iter_fields(node) if x not in (None, []))
     return f"{type(node).__name__}({fields})"
 
 
@@ -109,7 +102,7 @@ def _names_in(statement: ast.stmt) -> set[str]:
 
 def _used(tree: ast.Module, file: str, package: str) -> list[tuple[str, str]]:
     """What `_imports` finds. One that imports by a computed name may use any file below it."""
-    is_dynamic = package and re.search("import_module|__import__", _dump(tree))
+    is_dynamic = package and re.search("import_module|__import__", dump(tree))
     below = Path(file).parent.rglob("*.py") if is_dynamic else ()
     return [*_imports(tree, package), *((str(each), "") for each in below)]
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -15,11 +16,12 @@ import camix
 from camix import plugins
 from camix.errors import InputError
 from camix.files import as_path, write_file
+from camix.metrics.agreement import check_not_sorted
 from camix.metrics.arrays import checked_predictions
-from camix.metrics.origin import RAW, SCALED, Origin, noted
+from camix.metrics.origin import RAW, SCALED, Origin, is_same_model, noted
 from camix.metrics.predictions import Predictions
 from camix.plugins import trust
-from camix.posthoc import calibrator_class, stored
+from camix.posthoc import calibrator_class, fitted, stored
 from camix.posthoc.abstention import Abstention
 from camix.posthoc.calibrator import Calibrator, right_or_wrong
 from camix.posthoc.conformal import Sets
@@ -56,12 +58,15 @@ class Calibration:
         is_top_label: whether it calibrates only the confidence in a given class.
         origin: the model whose predictions it was fitted to, and whether they were scaled.
         labels: each class as the labels gave it, such as 3 or True; None if only by its name.
-        data: a digest of the labelled examples that it was last fitted to.
+        data: in a file of format 2, a digest of the labelled examples that it was last fitted to.
         camix: the version that fitted it.
         reference: what its examples were like; None in a file of format 1.
         is_adapted: whether `camix.adapt` has changed it for other inputs.
         renewal: any new statistics for the run's BatchNorm, as factors and offsets `[2, C]`.
         correction: any that follows the calibrator, for new shares or a new temperature.
+        lapsed: the guarantees, of "sets" and "abstentions", that it lost when it was adapted.
+        fitted: the marks of all the labelled examples that it was fitted to, packed as text.
+        members: how many its predictions had, if the calibrator is a user's, which may read them.
     """
 
     class_names: tuple[str, ...]
@@ -80,6 +85,9 @@ class Calibration:
     is_adapted: bool = False
     renewal: np.ndarray | None = None
     correction: Correction | None = None
+    lapsed: Sequence[str] = ()
+    fitted: str = dataclasses.field(default="", repr=False)
+    members: int = 0
 
     @property
     def spared(self) -> list[str]:
@@ -95,14 +103,35 @@ class Calibration:
     @functools.cached_property
     def digest(self) -> str:
         """What a file that it has calibrated calls it."""
-        return hashlib.sha256(self.to_json().encode()).hexdigest()[:12]
+        text = json.dumps(stored.as_format_2(json.loads(self.to_json())))
+        return hashlib.sha256(text.encode()).hexdigest()[:12]
 
-    def apply(self, scores: ArrayLike, logits: bool = False) -> Decisions:
+    def fitted_to(self, *marks: np.ndarray) -> Self:
+        """With these `marks`, of predictions or of a run's inputs, among its examples' own."""
+        return dataclasses.replace(self, fitted=fitted.packed(fitted.unpacked(self.fitted), *marks))
+
+    def was_fitted_to(self, predictions: Predictions, marks: Any = None) -> np.ndarray:
+        """Whether each of the `predictions [N]` is of one of its own examples, which flatter it.
+
+        They are known by their probabilities before it, or by their inputs' `marks [N, C]`.
+        """
+        known, found = fitted.unpacked(self.fitted), np.zeros(len(predictions), bool)
+        if len(known):
+            found = fitted.are_among(
+                predictions.top_labels() if self.is_top_label else predictions, known
+            )
+            found |= False if marks is None else np.isin(marks, known).any(1)
+        return found | bool(self.data and self.data == fitted.digest_of(predictions))
+
+    def apply(
+        self, scores: ArrayLike, logits: bool = False, *, trust_labels: bool = False
+    ) -> Decisions:
         """Decisions from probabilities or `logits`, `[N, K]` or `[M, N, K]`, in its order.
 
         A data frame's columns are matched by name. For two classes, `[N]` is the second's.
+        Rows that seem to be sorted by score are refused, unless `trust_labels`.
         """
-        given = self.unlabelled(scores, logits)
+        given = self.unlabelled(scores, logits, trust_labels)
         found = self.decide(self.calibrated(given))
         origin = Origin(given.origin.model or self.origin.model, self.digest)
         return (
@@ -111,7 +140,9 @@ class Calibration:
             else found._replace(probs=noted(found.probs.copy(), origin))
         )
 
-    def unlabelled(self, scores: ArrayLike, logits: bool) -> Predictions:
+    def unlabelled(
+        self, scores: ArrayLike, logits: bool, trust_labels: bool = False
+    ) -> Predictions:
         """The arguments of `apply` as checked predictions, whose labels mean nothing."""
         shape, classes = np.shape(scores), len(self.class_names)
         is_one_column = classes == 2 and len(shape) > 0 and shape[1:] in ((), (1,))
@@ -120,12 +151,14 @@ class Calibration:
                 f"This calibration takes scores [N, {classes}]; they are {list(shape)}."
             )
         unknown = np.zeros(shape[-2:][0], np.int32)
-        return checked_predictions(scores, unknown, logits, self.class_names)
+        predictions = checked_predictions(scores, unknown, logits, self.class_names)
+        check_not_sorted(predictions, trust_labels)
+        return predictions
 
     def check_origin(self, theirs: Origin) -> None:
         """Refuses another model's predictions, and those that were treated unlike its own."""
         ours = self.origin
-        if ours.model and theirs.model and ours.model != theirs.model:
+        if not is_same_model(ours.model, theirs.model):
             raise InputError(
                 "The calibration was fitted for another model, or for this run before it was "
                 "trained again. Run `camix calibrate` on this one."
@@ -159,12 +192,18 @@ class Calibration:
             raise InputError(
                 "This calibration needs every class's probability, and these are top labels only."
             )
-        calibrated = self.calibrator.apply(self._in_order(predictions))
+        calibrated = self._applied(self._in_order(predictions))
         calibrated = self.correction.apply(calibrated) if self.correction else calibrated
         return dataclasses.replace(calibrated, class_names=self.class_names).sampled_as(predictions)
 
     def decide(self, calibrated: Predictions, marks: np.ndarray | None = None) -> Decisions:
         """The decisions for predictions that are `calibrated` already. `marks` are for `Sets`."""
+        if self.lapsed:
+            warnings.warn(
+                f"This calibration gives no {' or '.join(self.lapsed)}: their guarantee was lost "
+                "when it was adapted. To renew it, adapt the original with enough --labels.",
+                stacklevel=3,
+            )
         has_labels = self.labels is not None and calibrated.class_names == self.class_names
         labels = np.array(self.labels) if has_labels else labels_from(calibrated.class_names)
         probs = None if calibrated.scores is None else calibrated.probs
@@ -186,10 +225,10 @@ class Calibration:
     def to_json(self) -> str:
         """The file's text. docs/decisions.md describes it."""
         own = self.calibrator
-        fitted, spared = (own.inner, own.spared) if isinstance(own, Sparing) else (own, ())
+        inner, spared = (own.inner, own.spared) if isinstance(own, Sparing) else (own, ())
         fields: dict[str, Any] = {stored.MARK: stored.FORMAT}
         fields |= {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        fields |= {"calibrator": json.loads(fitted.to_json()), "spared": spared}
+        fields |= {"calibrator": json.loads(inner.to_json()), "spared": spared}
         fields["origin"] = self.origin._asdict()
         if plugins.is_reference(self.method):  # Its code is elsewhere, and may be edited.
             fields["answers"] = self._answers().round(6)
@@ -242,13 +281,13 @@ class Calibration:
         correction: Any = None,
         **rest: Any,
     ) -> Self:
-        fitted: Any = calibrator_class(method).from_json(json.dumps(calibrator))
-        if missing := json.loads(fitted.to_json()).keys() - calibrator.keys():
+        own: Any = calibrator_class(method).from_json(json.dumps(calibrator))
+        if missing := json.loads(own.to_json()).keys() - calibrator.keys():
             raise ValueError(f"it lacks calibrator.{min(missing)}")
         return cls(
             tuple(class_names),
             method,
-            Sparing(fitted, tuple(spared)) if spared else fitted,
+            Sparing(own, tuple(spared)) if spared else own,
             sets=sets and Sets(**sets),
             abstention=abstention and Abstention(**abstention),
             origin=Origin(**origin),
@@ -260,7 +299,7 @@ class Calibration:
 
     def _answers(self) -> np.ndarray:
         """The calibrated confidence `[8]` in fixed predictions, from unsure to nearly certain."""
-        noise = np.random.RandomState(0).normal(size=(8, len(self.class_names)))
+        noise = np.random.RandomState(0).normal(size=(self.members or 1, 8, len(self.class_names)))
         labels, logits = np.zeros(8, int), noise * np.arange(8)[:, None]
         given = Predictions.from_logits(logits, labels, self.class_names)
         return self.after_renewal.calibrated(given).confidence
@@ -275,6 +314,17 @@ class Calibration:
                 f"{name} gives other answers than when this calibration was fitted. Restore its "
                 "code, or calibrate anew."
             )
+
+    def _applied(self, predictions: Predictions) -> Predictions:
+        try:
+            return self.calibrator.apply(predictions)
+        except (ValueError, IndexError) as error:
+            if self.members in (0, count := len(np.asarray(predictions.scores))):
+                raise
+            raise InputError(
+                f"{plugins.plain_name(self.method)} was fitted to {self.members} members, and "
+                f"fails on these {count}: {error}. Give it each member's scores, as [M, N, K]."
+            ) from error
 
     def _in_order(self, predictions: Predictions) -> Predictions:
         if predictions.class_names == self.class_names:
@@ -309,11 +359,6 @@ def warning_about(calibration: Calibration) -> str:
         harm = f"{' and '.join(names)} no longer carry their guarantee"
     whose = "those it was adapted to" if calibration.is_adapted else "those it was calibrated on"
     return f"The model's inputs differ from {whose}, so {harm}. See `camix adapt`."
-
-
-def flattery(name: str) -> str:
-    """The line for judging a calibration on its own `data`, which is called `name`."""
-    return f"The calibration was fitted to {name}, which flatters it. Score other examples."
 
 
 def labels_from(names: Sequence[str]) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Fits a `Calibration`, keeping the examples of its guarantees apart from the calibrator's."""
 
 import dataclasses
-import hashlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +11,15 @@ from numpy.typing import ArrayLike
 from camix import plugins
 from camix.errors import InputError, unknown
 from camix.metrics import sampling
-from camix.metrics.arrays import checked_predictions
+from camix.metrics.agreement import check_labels
+from camix.metrics.arrays import are_names, checked_predictions
 from camix.metrics.predictions import Predictions
 from camix.posthoc import CALIBRATORS, calibrator_class, choice, conformal, find_calibrator
 from camix.posthoc.abstention import Abstention
 from camix.posthoc.calibration import Calibration, labels_from
 from camix.posthoc.calibrator import Unchanged, right_or_wrong
 from camix.posthoc.conformal import Sets, TooFewExamples
+from camix.posthoc.fitted import marks_of
 from camix.posthoc.reference import Reference, sample_of
 from camix.posthoc.sparing import Sparing, sparing_rare_classes
 
@@ -68,6 +69,7 @@ def calibrate(
     by_class: bool = False,
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    trust_labels: bool = False,
 ) -> Calibration:
     """Fits a calibration to a model's predictions on examples that it did not train on.
 
@@ -78,7 +80,8 @@ def calibrate(
     Half of the examples are then kept for those guarantees.
 
     For two classes `scores` may be `[N]`, the second's. `weights [N]` says how much each example
-    counts, and `groups [N]` which examples belong together, such as one patient's.
+    counts, and `groups [N]` which examples belong together, such as one patient's. Labels that do
+    not seem to belong to the scores are refused, unless `trust_labels`.
 
     >>> sharp, labels = [[0.99, 0.01]] * 40, [0, 0, 0, 1] * 10
     >>> calibrate(sharp, labels, method="temperature").apply([[0.99, 0.01]]).confidence.round(2)
@@ -86,6 +89,7 @@ def calibrate(
     """
     request = Request(plugins.chosen(method, CALIBRATORS), coverage, risk, sets, by_class)
     predictions = checked_predictions(scores, labels, logits, class_names, weights, groups)
+    check_labels(predictions, trust_labels)
     values = _as_given(np.asarray(labels), predictions.class_names, class_names)
     return dataclasses.replace(fit(predictions, request), labels=values)
 
@@ -96,7 +100,7 @@ def _as_given(labels: np.ndarray, names: Sequence[str], class_names: Sequence[An
         return list(names)
     values = labels_from(names)
     are_text = len(class_names) and np.asarray(class_names).dtype.kind not in "iub"
-    if are_text or values.dtype.kind == "U":  # Numbers can then only be the classes' places.
+    if values.dtype.kind == "U" or (are_text and not are_names(labels, names)):  # They are places.
         values = np.arange(len(names))
     return values.astype(labels.dtype).tolist()
 
@@ -110,7 +114,7 @@ def fit(
     """The calibration of `predictions`. Guarantees come from `fresh`, or else from half of them."""
     if request.coverage is not None and predictions.scores is None:
         raise InputError("Sets need every class's probability, and these are top labels only.")
-    data, sample = digest_of(predictions), sample_of(predictions)
+    marks, sample = [marks_of(x) for x in (predictions, fresh) if x], sample_of(predictions)
     if predictions.groups is not None and len(set(predictions.groups)) < FEWEST_EXAMPLES:
         raise InputError(f"Calibrating needs {FEWEST_EXAMPLES} groups of examples or more.")
     if request.has_guarantee and fresh is None:
@@ -120,7 +124,7 @@ def fit(
             raise TooFewExamples("A guarantee needs more than one example.")
         calibration = _fit_calibrator(predictions, request, fewest=1 if fresh else FEWEST_EXAMPLES)
         reference = Reference.of(calibration.calibrated(sample))
-        calibration = dataclasses.replace(calibration, data=data, reference=reference)
+        calibration = dataclasses.replace(calibration.fitted_to(*marks), reference=reference)
         if fresh is None or not request.has_guarantee:
             return calibration
         guide, fresh = map(calibration.calibrated, (predictions, fresh))
@@ -147,12 +151,6 @@ def halves(predictions: Predictions) -> tuple[Predictions, Predictions]:
     """The calibrator's and the guarantees'. Stratifying them would break the guarantees."""
     first, second = map(predictions.take, sampling.deal(predictions, 2, seed=1))
     return first, second
-
-
-def digest_of(predictions: Predictions) -> str:
-    """What tells these examples' predictions from others, in any order of rows and columns."""
-    confidence = np.sort(predictions.confidence.astype(np.float32))
-    return hashlib.sha256(confidence.tobytes()).hexdigest()[:12]
 
 
 def before_and_after(
@@ -206,4 +204,5 @@ def _fit_calibrator(predictions: Predictions, request: Request, fewest: int = 1)
         false_alarms=request.false_alarms,
         is_top_label=is_top_label,
         origin=origin,
+        members=len(np.asarray(predictions.scores)) if plugins.is_reference(method) else 0,
     )

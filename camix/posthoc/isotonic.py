@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, Self
 
 import numpy as np
-import scipy.optimize
+import scipy
 
 from camix.metrics.predictions import Predictions
 from camix.posthoc.calibrator import Scaling

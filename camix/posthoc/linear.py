@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-import scipy.optimize
-import scipy.special
+import scipy
 
 from camix.errors import InputError
 from camix.metrics import sampling

@@ -5,84 +5,160 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from camix.metrics import sampling
 from camix.metrics.predictions import Predictions
-from camix.posthoc.shares import SMALLEST_SHARE, estimate_shares
+from camix.posthoc.shares import SMALLEST_SHARE, Correction, estimate_shares, is_biased
 from camix.posthoc.signs import Signs
 
 FEWEST_INPUTS, MOST_INPUTS = 30, 5_000
-LEVEL = 0.005  # Of each of the three tests.
+LEVEL = 0.015  # Of all the tests of the inputs together.
 _SHUFFLES = 1999
+_MOST_VALUES = 2**21
 
 
 class Shift(NamedTuple):
-    """Whether new inputs differ, and whether in more than their classes' shares."""
+    """Whether new inputs differ; whether in more than their classes' shares; and the p-value."""
 
     shifted: bool
     in_inputs: bool
+    p_value: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reference:
     """A summary of independent examples, as a calibration predicts them.
 
+    The last four are None in a file of format 2.
+
     Attributes:
-        shares: the mean prediction `[K]`.
+        shares: the class priors `[K]`, as the mean prediction after any `debias`.
         predicted: how often `[K]` each class was predicted.
         confidence: the signs of the predictions' confidence, if they can be compared.
         looks: for a run, the signs of the inputs themselves.
+        moments: the mean and the mean square `[2, K]` of each class's probability.
+        accuracy: the share of the examples that were predicted rightly, if they had labels.
+        debias: what makes the predictions agree with the labels' priors, if they did not. Bayes'
+            rule and EM hold only for predictions that do.
+        undo: for a calibration that was adapted to known priors, with too few inputs to summarise:
+            what takes its predictions back to those that this describes.
     """
 
     shares: Any
     predicted: Any
     confidence: Signs | None
     looks: Signs | None = None
+    moments: Any = None
+    accuracy: float | None = None
+    debias: Correction | None = None
+    undo: Correction | None = None
 
     @classmethod
     def of(cls, examples: Predictions, has_labels: bool = True) -> "Reference":
         """Of calibrated `examples`. Without labels, each counts for a class by its probability."""
-        classes = np.arange(len(examples.class_names))
+        classes, has_scores = np.arange(len(examples.class_names)), examples.scores is not None
         predicted = examples.predicted[:, None] == classes
-        probs = predicted if examples.scores is None else examples.probs
+        probs = examples.probs if has_scores else predicted
         memberships = examples.labels[:, None] == classes if has_labels else probs
+        moments, debias = _moments(probs) if has_scores else None, None
+        if has_labels and has_scores and is_biased(examples):
+            debias = Correction(0).fit(examples)
+            probs = debias.apply(examples).probs
         shares = np.maximum(probs.mean(0, dtype=float), SMALLEST_SHARE)
         signs = Signs.of(_doubts(examples), memberships)
-        return cls(shares / shares.sum(), predicted.sum(0), signs)
+        accuracy = float(examples.right.mean()) if has_labels else None
+        return cls(shares / shares.sum(), predicted.sum(0), signs, None, moments, accuracy, debias)
 
     @classmethod
-    def from_fields(cls, shares: list, predicted: list, **parts: Any) -> "Reference":
+    def from_fields(cls, **fields: Any) -> "Reference":
         """From a calibration file's JSON."""
-        signs: Any = {
-            name: part and Signs(**{key: np.array(x, float) for key, x in part.items()})
-            for name, part in parts.items()
-        }
-        return cls(np.array(shares), np.array(predicted), **signs)
+
+        def value_of(name: str, x: Any) -> Any:
+            if not isinstance(x, dict):
+                return np.array(x) if isinstance(x, list) else x
+            if name in ("debias", "undo"):
+                return Correction(**x)
+            return Signs(**{key: np.array(part, float) for key, part in x.items()})
+
+        return cls(**{name: value_of(name, x) for name, x in fields.items()})
+
+    @property
+    def size(self) -> int:
+        """How many examples it is of."""
+        return int(self.predicted.sum())
 
     def can_test(self, count: int) -> bool:
         """Whether it has examples enough to compare with, and `count` new inputs are enough."""
-        return bool(min(count, self.predicted.sum()) >= FEWEST_INPUTS)
+        return min(count, self.size) >= FEWEST_INPUTS
+
+    def unbiased(self, new: Predictions) -> np.ndarray:
+        """The probabilities `[N, K]` of calibrated predictions, for the priors `shares`."""
+        return (self.debias.apply(new) if self.debias else new).probs
+
+    def correction_to(self, shares: np.ndarray) -> Correction:
+        """What takes calibrated predictions to other class priors `[K]`, by Bayes' rule."""
+        correction = Correction.between(self.shares, shares)
+        return self.debias.then(correction) if self.debias else correction
 
     def compare(
         self, new: Predictions, class_names: Sequence[str], looks: np.ndarray | None = None
     ) -> Shift:
         """Tests independent, calibrated predictions, and the `looks [n, D]` of some of the inputs.
 
-        They are shifted if the counts of the predicted classes, the confidence or the looks differ
-        from the reference's. Fewer than `FEWEST_INPUTS` never are. No label is read.
+        It compares the counts of the predicted classes, each class's mean probability, the
+        confidence and the looks, with Bonferroni's correction. A shift is `in_inputs` if the last
+        two are far from what the classes would give in the estimated shares. Fewer than
+        `FEWEST_INPUTS` are never shifted, and no label is read.
         """
         if not self.can_test(len(new)):
             return Shift(False, False)
+        if self.undo:  # Its priors are meant to differ.
+            plain = dataclasses.replace(self, undo=None)
+            found = plain.compare(self.undo.apply(new), class_names, looks)
+            return found._replace(shifted=found.in_inputs)
         pairs = [(self.confidence, _doubts(new)), (self.looks, looks)]
         tests = [(old, signs) for old, signs in pairs if old and signs is not None]
         counts = np.bincount(new.predicted, minlength=len(new.class_names))
         by_name = dict(zip(new.class_names, counts, strict=True))  # Top labels may lack some.
         own = np.array([by_name.get(name, 0) for name in class_names])
-        if chance_of_counts(self.predicted, own) > LEVEL:
-            differs = any(old.chance_of(signs) <= LEVEL for old, signs in tests)
-            return Shift(differs, differs)
-        shares = own / own.sum() if new.scores is None else estimate_shares(new.probs, self.shares)
-        return Shift(True, any(old.chance_as_mixture(x, shares) <= LEVEL for old, x in tests))
+        chances = [chance_of_counts(self.predicted, own), *(old.chance_of(x) for old, x in tests)]
+        if self.moments is not None and self.confidence and new.scores is not None:
+            chances.append(chance_of_means(self.moments, self.size, new.probs))
+        if (p_value := combined(chances)) > LEVEL:
+            return Shift(False, False, p_value)
+        shares = own / own.sum()
+        if new.scores is not None:
+            shares = estimate_shares(self.unbiased(new), self.shares)
+        unexplained = (old.chance_as_mixture(x, shares) for old, x in tests)
+        return Shift(True, any(chance <= LEVEL / 3 for chance in unexplained), p_value)
+
+
+def combined(chances: Any) -> float:
+    """The p-value of several tests together, by Bonferroni's correction."""
+    return min(len(chances) * float(np.min(chances)), 1.0)
+
+
+def chance_of_means(old: np.ndarray, size: int, probs: np.ndarray) -> float:
+    """The p-value that `probs [N, K]` have the means of `size` examples with moments `old [2, K]`.
+
+    A rare class is seldom predicted, so only its probability shows a change in its share. A sum of
+    probabilities is too skewed for a normal test. It is scaled to have a Poisson count's variance,
+    and the two samples' counts get the exact binomial test.
+    """
+    new, share = _moments(probs), len(probs) / (len(probs) + size)
+    mean, square = share * new + (1 - share) * old
+    means = np.array([old[0], new[0], mean])
+    of_old, of_new, of_both = np.where(mean > 0.5, 1 - means, means).clip(1e-12)  # The rarer side.
+    dispersion = np.maximum(square - mean**2, 1e-6 * of_both) / of_both
+    before, now = of_old * size / dispersion, of_new * len(probs) / dispersion
+    rises, falls = chance_of_rise(before, now, share), chance_of_rise(now, before, 1 - share)
+    return combined(np.append(rises, falls))
+
+
+def chance_of_rise(before: Any, now: Any, share: float) -> Any:
+    """The p-value of so many events `now`, if each was to fall now with the chance `share`."""
+    return scipy.special.betainc(np.maximum(now, 1e-12), before + 1, share)
 
 
 def chance_of_counts(old: np.ndarray, new: np.ndarray) -> float:
@@ -109,9 +185,18 @@ def one_of_each(rows: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
 
 
 def sample_of(predictions: Predictions) -> Predictions:
-    """Up to `MOST_INPUTS` independent ones of the examples."""
+    """Independent ones of the examples: all, unless that makes millions of probabilities."""
     independent = sampling.independent_sample(predictions)
-    return independent.take(some_rows(len(independent)))
+    return independent.take(some_rows(len(independent), most_rows(predictions.class_names)))
+
+
+def most_rows(class_names: Sequence[str]) -> int:
+    """How many predictions are summarised where that is not the main work."""
+    return max(MOST_INPUTS, _MOST_VALUES // len(class_names))
+
+
+def _moments(probs: np.ndarray) -> np.ndarray:
+    return np.array([probs.mean(0, dtype=float), np.square(probs).mean(0, dtype=float)])
 
 
 def _doubts(predictions: Predictions) -> np.ndarray:

@@ -1,15 +1,17 @@
-"""Predictions for data whose classes have other shares than validation's (Saerens et al., 2002)."""
+"""Label shift: predictions for other class priors, or *shares* (Saerens et al., 2002)."""
 
 import dataclasses
 from typing import Any
 
 import numpy as np
-import scipy.special
+import scipy
 
-from camix.metrics.scores import log_softmax
+from camix.metrics.predictions import Predictions
+from camix.metrics.scores import finite_logs, log_softmax
 from camix.posthoc.calibrator import Scaling
 
 _MOST_STEPS, _TOLERANCE, _DRAWS = 1000, 1e-5, 100
+_LEVEL_OF_BIAS = 0.01
 SMALLEST_SHARE = 1e-6
 
 
@@ -31,6 +33,24 @@ def estimate_shares(probs: np.ndarray, old: np.ndarray) -> np.ndarray:
         if np.abs(shares - before).max() < _TOLERANCE:
             break
     return shares
+
+
+def standard_errors(
+    probs: np.ndarray, old: np.ndarray, shares: np.ndarray, count: int, size: int
+) -> np.ndarray:
+    """Those `[K]` of the `shares` that EM found in `probs [N, K]`, if only the shares have changed.
+
+    They allow for chance in `count` independent inputs, and in the `size` examples that gave
+    `old [K]`. An input moves the estimate by the slope of its log-likelihood over the Fisher
+    information. Within a class, that averages out over its inputs here and its examples there.
+    """
+    scores = probs / old
+    scores /= (scores @ shares)[:, None]
+    prior = np.diag(_smoothed(0, count, old) / np.square(shares))
+    influences = scores @ np.linalg.inv(scores.T @ scores / len(probs) + prior)
+    of_class = shares / count + np.square(shares) / np.maximum(size * old, 1)
+    within = (scores @ of_class) @ np.square(influences) / len(probs) - of_class
+    return np.sqrt(within.clip(0) + shares * (1 - shares) / count)
 
 
 def gain_beyond_chance(
@@ -56,10 +76,19 @@ def imbalance(probs: np.ndarray, old: np.ndarray, size: int) -> float:
     return float(gain_beyond_chance(probs, old, size)[2] / max(information, 1e-12))
 
 
-def _smoothed(counts: np.ndarray, total: int, old: np.ndarray) -> np.ndarray:
+def _smoothed(counts: Any, total: int, old: np.ndarray) -> np.ndarray:
     """Half an input more for each class, but no more than a tenth of the `total`."""
     extra = min(len(old) / 2, total / 10)
     return (counts + extra * old) / (total + extra)
+
+
+def is_biased(examples: Predictions) -> bool:
+    """Whether the labelled `examples` are of some classes more often than predicted, by χ²."""
+    probs, classes = examples.probs, len(examples.class_names)
+    gaps = np.bincount(examples.labels, minlength=classes) - probs.sum(0, dtype=float)
+    variances = (probs * (1 - probs)).sum(0, dtype=float) + 1
+    distance = (np.square(gaps) / variances).sum() * (classes - 1) / classes
+    return bool(scipy.special.chdtrc(classes - 1, distance) <= _LEVEL_OF_BIAS)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,9 +106,35 @@ class Correction(Scaling):
         """From the `old` shares `[K]` to the `new`."""
         return cls(np.log(np.maximum(new, SMALLEST_SHARE) / old))
 
-    def fit(self, predictions: Any) -> "Correction":
-        """Itself. `camix.adaptation` chooses its values."""
-        return self
+    def fit(self, predictions: Predictions) -> "Correction":
+        """Bias-corrected temperature scaling (Alexandari et al., 2020), under unit normal priors.
+
+        A temperature alone leaves a model with the class priors that it was trained on.
+        """
+        logs, rows = finite_logs(predictions.log_probs), np.arange(len(predictions))
+
+        def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
+            own = values.astype(logs.dtype)
+            scaled = log_softmax(logs * (1 + own[0]) + own[1:])
+            errors = np.exp(scaled)
+            errors[rows, predictions.labels] -= 1
+            slope = np.append((errors * logs).sum(dtype=float), errors.sum(0, dtype=float))
+            loss = values @ values / 2 - scaled[rows, predictions.labels].sum(dtype=float)
+            return loss, slope + values
+
+        start = np.zeros(1 + logs.shape[1])
+        bounds = [(-0.95, 19), *[(None, None)] * logs.shape[1]]
+        values = scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, tol=1e-6).x
+        return Correction(values[1:], float(1 / (1 + values[0])))
+
+    def then(self, other: "Correction") -> "Correction":
+        """This one, followed by the `other`."""
+        offsets = np.asarray(self.offsets) / other.temperature + other.offsets
+        return Correction(offsets, self.temperature * other.temperature)
+
+    def inverse(self) -> "Correction":
+        """What takes corrected predictions back."""
+        return Correction(-self.temperature * np.asarray(self.offsets), 1 / self.temperature)
 
     def scale(self, log_probs: Any) -> Any:
         """The corrected logits `[N, K]`, for a calibrator's logits or `log_probs [N, K]`."""

@@ -7,7 +7,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-import scipy.special
+import scipy
 
 _FEWEST_OF_A_CLASS = 3  # The mean of fewer would give an example away.
 

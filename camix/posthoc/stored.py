@@ -9,8 +9,9 @@ import numpy as np
 
 from camix.metrics.origin import RAW
 from camix.posthoc.conformal import SCORES
+from camix.posthoc.fitted import unpacked
 
-FORMAT = 2
+FORMAT = 3
 MARK = "camix_calibration"  # The key of the file's format.
 Rule = tuple[Callable[[Any], Any], str]  # A test of a value, and what it asks for in words.
 
@@ -25,9 +26,20 @@ def upgraded(fields: dict[str, Any], number: int) -> dict[str, Any]:
     return fields | {"origin": origin, "labels": None, "spared": [], "data": "", "camix": "0.1.0"}
 
 
-def model_digest(nlls: str) -> str:
-    """What tells one trained model from another, from its NLL on validation and on test."""
-    return hashlib.sha256(nlls.encode()).hexdigest()[:12]
+def as_format_2(fields: dict[str, Any]) -> dict[str, Any]:
+    """`fields` without the later ones that are empty, so that an older file keeps its digest."""
+
+    def pruned(part: dict[str, Any], last: str) -> dict[str, Any]:
+        later = [*part][[*part].index(last) + 1 :]
+        return {k: x for k, x in part.items() if x or k not in later or k == "spared"}
+
+    reference = fields["reference"] and pruned(fields["reference"], "looks")
+    return pruned(fields, "correction") | {MARK: 2, "reference": reference}
+
+
+def model_digest(text: str) -> str:
+    """A model's digest, from a `text` that tells it from others."""
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def check(fields: dict[str, Any]) -> None:
@@ -43,6 +55,11 @@ def check(fields: dict[str, Any]) -> None:
         "labels": (lambda x: x is None or len(x) == classes, "one value for each class"),
         "spared": (lambda x: {*x} < {*range(classes)}, "a list of some classes' places"),
     }
+    later: dict[str, Rule] = {
+        "fitted": (lambda x: unpacked(x) is not None, "marks in base 64"),
+        "members": (lambda x: type(x) is int and 0 <= x <= 10_000, "a count"),
+    }
+    rules |= {name: rule for name, rule in later.items() if name in fields}
     _check_part(fields, "", rules)
     if (sets := fields["sets"]) is not None:
         _check_part(sets, "sets.", _OF_SETS)
@@ -61,10 +78,11 @@ def _check_adaptation(fields: dict[str, Any], classes: int) -> None:
         _check_part(fields, "", {"is_adapted": _FLAG})
     if fields.get("renewal") is not None:
         _check_part(fields, "", {"renewal": _RENEWAL})
+    if "lapsed" in fields:
+        _check_part(fields, "", {"lapsed": _GUARANTEES})
+    of_correction = {"offsets": _array(classes), "temperature": _POSITIVE}
     if (correction := fields.get("correction")) is not None:
-        _check_part(
-            correction, "correction.", {"offsets": _array(classes), "temperature": _POSITIVE}
-        )
+        _check_part(correction, "correction.", of_correction)
     if (reference := fields.get("reference")) is None:
         return
     rules: dict[str, Rule] = {
@@ -74,7 +92,12 @@ def _check_adaptation(fields: dict[str, Any], classes: int) -> None:
             "a count for each class",
         ),
     }
+    optional = {"moments": _array(2, classes), "accuracy": _SHARE}
+    rules |= {name: rule for name, rule in optional.items() if reference.get(name) is not None}
     _check_part(reference, "reference.", rules)
+    for name in ("debias", "undo"):
+        if reference.get(name) is not None:
+            _check_part(reference[name], f"reference.{name}.", of_correction)
     for name in ("confidence", "looks"):
         if (signs := reference[name]) is not None:
             size = len(signs["mean"])
@@ -141,6 +164,8 @@ def _are_names(names: Any) -> bool:
 
 
 _FRACTION: Rule = lambda x: _is_number(x) and 0 < x < 1, "above 0 and below 1"
+_SHARE: Rule = lambda x: _is_number(x) and 0 <= x <= 1, "from 0 to 1"
+_GUARANTEES: Rule = lambda x: {*x} <= {"sets", "abstentions"}, "a list of sets or abstentions"
 _POSITIVE: Rule = lambda x: _is_number(x) and x > 0, "above 0"
 _RENEWAL: Rule = lambda x: _are_finite(x, (2, np.size(x) // 2)), "two lists of finite numbers"
 _FLAG: Rule = lambda x: isinstance(x, bool), "true or false"

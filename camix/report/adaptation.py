@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from camix.adaptation.adapter import Adaptation
-from camix.posthoc.calibration import Calibration
 from camix.report.formats import Table, printable
 
 _MOST_SHARES = 10
@@ -22,55 +21,66 @@ def as_json(found: Adaptation) -> dict[str, Any]:
     return {
         "tested": found.tested,
         "shifted": found.shifted,
+        "p_value": found.p_value,
         "in_inputs": found.in_inputs,
         "in_shares": found.shares is not None,
         "renewed_statistics": calibration.renewal is not None,
         "shares": found.shares,
+        "estimated_shares": found.estimated_shares,
+        "share_intervals": found.share_intervals,
         "temperature": correction.temperature if correction else 1.0,
         "n": found.examples,
         "n_labelled": found.labelled,
         "coverage": calibration.sets and calibration.sets.coverage,
         "risk": calibration.abstention and calibration.abstention.risk,
+        "before": {name: before for name, (before, _) in found.measures.items()},
+        "now": {name: now for name, (_, now) in found.measures.items()},
     }
 
 
-def describe(found: Adaptation, given: Calibration) -> str:
-    """What differs, what was done about it, and what has become of the guarantees of `given`."""
+def describe(found: Adaptation) -> str:
+    """What differs, what was done about it, and what has become of the guarantees."""
     calibration, count = found.calibration, f"{found.examples:,}"
     if not found.tested:
-        lines = ["There are too few inputs to test for a shift, or to test later ones against."]
+        lines = ["There are too few inputs to test for a shift."]
     elif not found.shifted:
         lines = [f"These {count} inputs cannot be told from validation's."]
     elif found.in_inputs:
         lines = [f"These {count} inputs are shifted, by more than their classes' shares explain."]
     else:
-        lines = [f"These {count} inputs are shifted in their classes' shares."]
+        lines = [f"These {count} inputs are shifted."]
+    for name, (before, now) in found.measures.items():
+        was = "was" if name == "accuracy" else "was promised at"
+        past = "" if before is None else f" {was} {before:.1%}, and"
+        lines.append(f"The {name}{past} is {now:.1%} on these labels.")
     if calibration.renewal is not None:
         lines.append("BatchNorm's statistics are renewed.")
     if found.shares:
         lines.append(f"The predictions are corrected for these shares: {_listed(found.shares)}.")
     if found.labelled and calibration.correction:
-        lines.append(
-            f"This was chosen by {found.labelled:,} labels, which add a temperature of "
-            f"{calibration.correction.temperature:.2f}."
-        )
-    if calibration.renewal is None and not calibration.correction:
-        advice = " No step is safe without labels: give a hundred to --labels."
-        lines.append("The predictions stay as they are." + (advice if found.shifted else ""))
-    return "\n".join([*lines, *_guarantees(found, given)])
+        lines.append(f"This was chosen by {found.labelled:,} labels, which also fit a temperature.")
+    if calibration.is_adapted:
+        return "\n".join([*lines, *_guarantees(found)])
+    if not found.shifted:
+        return "\n".join([*lines, "The predictions stay as they are."])
+    advice = "Give a hundred labels to --labels"
+    if shares := found.estimated_shares:
+        lines.append(f"If only the classes' shares have changed, they are: {_listed(shares)}.")
+        advice += "; or, if you know that only the shares have changed, add --shares=estimate"
+    if calibration.is_top_label:
+        advice = "With new labels, run `camix calibrate` again"
+    lines.append(f"The predictions stay as they are, since no step is safe. {advice}.")
+    if calibration.sets or calibration.abstention:
+        lines.append("The calibration's guarantees do not hold for these inputs.")
+    return "\n".join(lines)
 
 
-def _guarantees(found: Adaptation, given: Calibration) -> list[str]:
+def _guarantees(found: Adaptation) -> list[str]:
     calibration, lines = found.calibration, list[str]()
-    if not calibration.is_adapted:
-        return lines
-    for name, before, now in [
-        ("Sets", given.sets, calibration.sets),
-        ("Abstentions", given.abstention, calibration.abstention),
-    ]:
+    for name, now in {"Sets": calibration.sets, "Abstentions": calibration.abstention}.items():
         if now:
-            lines.append(f"{name} are renewed, and hold for inputs like the labelled ones.")
-        elif before:
+            lines.append(f"{name} are renewed, and hold for inputs like these.")
+        elif name.lower() in calibration.lapsed:
             lines.append(f"{name} are left out. Their guarantee needs enough new --labels.")
     if calibration.abstention and calibration.abstention.threshold is None:
         lines.append("No threshold proves the risk on these labels, so it always abstains.")
@@ -81,7 +91,10 @@ def _guarantees(found: Adaptation, given: Calibration) -> list[str]:
 
 def _listed(shares: Mapping[str, float]) -> str:
     names = sorted(shares, key=shares.__getitem__, reverse=True)
-    shown = [f"{printable(name)}={shares[name]:.2f}" for name in names[:_MOST_SHARES]]
+    shown = [
+        f"{printable(name)}={shares[name]:.{2 + (shares[name] < 0.1)}f}"
+        for name in names[:_MOST_SHARES]
+    ]
     return ", ".join([*shown, "..."] if len(names) > _MOST_SHARES else shown)
 
 

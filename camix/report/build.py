@@ -123,13 +123,14 @@ def _notes(study: Study, in_full: bool = True) -> list[str]:
     for row in study.rows:
         if len({run.data["fingerprint"] for run in row.finished}) > 1:
             notes.append(f"The data has changed between the seeds of {row.label()}.")
-    statuses = collections.Counter(run.status for run in study.runs)
-    if statuses["awaiting rerun"]:
+    if any(run.status == "awaiting rerun" for run in study.runs):
         notes.append(
             "Some results are from before --rerun. Repeat the command without it to go on."
         )
-    if statuses["unfinished"]:
-        notes.append(f"The tables leave out the unfinished runs: {statuses['unfinished']}.")
+    if missing := study.missing:
+        note = f"The tables leave out the unfinished runs: {len(missing)}."
+        note += " No row is named best until they finish." if study.rank_by else ""
+        notes.append("\n  ".join([note, *missing]) if in_full else note)
     failures = {
         f"{name_of(run.folder.path.name)} failed": run.failure for run in study.runs if run.failure
     }

@@ -48,31 +48,38 @@ def confidence_gap(study: Study) -> Figure | None:
 
 
 def mixup_effects(study: Study) -> Table | None:
-    """Mixup's effect in each kind, and how an ensemble's differs from a single network's."""
+    """Mixup's effect in each kind, and whether it and that kind of ensemble compound."""
     find, single = _finder(study), _single(study)
-
-    def effect(kind: str, sign: int = 1) -> list[tuple[float, Examples]]:
-        mixed, plain = find(kind, "mixup"), find(kind, "none")
-        return [(sign, mixed), (-sign, plain)] if mixed and plain else []
-
     lines = []
     for kind in study.by_kind():
-        if not (seeds := _fewest_seeds(terms := effect(kind))):
+        pair, plain, alone = find(kind, "mixup"), find(kind, "none"), find(single, "mixup")
+        if not (pair and plain and (seeds := _fewest_seeds(effect := [(1.0, pair), (-1, plain)]))):
             continue
-        cells = [shown(contrast(metric, *terms)) for metric in ("accuracy", "ece")]
-        both = terms + effect(single, -1)
-        if kind != single and len(both) == 4 and _fewest_seeds(both):
-            accuracy, ece = (contrast(x, *both) for x in ("accuracy", "ece"))
-            cells += [shown(accuracy), shown(ece), _verdict(ece, above=0, words=("yes", "no"))]
-        lines.append([kind, str(seeds), *cells, *[""] * (5 - len(cells))])
-    header = ["Kind", "Seeds", "On accuracy", "On ECE", "On accuracy, less single's"]
-    header += ["On ECE, less single's", "Compounds"]
+        found = [contrast(metric, *effect) for metric in ("accuracy", "confidence_gap", "ece")]
+        verdict = []
+        if kind != single and alone and _fewest_seeds(joining := [(1.0, pair), (-1, alone)]):
+            found += [contrast("ece", *joining), contrast("confidence_gap", (1, pair))]
+            verdict = [compounds(*found[2:])]
+        cells = [*map(shown, found), *verdict]
+        lines.append([kind, str(seeds), *cells, *[""] * (6 - len(cells))])
+    header = ["Kind", "Seeds", "On accuracy", "On gap", "On ECE"]
+    header += ["Pair's ECE, less single's with Mixup", "Pair's gap", "Compounds"]
     note = (
-        f"In points. {COVERAGE} An effect is Mixup minus no mixing. The two compound where Mixup "
-        "does less for the ensemble's ECE than for a single network's: that interaction is the "
-        "paper's claim."
+        f"In points. {COVERAGE} An effect is Mixup minus no mixing. The pair is the ensemble with "
+        "Mixup. The two compound if the pair is under-confident, and has a higher ECE than each "
+        "alone."
     )
     return Table("mixup_effects", "Mixup's effect", header, lines, note) if lines else None
+
+
+def compounds(over_ensemble: Estimate, over_mixup: Estimate, gap: Estimate) -> str:
+    """The verdict, from the pair's ECE less that of each alone, and from its confidence gap.
+
+    A difference of effects on ECE would not do. ECE is unsigned, so effects that merely add in
+    the gap seem to interact wherever it crosses 0.
+    """
+    parts = over_ensemble, over_mixup, Estimate(-gap.value, -gap.high, -gap.low)
+    return _verdict(Estimate(*np.min(parts, axis=0)), words=("yes", "no"))
 
 
 class _Claim(NamedTuple):
@@ -117,7 +124,7 @@ def claims(study: Study) -> Table | None:
             terms = [(float(sign), each) for sign, each in rows if each]
             if len(terms) == len(rows) and (seeds := _fewest_seeds(terms)):
                 estimate = contrast(claim.metric, *terms)
-                cells = [str(seeds), shown(estimate), _verdict(estimate, above=0)]
+                cells = [str(seeds), shown(estimate), _verdict(estimate)]
                 lines.append([f"{kind}: {claim.text}", *cells])
     header = ["Claim", "Seeds", "By", "Verdict"]
     note = f"In points. {COVERAGE}"
@@ -149,9 +156,5 @@ def _fewest_seeds(terms: list[tuple[float, Examples]]) -> int:
     return min(len(each.values) for _, each in terms)
 
 
-def _verdict(
-    estimate: Estimate, above: float, words: tuple[str, str] = ("holds", "does not hold")
-) -> str:
-    return (
-        words[0] if estimate.low > above else words[1] if estimate.high < above else "within noise"
-    )
+def _verdict(estimate: Estimate, words: tuple[str, str] = ("holds", "does not hold")) -> str:
+    return words[0] if estimate.low > 0 else words[1] if estimate.high < 0 else "within noise"

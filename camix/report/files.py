@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from etils import epath
 
 from camix.errors import InputError
-from camix.outputs import Outputs
+from camix.outputs import LARGE, Outputs
 from camix.report.manifest import MANIFEST
 
 PAGE = "report.html"
@@ -18,7 +18,11 @@ def check_is_free(directory: epath.Path, force: bool) -> None:
     outputs = _outputs(directory, force)
     for name in (PAGE, "results.csv", "table.md", "table.tex"):
         outputs.check(directory / name)
-    if not force and (directory / MANIFEST).exists() and not _is_manifest(directory / MANIFEST):
+    if (
+        not force
+        and (directory / MANIFEST).exists()
+        and not _is_manifest_or_empty(directory / MANIFEST)
+    ):
         raise InputError(
             f"{directory / MANIFEST} exists, and is not an experiment's, or is damaged. Move it or "
             "choose another --workdir; or add --force to replace it."
@@ -37,7 +41,8 @@ def write_files(directory: epath.Path, files: Mapping[str, bytes], force: bool) 
 def _outputs(directory: epath.Path, force: bool) -> Outputs:
     """A report of release 0.1.0 has no receipts. Its files are those written with its page."""
     outputs, page = Outputs("report", force, directory), directory / PAGE
-    if not outputs.has_receipts and page.exists() and b"; camix 0.1.0, " in page.read_bytes():
+    is_short = not outputs.has_receipts and page.exists() and page.stat().length <= LARGE
+    if is_short and b"; camix 0.1.0, " in page.read_bytes():
         written = page.stat().mtime
         for path in directory.iterdir():
             if not path.is_dir() and abs(path.stat().mtime - written) <= _SAME_COMMAND_SECONDS:
@@ -45,7 +50,9 @@ def _outputs(directory: epath.Path, force: bool) -> Outputs:
     return outputs
 
 
-def _is_manifest(path: epath.Path) -> bool:
+def _is_manifest_or_empty(path: epath.Path) -> bool:
+    if not 0 < (size := path.stat().length) <= LARGE:
+        return not size
     try:
         return {"format", "title", "runs"} <= json.loads(path.read_bytes()).keys()
     except (ValueError, AttributeError):

@@ -18,7 +18,7 @@ def find_studies(directories: Sequence[epath.Path], additions: Additions) -> lis
     """The experiments in or just below each directory; where it has none, all runs below it.
 
     Several directories' experiments are joined by name. If each has one, they are joined whatever
-    their names. A joined study's report goes where its first part's would.
+    their names. Every report goes into the first directory.
     """
     found, loose = [], []
     for directory in dict.fromkeys(directories):
@@ -36,7 +36,11 @@ def find_studies(directories: Sequence[epath.Path], additions: Additions) -> lis
     groups = collections.defaultdict(list)
     for study in (study for own in found for study in own):
         groups[_is_tuning(study) if has_one_each else study.directory.name].append(study)
-    return [_joined(group) if group[1:] else group[0] for group in groups.values()]
+    studies = [_joined(group) if group[1:] else group[0] for group in groups.values()]
+    for study in studies:
+        if study.directory not in (each.directory for each in found[0]):
+            study.directory = directories[0] / study.directory.name
+    return studies
 
 
 def _is_tuning(study: Study) -> bool:
@@ -68,6 +72,7 @@ def _joined(studies: list[Study]) -> Study:
         first,
         rows=merged([*rows.values()]),
         shift=any(study.shift for study in studies),
+        planned=[*dict.fromkeys(slot for study in studies for slot in study.planned)],
         notes=[note for study in studies for note in study.notes],
         tuning_failures={k: x for study in studies for k, x in study.tuning_failures.items()},
     )

@@ -16,14 +16,17 @@ _TITLES = {
     ("posterior.method", "snapshots"): "snapshots",
     ("posterior.method", "laplace"): "Laplace",
     ("posterior.method", "ivon"): "IVON's samples",
-    ("posterior.method", "combined"): "combined",
     ("augment.method", "trivial"): "TrivialAugment",
 }
 
 
 def describe(settings: Mapping[str, Any], titles: Mapping[str, str]) -> str:
     """The `settings` in the paper's words, such as "BatchEnsemble, AugCAMixup"."""
-    words = {key: word(key, value, titles) for key, value in settings.items()}
+    words = {key: word(key, value, titles) for key, value in settings.items() if value != ""}
+    if settings.get(POSTERIOR.key) == "combined":
+        words = {key: x for key, x in words.items() if not key.startswith(POSTERIOR.options)}
+        count = settings.get(f"{POSTERIOR.options}runs")
+        words[POSTERIOR.key] = f"{count} runs combined" if count else "combined"
     is_implied = settings.get(POSTERIOR.key) in ("none", settings.get(OPTIMIZER.key, "none"))
     if len(words) > 1 and is_implied:
         del words[POSTERIOR.key]

@@ -1,5 +1,6 @@
 """Methods in order of their NLL, beside what each costs."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from camix.report.formats import Table
-from camix.report.published import MARK
+from camix.report.published import MARK, OTHER_SETS
 from camix.report.results import Row, Study
 from camix.report.style import COLOURS
 from camix.report.tables import Column, best_cells, cell, column, member_columns
@@ -21,6 +22,23 @@ _COSTS = [
 ]
 _LABEL_HEIGHT = 0.135  # In inches.
 _LEADER = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.5, "shrinkA": 0}
+_UNLIKE = " [other recipe]"
+
+
+@dataclasses.dataclass
+class _Entry(Row):
+    """A study's row in the ranking: as it is, or with a `calibrator` in its temperature's place."""
+
+    calibrator: str = ""
+    has_shift: bool = True
+
+    def values(self, path: str) -> np.ndarray:
+        split, _, metric = path.partition(".")
+        if split == "shift" and not self.has_shift:
+            return np.empty(0)
+        if self.calibrator and metric:
+            path = f"{split}.{self.calibrator}.{metric.removeprefix('scaled.')}"
+        return super().values(path)
 
 
 def leaderboard(study: Study) -> Table:
@@ -44,19 +62,25 @@ def leaderboard(study: Study) -> Table:
     nlls = [row.values(f"{study.split}.scaled.nll") for row in rows]
     lines = [
         [
-            *(row.label(), str(rank), _level_with(own, nlls), row.chosen or "not tuned"),
+            *(row.label(), str(rank), _not_told_apart(own, nlls), row.chosen or "not tuned"),
             *(str(len(own)), *(shown(row, each) for each in columns)),
         ]
         for rank, (row, own) in enumerate(zip(rows, nlls, strict=True), 1)
     ]
-    header = ["Method", "Rank", "Level with", "Chosen", "Seeds", *(x.heading for x in columns)]
+    header = ["Method", "Rank", "Not told apart from", "Chosen", "Seeds"]
+    header += [each.heading for each in columns]
     note = (
         f"Means over seeds on the {study.split} split, in order of scaled NLL; ± is their standard "
-        "deviation. A row is level with the ranks from which Welch's test over seeds cannot tell "
-        "it at 95%, which takes two seeds or more. Scaled is after temperature scaling on "
-        "validation. Chosen settings had the lowest scaled NLL on the holdout. Arithmetic is XLA's "
-        "count, for all training steps and for predicting one input."
+        "deviation. A row is not told apart from the ranks for which Welch's test over seeds finds "
+        "no difference at 95%. That does not show them equal, and the test takes two seeds on each "
+        "side. Scaled is after temperature scaling on validation. Chosen settings had the lowest "
+        "scaled NLL on the holdout. FLOPs are XLA's count, for all training steps and for "
+        "predicting one input."
     )
+    if study.analysis.calibrators:
+        note += " In a calibrator's row it replaces the temperature, raw or scaled."
+    for label, differences in study.unlike.items():
+        note += f" {label} has {', '.join(differences)}."
     if study.published:
         note += f" Rows marked{MARK} are read from a file, and were not trained here."
     if study.shift and (sizes := sorted({n for row in rows for n in row.values("shift.n")})):
@@ -64,19 +88,18 @@ def leaderboard(study: Study) -> Table:
     return Table("leaderboard", "Ranking", header, lines, note, best_cells(rows, columns, first=5))
 
 
-def _level_with(own: np.ndarray, every: list[np.ndarray]) -> str:
-    """The ranks in `every` that are level with `own`, as in "2–4, 7"."""
-    if len(own) < 2:
-        return "n/a"
+def _not_told_apart(own: np.ndarray, every: list[np.ndarray]) -> str:
+    """The ranks in `every` that were tested against `own` and do not differ, as in "2–4, 7"."""
+    others = {rank: x for rank, x in enumerate(every, 1) if x is not own and len(x) > 1}
+    if len(own) < 2 or not others:
+        return "too few seeds to test"
 
-    def is_level(other: np.ndarray) -> bool:
-        if min(len(own), len(other)) < 2:
-            return True
+    def differs(other: np.ndarray) -> bool:
         summaries = ((x.mean(), x.std(ddof=1), len(x)) for x in (own, other))
         test = scipy.stats.ttest_ind_from_stats(*next(summaries), *next(summaries), equal_var=False)
-        return not test.pvalue <= 0.05
+        return test.pvalue <= 0.05
 
-    ranks = np.array([i for i, x in enumerate(every, 1) if x is not own and is_level(x)], int)
+    ranks = np.array([rank for rank, x in others.items() if not differs(x)], int)
     spans = np.split(ranks, np.flatnonzero(np.diff(ranks) > 1) + 1) if ranks.size else []
     return ", ".join(f"{x[0]}–{x[-1]}" if len(x) > 1 else f"{x[0]}" for x in spans) or "none"
 
@@ -131,5 +154,15 @@ def _label_points(
 
 
 def _ranked(study: Study) -> list[Row]:
-    rows = [*(row for row in study.rows if row.finished), *study.published]
+    def entry(row: Row, calibrator: str) -> Row:
+        unlike = study.unlike.get(row.label(), ())
+        name = ", ".join(filter(None, [row.label(), calibrator]))
+        name += _UNLIKE if {*unlike} - {OTHER_SETS} else ""
+        has_shift = not (calibrator or OTHER_SETS in unlike)
+        return _Entry(
+            row.settings, row.runs, row.titles, name, "", row.tuned, calibrator, has_shift
+        )
+
+    own = [entry(row, x) for row in study.rows for x in ("", *study.analysis.calibrators)]
+    rows = [*(row for row in own if row.finished), *study.published]
     return sorted(rows, key=lambda row: row.values(f"{study.split}.scaled.nll").mean())

@@ -23,6 +23,7 @@ from camix.runs.registry import (
 
 # A loose run's label names these methods, unless they are the usual ones.
 _NAMED = (LOSS.key, OPTIMIZER.key, AUGMENTATION.key, "augment.augmix", BLEND.key, POSTERIOR.key)
+_LONGEST_SUFFIX = 60  # In place of more characters, its folder's name tells a row from the others.
 
 
 def study_of_loose_runs(directories: list[epath.Path], additions: Additions) -> Study:
@@ -38,7 +39,11 @@ def study_of_loose_runs(directories: list[epath.Path], additions: Additions) -> 
     if not configs:
         raise InputError(" ".join(notes))
 
-    used = {folder: used_settings(folder, config) for folder, config in configs.items()}
+    untrue = {folder: _unshared(folder) for folder in configs}
+    used = {
+        folder: {k: x for k, x in used_settings(folder, config).items() if k not in untrue[folder]}
+        for folder, config in configs.items()
+    }
     effective = {key for config in configs.values() for key in identity.effective_settings(config)}
     varied = {
         key
@@ -48,18 +53,40 @@ def study_of_loose_runs(directories: list[epath.Path], additions: Additions) -> 
     }
     rows = []
     for folder, settings in used.items():
-        always = [KIND.key if KIND.key in settings else MODEL.key, POLICY.key]
+        always = [KIND.key if KIND.key in {*settings, *untrue[folder]} else MODEL.key, POLICY.key]
         always += [key for key in _NAMED if key in identity.effective_settings(configs[folder])]
-        keys = dict.fromkeys([*always, *(key for key in settings if key in varied - {"seed"})])
-        shown = {key: settings.get(key, schema.SETTINGS.get(key, [None])[0]) for key in keys}
+        keys = dict.fromkeys(
+            [*always, *(key for key in settings if key in varied - {"seed", *_NAMED})]
+        )
+        shown = {
+            key: settings.get(key, schema.SETTINGS.get(key, [None])[0])
+            for key in keys
+            if key not in untrue[folder]
+        }
         titles = folder.read("run.json").get("titles", {})
         rows.append(Row(shown, [Run(folder, settings["seed"], analysis)], titles))
     rows = merged(rows)
+    names = [row.runs[0].folder.path.name for row in rows]
+    for row, name in zip(rows, names, strict=True):
+        if len(row.suffix) > _LONGEST_SUFFIX and names.count(name) == 1:
+            row.suffix = f" ({name})"
     notes += [note for row in rows for note in _drop_copies(row)]
     figures = ["error_and_ece", "reliability", *additions.get("figures", [])]
     shift = any(folder.has("shift.json") for folder in configs)
     home = directories[0] / "report"
     return Study(home, "Runs", rows, analysis, figures, shift=shift, notes=notes)
+
+
+def _unshared(folder: RunFolder) -> set[str]:
+    """The keys that a combined run's parts do not share. Its config has the first's values."""
+    try:
+        parts = [
+            used_settings(part, part.config()) for part in folder.parts() and folder.trained_runs()
+        ]
+    except InputError:
+        return set()
+    keys = {key for own in parts for key in own if any(x.get(key) != own[key] for x in parts)}
+    return {key for key in keys if key != "seed" and not key.startswith("posterior.")}
 
 
 def _runs_below(directory: epath.Path) -> list[RunFolder]:

@@ -49,7 +49,7 @@ def study_of(
     def row(entry: Mapping[str, Any]) -> Row:
         folder = RunFolder(directory.parent / "runs" / entry["name"])
         notes = entry["failure"], entry.get("changed", ""), entry.get("flops", {})
-        run = Run(folder, entry["seed"], analysis, *notes)
+        run = Run(folder, entry["seed"], analysis, *notes, entry.get("slot", entry["name"]))
         naming = entry.get("titles", {}), entry.get("label", "")
         return Row(entry["row"], [run], *naming, tuned=entry.get("tuned", ()))
 
@@ -57,8 +57,8 @@ def study_of(
     shown = _at_hand(names["figures"]), _at_hand(names["tables"])
     rest = (manifest[key] for key in ("rank_by", "shift", "command"))
     study = Study(directory, manifest["title"], rows, analysis, *shown, *rest)
-    later = {key: manifest[key] for key in ("baseline", "tuning_failures") if key in manifest}
-    return dataclasses.replace(study, **later)
+    later = manifest.keys() & {"baseline", "tuning_failures", "planned"}
+    return dataclasses.replace(study, **{key: manifest[key] for key in later})
 
 
 def check_baseline(label: str, studies: Sequence[Study]) -> None:

@@ -1,5 +1,6 @@
-"""Rows of a `results.csv`, to rank beside a study's own if they had the same data and recipe."""
+"""Rows of a `results.csv`, to rank beside a study's own if they had the same data and splits."""
 
+import collections
 import dataclasses
 import importlib.resources
 import io
@@ -14,17 +15,19 @@ import numpy as np
 from camix import plugins
 from camix.data import limits
 from camix.errors import InputError
+from camix.report.flops import charge
 from camix.report.formats import printable
 from camix.report.results import Row, Study
 from camix.runs import registry, schema
 
 SHIPPED = "leaderboard"
 MARK = " [published]"  # It ends the label of each such row.
-# Every row of a fair table has these alike.
+OTHER_SETS = "other corrupted sets"
+# A row that differs in these is marked.
 _BUDGET = (
     *("model.name", "model.depth", "model.width", "model.pretrained", "model.finetune"),
     *("model.whiten", "model.identity_init", "train.epochs", "train.batch_size", "train.init_from"),
-    *("augment.crop", "augment.flip", "augment.test_time"),
+    *("train.teacher", "augment.crop", "augment.flip", "augment.test_time"),
 )
 # These may be part of a row's method, if its settings say so.
 _OF_THE_OPTIMIZER = ("train.optimizer", "train.learning_rate", "train.weight_decay")
@@ -39,7 +42,7 @@ _FIGURE = re.compile(r"(\w+_)?(accuracy|nll|ece|aurc|disagreement|parameters|flo
 
 
 def recipe_of(config: Any) -> str:
-    """The settings that two rows must share to be compared, as `results.csv` has them."""
+    """The settings that two rows of a fair comparison share, as `results.csv` has them."""
     flat = schema.flatten(config)
     flat |= registry.model_sizes(flat)
     flat["train.refit_norm"] &= registry.mixes(flat)
@@ -90,8 +93,11 @@ class Board:
 
         return [row(name, runs) for name, runs in self.frame.groupby("method", sort=False)]
 
-    def check(self, label: str, data: str, recipe: str, own: Collection[str]) -> None:
-        """Refuses the row `label`, which sets the keys `own`, for its `data` or its `recipe`."""
+    def check(self, label: str, data: str, recipe: str, own: Collection[str]) -> list[str]:
+        """Refuses the row `label` for other `data`. Returns what is unusual in its `recipe`.
+
+        The keys `own` are its method's, and may differ.
+        """
         if {f"#{data}"} != set(self.frame["data"]):
             raise InputError(
                 f"{label} has other data or splits than the published rows, so their figures do "
@@ -100,20 +106,18 @@ class Board:
             )
         theirs = [*map(_parsed, self.frame["recipe"])]
         free = {*own, *(_OF_THE_OPTIMIZER if "train.optimizer" in own else ())} - {*_BUDGET}
+        unusual = []
         for key, value in _parsed(recipe).items():
             # A row that sets a key has it in a column, and says nothing of the recipe's value.
             sets = (
                 self.frame[key] if key in self.frame and key not in _BUDGET else [""] * len(theirs)
             )
             values = [
-                x.get(key) for x, own_value in zip(theirs, sets, strict=True) if not own_value
+                x.get(key, "") for x, own_value in zip(theirs, sets, strict=True) if not own_value
             ]
-            if values and value != (usual := statistics.mode(values)) and key not in free:
-                raise InputError(
-                    f"{label} has another recipe than the published rows: its {key} is {value!r}, "
-                    f"and theirs is {usual!r}. Train it with theirs"
-                    + ("." if key in _BUDGET else ", or set that key in a row of an experiment.")
-                )
+            if values and value != statistics.mode(values) and key not in free:
+                unusual.append(f"{key}={value}")
+        return unusual
 
     def check_shift(self, label: str, source: str, size: float) -> None:
         """Refuses the row `label` if it met other corrupted sets than the published ones did."""
@@ -166,15 +170,21 @@ def _check_cells(source: str, column: Any, is_sound: Any) -> None:
 
 
 def compare(study: Study, source: str) -> None:
-    """Adds the rows of `source` to the study's leaderboard, or refuses them."""
-    board = read(source)
+    """Adds the rows of `source` to the study's leaderboard, unless they had other data."""
+    board, unlike = read(source), collections.defaultdict[str, list[str]](list)
     for row in study.rows:
+        found = unlike[label := row.label()]
         for run in row.finished:
             for part in run.folder.trained_runs():
                 recipe = recipe_of(part.config())
-                board.check(row.label(), run.data["fingerprint"], recipe, row.settings)
-            if study.shift and run.value("shift"):
-                board.check_shift(row.label(), run.value("shift.source"), run.value("shift.n"))
+                found += board.check(label, run.data["fingerprint"], recipe, row.settings)
+            try:
+                if study.shift and run.value("shift"):
+                    board.check_shift(label, run.value("shift.source"), run.value("shift.n"))
+            except InputError:
+                found.append(OTHER_SETS)
+    study.unlike = {label: [*dict.fromkeys(found)] for label, found in unlike.items() if found}
+    study.notes = [*study.notes, *charge(study.runs)]
     study.published = board.rows()
     study.tables = [*dict.fromkeys([*study.tables, "leaderboard"])]
 

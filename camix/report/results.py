@@ -42,7 +42,8 @@ class Run:
     """A run that an experiment asked for. It may have failed, or not have begun.
 
     `changed` says what had changed, such as "data" or "code", if the run was reused in spite of it.
-    `flops` has the experiment's count of its arithmetic, if it made one.
+    `flops` has the experiment's count of its FLOPs, if it made one. `slot` is its entry in
+    the study's `planned`.
     """
 
     folder: RunFolder
@@ -51,6 +52,7 @@ class Run:
     failure: str | None = None
     changed: str = ""
     flops: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    slot: str = ""
 
     @functools.cached_property
     def result(self) -> dict[str, Any]:
@@ -199,6 +201,8 @@ class Study:
     baseline: str = ""  # The label of the row that the others are compared with.
     tuning_failures: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By run's name.
     published: Sequence[Row] = ()  # Rows from `--compare`, which only the leaderboard shows.
+    unlike: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # From those.
+    planned: Sequence[str] = ()  # Every run of the experiment, whichever task was to train it.
 
     @property
     def name(self) -> str:
@@ -214,6 +218,13 @@ class Study:
     def runs(self) -> list[Run]:
         """The runs of all rows."""
         return [run for row in self.rows for run in row.runs]
+
+    @property
+    def missing(self) -> list[str]:
+        """The runs that have neither finished nor failed, with those of tasks that never began."""
+        listed = {run.slot for run in self.runs}
+        begun = [run.folder.path.name for run in self.runs if run.status == "unfinished"]
+        return begun + [slot for slot in self.planned if slot not in listed]
 
     @property
     def has_ensembles(self) -> bool:
@@ -234,8 +245,8 @@ class Study:
         return next((row for row in rows if {**row.settings, **settings} == row.settings), None)
 
     def best(self) -> Row | None:
-        """The row with the best mean of `rank_by`, among those with all their seeds."""
-        if not (path := self.rank_by):
+        """The row with the best mean of `rank_by` and no failed seed; none if runs are missing."""
+        if not (path := self.rank_by) or self.missing:
             return None
         metrics = METRICS | {metric.name: metric for metric in self.analysis.metrics}
         metric = metrics.get(path.rpartition(".")[2])  # Anything else, such as seconds, is a cost.

@@ -3,26 +3,34 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from camix.adaptation import trials
-from camix.adaptation.adapter import Adaptation, adapt_predictions, adapt_with, check_is_original
-from camix.adaptation.given import Known, without_seen
+from camix.adaptation.adapter import (
+    Adaptation,
+    adapt_predictions,
+    adapter_of,
+    check_is_original,
+    fitted_to,
+)
+from camix.adaptation.given import Known
 from camix.adaptation.of_run import RunAdapter
-from camix.data import marks
+from camix.data import groups, marks
+from camix.data.column_names import Columns
 from camix.data.corruptions.sets import clean_set, origin
 from camix.data.dataset import Dataset
 from camix.errors import InputError
 from camix.files import as_path
 from camix.metrics.arrays import check_lengths
 from camix.plugins import trust
+from camix.posthoc import fitted
 from camix.posthoc.calibration import Calibration
 from camix.posthoc.reference import MOST_INPUTS
 from camix.runs import reference, shift
-from camix.runs.data import were_seen
+from camix.runs.data import uses_of
 from camix.runs.folder import ADAPTATION, FORMAT, RunFolder
 from camix.runs.load import load
 from camix.runtime import hosts
@@ -42,6 +50,7 @@ def adapt(
     calibration: Path | Calibration | None = None,
     scaled: bool | None = None,
     logits: bool = False,
+    trust_labels: bool = False,
     trust_code: bool = False,
 ) -> Adaptation:
     """Tests whether N new `inputs` differ from validation's, and adapts to them where that is safe.
@@ -51,27 +60,31 @@ def adapt(
     `model` is its calibration, and `inputs` its probabilities or `logits`, `[N, K]`.
 
     `labels` has a class for each input, with −1 or None where it is not known, or maps some rows
-    to their classes. Known `shares` are K fractions, or map some classes' names to theirs. Of each
-    of the `groups [N]`, such as one patient's inputs, only one is used. `weights [N]` says how much
-    each input counts.
+    to their classes. Unless you `trust_labels`, they must fit the predictions, and be a random
+    sample. Known `shares` are K fractions, or map some classes' names to theirs; "estimate" takes
+    those that EM finds. Of each of the `groups [N]`, such as one patient's inputs, only one is
+    used. `weights [N]` says how much each input counts. For a run's folder or `.npz` of inputs,
+    `groups` may name a column or an array there, and either may be "none".
 
     >>> import camix
     >>> old = [[0.8, 0.2]] * 50 + [[0.2, 0.8]] * 50
     >>> labels = [0] * 40 + [1] * 10 + [0] * 10 + [1] * 40
     >>> found = adapt(camix.calibrate(old, labels, method="none"), old[:63] * 10)
-    >>> found.shifted, found.in_inputs, found.calibration.apply([[0.3, 0.7]]).class_name
-    (True, False, ['0'])
+    >>> found.shifted, round(found.estimated_shares["0"], 1), found.calibration.is_adapted
+    (True, 1.0, False)
     """
-    known = Known(labels, shares, groups, weights)
+    known = Known(labels, shares, groups, weights, trust_labels)
     with trust.everything(trust_code):
         if isinstance(model, Calibration) or not as_path(model).is_dir():
             if calibration:
                 raise InputError("A calibration is given twice. The first must be a run's folder.")
             model = _loaded(model, trust_code)
-            return adapt_predictions(model, model.unlabelled(inputs, logits), known)
+            return adapt_predictions(
+                adapter_of(model), model.unlabelled(inputs, logits, trust_labels), known
+            )
         folder = RunFolder.of_finished_run(model)
         own = run_adapter(folder, calibration and _loaded(calibration, trust_code), scaled)
-        return adapt_run(folder, own, own.classifier.model.read(inputs)[1], known)
+        return adapt_run(folder, own, inputs, *own.classifier.model.read(inputs), known)
 
 
 def run_adapter(
@@ -89,23 +102,59 @@ def run_adapter(
     if not calibration.reference:
         calibration = dataclasses.replace(calibration, reference=validation)
     find_baseline = functools.partial(reference.baseline_in, folder, overrides=overrides)
-    copies = folder.config().data.copies
-    return RunAdapter(calibration, validation, classifier, find_baseline, scaled, copies)
+    return RunAdapter(calibration, validation, classifier, find_baseline, scaled)
 
 
-def adapt_run(folder: RunFolder, adapter: RunAdapter, examples: Any, known: Known) -> Adaptation:
-    """As `adapt_with`. The labels of examples that the run has trained on are passed over."""
-    names = adapter.classifier.class_names
-    if known.shares is not None and np.shape(known.shares) == (len(names),):
-        known = known._replace(shares=dict(zip(names, known.shares, strict=True)))
-    if known.labels is None:
-        return adapt_with(adapter, examples, known)
-    check_lengths(len(examples), groups=known.groups)
-    contents = adapter.classifier.model.marks(examples)
-    own = np.column_stack([contents, marks.of_groups(known.groups, len(examples))])
-    labels = without_seen(known.labels, were_seen(folder, own), names)
-    found = adapt_with(adapter, examples, known._replace(labels=labels))
-    return found.fitted_to(marks.digest(contents[labels != "", 0]))
+def adapt_run(
+    folder: RunFolder,
+    adapter: RunAdapter,
+    source: Any,
+    names: list[str],
+    examples: Any,
+    known: Known,
+) -> Adaptation:
+    """For the `names` and `examples` that the run's model has read from `source`."""
+    classes, count = adapter.classifier.class_names, len(examples)
+    known = _with_groups(known, source, names, classes, folder.config().data.group_column)
+    check_lengths(count, groups=known.groups)
+    contents, is_seen = adapter.classifier.model.marks(examples, known.labels is not None), None
+    own = marks.of_examples(contents, marks.of_groups(known.groups, count))
+    if known.labels is not None:
+        uses, of_calibration = uses_of(folder, own), fitted.unpacked(adapter.calibration.fitted)
+        is_seen = uses.trained | uses.steered | uses.validation
+        is_seen |= marks.are_among(own, of_calibration)
+    rule = folder.config().data.copies
+    copies = None if rule == "apart" else groups.connected(contents)
+    found, used = adapter.adapt(examples, known, is_seen, copies)
+    return fitted_to(found, marks.to_keep(own[used], rule)) if len(used) else found
+
+
+def _with_groups(
+    known: Known, source: Any, names: list[str], classes: Sequence[str], usual: str
+) -> Known:
+    """With the groups that a table among the images, or their `.npz`, has. Weights are refused.
+
+    `known` may name either's column. If not, the groups' is the `usual` one where there is such.
+    """
+    group, weight = (x if isinstance(x, str) else "" for x in (known.groups, known.weights))
+    if weight not in ("", groups.NONE):
+        raise InputError(
+            "`adapt` takes --weight-column only for a file of predictions. To count all inputs "
+            f"alike, add --weight-column={groups.NONE}."
+        )
+    own, weights = (None if isinstance(x, str) else x for x in (known.groups, known.weights))
+    columns = Columns(
+        group=group or usual if own is None else groups.NONE,
+        weight=weight if weights is None else groups.NONE,
+    )
+    try:
+        found = reference.groups_in(source, names, classes, columns)
+    except InputError as error:
+        message = str(error).replace(groups.GROUP_FLAG, "--group-column")
+        raise InputError(message.replace(groups.WEIGHT_FLAG, "--weight-column")) from error
+    if found is None and group not in ("", groups.NONE):
+        raise InputError(f"The inputs have no {group!r}, which --group-column names.")
+    return known._replace(groups=found if own is None else own, weights=weights)
 
 
 def try_adapting(
@@ -117,16 +166,22 @@ def try_adapting(
     calibration: Calibration | None = None,
     again: bool = True,
 ) -> dict[str, Any]:
-    """The means of every trial on a `split`. Those on test, as the config has it, are saved."""
+    """The means of every trial on a `split`. Those on test, as the config has it, are saved.
+
+    No set has more images than `limit`.
+    """
     data, is_usual = config.data, split == "test" and not (limit or calibration)
-    limit = min(limit or data.corruption_limit or _IN_A_SET, MOST_INPUTS)
+    most, limit = (
+        limit or MOST_INPUTS,
+        min(limit or data.corruption_limit or _IN_A_SET, MOST_INPUTS),
+    )
     source = origin(data.name, data.corruptions)
     asked = {"format": FORMAT, "source": source, "split": split, "limit": limit}
     if not again and asked.items() <= (before := shift.saved(folder, ADAPTATION)).items():
         return before
     read, overrides = shift.check(config, dataset, split), {"data.dir": data.dir}
     adapter = run_adapter(folder, calibration, overrides=overrides)
-    found = trials.all_trials(adapter, clean_set(dataset, split), read, limit, config.seed)
+    found = trials.all_trials(adapter, clean_set(dataset, split), read, limit, most, config.seed)
     if is_usual:
         hosts.on_writer(lambda: folder.write(ADAPTATION, asked | {"trials": found}))
     return asked | {"trials": found}

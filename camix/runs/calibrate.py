@@ -1,5 +1,6 @@
 """Calibrates a finished run, from its saved predictions and never from its test split."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -10,7 +11,8 @@ from camix.metrics.origin import RAW, Origin
 from camix.posthoc.calibration import Calibration
 from camix.posthoc.fitting import Request, fit
 from camix.runs import record, schema
-from camix.runs.folder import RunFolder
+from camix.runs.data import Exposure, exposure_of, steered_in_holdout
+from camix.runs.folder import SEEN, RunFolder
 from camix.runs.reference import as_run_has_it, looks_in
 from camix.runs.registry import has_folds
 from camix.runs.summary import as_predictions
@@ -32,7 +34,7 @@ def calibrate_run(folder: RunFolder, request: Request) -> tuple[Calibration, str
     if request.has_guarantee and "holdout" in result:
         fresh, source = saved_predictions(folder, "holdout"), "the holdout"
         remedy = f"They come from the holdout. Train with a higher data.holdout, {_ELSEWHERE}"
-        if len(rows := record.steering_in_holdout(folder)):
+        if len(rows := steered_in_holdout(folder)):
             fresh = fresh.take(np.setdiff1d(np.arange(len(fresh)), rows))
             source += f", less {len(rows):,} examples that an earlier run's mixing policy has read"
             remedy = f"They come from {source}. Train both runs with one data.holdout, {_ELSEWHERE}"
@@ -58,6 +60,9 @@ def calibrate_run(folder: RunFolder, request: Request) -> tuple[Calibration, str
         fit(validation, request, fresh, remedy),
         np.arange(len(validation.class_names)),
     )
+    with contextlib.suppress(InputError):  # An older run may have lost the data that would tell.
+        exposure = exposure_of(folder) if folder.has(SEEN) else Exposure()
+        calibration = calibration.fitted_to(exposure.validation, *[exposure.holdout] * bool(fresh))
     looks = looks_in(folder, reads_data=False)
     reference = calibration.reference and as_run_has_it(calibration.reference, folder, order, looks)
     return dataclasses.replace(calibration, reference=reference), source

@@ -8,20 +8,21 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from camix.data import marks
 from camix.errors import InputError
+from camix.metrics.origin import is_same_model
 from camix.plugins import short_name, trust
+from camix.posthoc.stored import model_digest
 from camix.runs import identity, record, schema, summary
 from camix.runs.config import resolved
-from camix.runs.data import seen_by, steering_of
-from camix.runs.folder import LOOKS, PARTS, SEEN, SPLITS, RunFolder
+from camix.runs.data import Exposure, earlier_of, exposure_of, save_exposure, steered_in_holdout
+from camix.runs.folder import LOOKS, PARTS, RERUN, SEEN, SPLITS, RunFolder
 from camix.runs.load import load_model
 from camix.runs.provenance import provenance
 from camix.runs.registry import POSTERIOR, has_folds, model_sizes
 from camix.runtime.progress import say
 
 _FILES = ("config.json", "run.json", "result.json", SEEN)
-_OF_THE_MODEL = ("predictions/posterior.npz", "predictions/probe.npz")
+_OF_THE_MODEL = ("predictions/posterior.npz", "predictions/probe.npz", LOOKS)
 
 
 def combine(
@@ -35,38 +36,56 @@ def combine(
 
     Its members are all of theirs, with equal weight, and its temperature is fitted anew. They must
     have the same data and splits, but can differ in all else. It keeps a copy of their weights.
-    With `rerun`, it replaces an earlier combination in `workdir`.
+    With `rerun`, it replaces an earlier combination in `workdir`, which stays until it is whole.
     """
     sources, folder = [*map(RunFolder.of_finished_run, runs)], RunFolder(workdir)
     with trust.everything(trust_code):
         _check_fit_together(sources)
-        seen = marks.union(*map(seen_by, sources))
-        steering = marks.union(*map(steering_of, sources))
+        exposure = Exposure.joined(*map(exposure_of, sources))
     saved, digests = _joined_predictions(sources), [*map(record.model_of, sources)]
+    folder.settle()
     _check_is_free(folder, sources)
     with folder.lock():
         if folder.finished and not rerun:
-            if folder.read("run.json")["combines"] != digests:
+            before = folder.read("run.json")["combines"]
+            if len(before) != len(digests) or not all(map(is_same_model, before, digests)):
                 raise InputError(
                     f"{folder.path} combines other runs, or these before they changed. Choose "
                     "another --workdir, or add --rerun to replace it."
                 )
             say(f"Already finished: {folder.path}")
             return folder.read("result.json")
-        folder.discard()
-        _write_records(folder, sources, seen)
-        rows = np.unique(np.concatenate([*map(record.steering_in_holdout, sources)]))
-        folder.write_predictions("steering", marks=steering, in_holdout=rows)
-        if folder.has(PARTS):
-            (folder.path / PARTS).rmtree()
-        for source, part in zip(sources, folder.parts(), strict=True):
-            _copy_run(source, part)
-        if sources[0].has(LOOKS):
-            folder.write_predictions("looks", **sources[0].predictions("looks", "mean"))
-        for name, arrays in saved.items():
-            folder.write_predictions(name, **arrays)
-        folder.write("result.json", _result(sources, saved))
+        try:
+            _write(folder.rerun, sources, saved, exposure)
+            folder.settle(is_locked=True)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {folder.path}: {error}. Free space, or mend the permissions."
+            ) from error
+        finally:
+            if folder.has(RERUN) and not folder.rerun.finished:
+                folder.rerun.path.rmtree()
     return folder.read("result.json")
+
+
+def _write(
+    folder: RunFolder, sources: list[RunFolder], saved: dict[str, summary.Arrays], met: Exposure
+) -> None:
+    """Makes the whole run in `folder`, from which it then moves in as a rerun does."""
+    if folder.path.exists():
+        folder.path.rmtree()
+    _write_records(folder, sources)
+    rows = np.unique(np.concatenate([*map(steered_in_holdout, sources)]))
+    save_exposure(folder, met, earlier_of(sources[0]), rows)
+    for source, part in zip(sources, folder.parts(), strict=True):
+        _copy_run(source, part)
+    if sources[0].has(LOOKS):
+        folder.write_predictions("looks", **sources[0].predictions("looks", "mean"))
+    for name, arrays in saved.items():
+        folder.write_predictions(name, **arrays)
+    result = _result(sources, saved)
+    folder.write("asked", {})
+    folder.write("result.json", result)
 
 
 def _check_fit_together(sources: list[RunFolder]) -> None:
@@ -119,7 +138,7 @@ def _joined_predictions(sources: list[RunFolder]) -> dict[str, summary.Arrays]:
     return joined
 
 
-def _write_records(folder: RunFolder, sources: list[RunFolder], seen: np.ndarray) -> None:
+def _write_records(folder: RunFolder, sources: list[RunFolder]) -> None:
     """The first run's, which say how to read the data again; and what is true of them all."""
     configs = [run.config() for source in sources for run in source.trained_runs()]
     varied = [_values_of(key, configs) for key in identity.differing_keys(configs)]
@@ -134,9 +153,6 @@ def _write_records(folder: RunFolder, sources: list[RunFolder], seen: np.ndarray
     }
     folder.write("run.json", sources[0].read("run.json") | own)
     record.write_config(folder, config)
-    has_seen = sources[0].has(SEEN)
-    earlier = sources[0].predictions("seen", "earlier")["earlier"] if has_seen else marks.NOTHING
-    folder.write_predictions("seen", marks=seen, earlier=earlier)
 
 
 def _values_of(key: str, configs: list[ConfigDict]) -> str:
@@ -175,6 +191,7 @@ def _result(sources: list[RunFolder], saved: dict[str, summary.Arrays]) -> dict[
     return (
         provenance(1, 0)
         | {"device": results[0]["device"]}
+        | {"model": model_digest(" ".join(map(record.model_of, sources)))}
         | costs
         | summary.summarize(saved, folds)
     )

@@ -16,12 +16,12 @@ from ml_collections import ConfigDict
 from camix import plugins
 from camix.data.dataset import is_path
 from camix.errors import InputError, unknown
+from camix.models.kinds.batch import DEFAULT_START
 from camix.models.pretrained import hub
 from camix.runs import assemble, migrations, registry, schema
 from camix.runs.registry import KIND, LOSS, MODEL, OPTIMIZER, POSTERIOR, SEAMS, START
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
-DEFAULT_START = "ends"
 
 
 def default_config(kind: str = "batch") -> ConfigDict:

@@ -1,10 +1,12 @@
-"""A run's data, read again as the run read it: what the run has seen, and what is like that."""
+"""A run's data, read again as the run read it: which examples it has used, and their like."""
 
+import contextlib
 import dataclasses
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from camix.data import marks
 from camix.data.dataset import Dataset
@@ -19,13 +21,124 @@ from camix.runs.registry import EARLIER
 from camix.runtime import hosts
 
 
+class Exposure(NamedTuple):
+    """The marks of the examples that a model has met, by what it did with them.
+
+    Attributes:
+        trained: it has trained on these, in its own run or one before.
+        steered: a mixing policy has read these, in its own run or one before.
+        validation: its temperature is fitted to these, and so is a calibration of the run.
+        holdout: such a calibration takes its guarantees from these.
+    """
+
+    trained: np.ndarray = marks.NOTHING
+    steered: np.ndarray = marks.NOTHING
+    validation: np.ndarray = marks.NOTHING
+    holdout: np.ndarray = marks.NOTHING
+
+    @classmethod
+    def joined(cls, *each: "Exposure") -> "Exposure":
+        """That of a model which is made of models with `each`."""
+        return cls(*(marks.union(*own) for own in zip(cls(), *each, strict=True)))
+
+    def continued(self, config: ConfigDict, dataset: Dataset) -> "Exposure":
+        """After a run of `config` on `dataset`, whose earlier runs had this one."""
+        own = {k: marks.to_keep(x, config.data.copies) for k, x in dataset.example_marks.items()}
+        trained, validation, holdout = (
+            own.get(part, marks.NOTHING) for part in ("train", "validation", "holdout")
+        )
+        steered = validation if record.has_steering_policy(config) else marks.NOTHING
+        found = Exposure(trained, steered, validation, holdout)
+        return Exposure.joined(found, Exposure(self.trained, self.steered))
+
+    def split_keys(self) -> dict[str, bytes]:
+        """What `assemble.dataset` needs, to keep a later run's held-out examples new to it."""
+        found = {"earlier": self.trained, "steered": self.steered}
+        return {key: x.tobytes() for key, x in found.items() if len(x)}
+
+
+def begin_exposure(
+    folder: RunFolder, config: ConfigDict, dataset: Dataset, earlier: Exposure
+) -> None:
+    """Records what a run of `config` will meet, after `earlier` runs."""
+    held = dataset.example_marks.get("holdout", np.empty((0, 1), np.uint64))
+    rows = np.flatnonzero(marks.are_among(held, earlier.steered))
+    save_exposure(folder, earlier.continued(config, dataset), earlier, rows)
+
+
+def save_exposure(
+    folder: RunFolder, exposure: Exposure, earlier: Exposure, steered_rows: np.ndarray
+) -> None:
+    """Writes `SEEN`, with what the run's splits were kept from, and its `steered_in_holdout`."""
+    before = {"earlier": earlier.trained, "steered_earlier": earlier.steered}
+    folder.write_predictions("seen", **exposure._asdict(), **before, in_holdout=steered_rows)
+
+
+def exposure_of(
+    folder: RunFolder, overrides: dict[str, Any] | None = None, reads_data: bool = False
+) -> Exposure:
+    """What the run's model has met.
+
+    Format 1 recorded nothing, so its data is read again. Format 2 recorded no held-out examples,
+    and knew equal inputs for the same. Its data is read if that matters, or if it `reads_data`.
+    """
+    saved = folder.predictions("seen", "earlier") if folder.has(SEEN) else {}
+    if "trained" in saved:
+        return Exposure(*map(saved.__getitem__, Exposure._fields))
+    config, known = folder.config(), Exposure()
+    if saved and config.data.copies != "apart":
+        steered = folder.predictions("steering", "marks")["marks"] if folder.has(STEERING) else ()
+        known = Exposure(saved["marks"], np.array(steered, np.uint64))
+        with contextlib.suppress(InputError):
+            return known.continued(config, dataset_of(folder, overrides)) if reads_data else known
+        return known
+    if source := config.train.init_from:
+        known = exposure_of(RunFolder.of_finished_run(source))
+    found = known.continued(config, dataset_of(folder, overrides))
+    steered = found.validation if record.is_steered(folder) else marks.NOTHING
+    return Exposure.joined(found, Exposure(steered=steered))
+
+
+def earlier_of(folder: RunFolder) -> Exposure:
+    """What the run's earlier runs had met when it began, as far as that decided its splits."""
+    saved = folder.predictions("seen", "earlier") if folder.has(SEEN) else {}
+    return Exposure(*(saved.get(name, marks.NOTHING) for name in ("earlier", "steered_earlier")))
+
+
+def steered_in_holdout(folder: RunFolder) -> np.ndarray:
+    """The rows of the run's holdout that an earlier run's mixing policy read as its validation."""
+    names = [name for name in ("seen", "steering") if folder.has(f"predictions/{name}.npz")]
+    saved = (folder.predictions(x, "earlier" if x == "seen" else "marks") for x in names)
+    return next((x["in_holdout"] for x in saved if "in_holdout" in x), np.empty(0, int))
+
+
+def uses_of(
+    folder: RunFolder, own: np.ndarray, overrides: dict[str, Any] | None = None
+) -> Exposure:
+    """For each use, whether each of a file's examples `[N]` had it, from `marks.of_examples`.
+
+    With `overrides`, a run of format 2 has its data read again. Nothing can tell for a run that
+    needs its data and has lost it. It must still open, so that warns.
+    """
+    try:
+        exposure = exposure_of(folder, overrides, reads_data=overrides is not None)
+    except InputError as error:
+        if folder.has(SEEN):
+            folder.predictions("seen", "earlier")  # Damage is an error.
+        if isinstance(error, UntrustedCode):
+            raise
+        warnings.warn(f"{error} So its training examples cannot be recognised.", stacklevel=1)
+        exposure = Exposure()
+    return Exposure(*(marks.are_among(own, each) for each in exposure))
+
+
 def keys_as_begun(folder: RunFolder, has_pretrained: bool) -> dict[str, Any]:
     """What `assemble.dataset` needs beside the config, to split the data as this run did."""
     if folder.read("run.json")["format"] == 1:  # It knew no groups, and few copies.
         copies = {"trusts_given": True} if has_pretrained else {"copies": "apart"}
         return {"group_column": NONE, "weight_column": NONE, **copies}
     has_earlier = folder.read("run.json").keys() & EARLIER.values() and folder.has(SEEN)
-    return {"earlier": _saved(folder)["earlier"].tobytes()} if has_earlier else {}
+    return {**earlier_of(folder).split_keys()} if has_earlier else {}
 
 
 def dataset_of(folder: RunFolder, overrides: dict[str, Any] | None = None) -> Dataset:
@@ -42,49 +155,6 @@ def dataset_of(folder: RunFolder, overrides: dict[str, Any] | None = None) -> Da
     if not info.is_same_data(dataset.info):
         raise InputError(f"The data has changed since {folder.path} was trained. Restore it.")
     return dataset
-
-
-def seen_by(folder: RunFolder, overrides: dict[str, Any] | None = None) -> np.ndarray:
-    """The marks of all that the run's model has trained on, in this run or one before it.
-
-    A run of format 1 kept none, so its data is read again.
-    """
-    if folder.has(SEEN):
-        return _saved(folder)["marks"]
-    source = folder.config().train.init_from
-    earlier = [seen_by(RunFolder.of_finished_run(source))] if source else []
-    return marks.union(dataset_of(folder, overrides).seen, *earlier)
-
-
-def steering_of(folder: RunFolder) -> np.ndarray:
-    """The marks of all that a mixing policy has read, in this run or one before it."""
-    if folder.has(STEERING):
-        return folder.predictions("steering", "marks")["marks"]
-    source = folder.config().train.init_from
-    found = [steering_of(RunFolder.of_finished_run(source))] if source else []
-    if record.is_steered(folder):
-        found.append(dataset_of(folder).held_out_marks.get("validation", marks.NOTHING))
-    return marks.union(*found)
-
-
-def _saved(folder: RunFolder) -> dict[str, np.ndarray]:
-    return folder.predictions("seen", "marks", "earlier")
-
-
-def were_seen(
-    folder: RunFolder, own: np.ndarray, overrides: dict[str, Any] | None = None
-) -> np.ndarray:
-    """Whether each example `[N]`, of the marks `own [N, C]`, is one that the run has trained on.
-
-    Nothing can tell for a run of format 1 whose data is gone. It must still open, so that warns.
-    """
-    try:
-        return marks.are_among(own, seen_by(folder, overrides))
-    except InputError as error:
-        if folder.has(SEEN) or isinstance(error, UntrustedCode):
-            raise
-        warnings.warn(f"{error} So its training examples cannot be recognised.", stacklevel=1)
-        return np.zeros(len(own), bool)
 
 
 def familiar_of(folder: RunFolder, model: Model, overrides: dict | None = None) -> Familiar:

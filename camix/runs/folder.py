@@ -32,10 +32,13 @@ OOD, ADAPTATION = "ood.json", "adaptation.json"
 PARTS = "parts"  # In a combined run, this holds a copy of each run that it was made from.
 # These are made from a finished run's model, and go with it.
 DERIVED = (*SHIFT_FILES, FAMILIAR, MOMENTS, OOD, ADAPTATION)
-SEEN, STEERING = "predictions/seen.npz", "predictions/steering.npz"
+SEEN, STEERING = (
+    "predictions/seen.npz",
+    "predictions/steering.npz",
+)  # Only format 2 has both.
 _FURTHER_ARRAYS = ("map", "mistakes", "probe", "posterior", "looks")
 _OUTPUTS = ("metrics.jsonl", *(f"predictions/{x}.npz" for x in (*SPLITS, *_FURTHER_ARRAYS)))
-_RECORDS = ("run.json", "config.json", SEEN, STEERING)
+_RECORDS = ("run.json", "config.json", SEEN)
 
 
 class FolderInUse(InputError):
@@ -174,7 +177,7 @@ class RunFolder:
 
     def discard(self) -> None:
         """Removes the run's results and checkpoints: first the result, which marks it finished."""
-        self.remove("result.json", *DERIVED, *_OUTPUTS, *self._events())
+        self.remove("result.json", STEERING, *DERIVED, *_OUTPUTS, *self._events())
         self.checkpoints.keep_only([])
 
     # Training again.
@@ -204,11 +207,16 @@ class RunFolder:
                 return
             if events := rerun._events():
                 self.remove(*set(self._events()) - set(events))
+            if rerun.has("asked") and rerun.parts():  # None of its files has moved yet.
+                self.remove(*_OUTPUTS)
+                self._remove_parts()
             rerun.remove("asked")
+            if rerun.has(PARTS):
+                _move(rerun.path / PARTS, self.path / PARTS)
             for name in filter(rerun.has, [*events, *_OUTPUTS, *_RECORDS]):
                 _move(rerun.path / name, self.path / name)
             self.checkpoints.take_over(rerun.checkpoints)
-            self.remove(*DERIVED)
+            self.remove(STEERING, *DERIVED)
             _move(rerun.path / "result.json", self.path / "result.json")
             for leftover in (rerun.checkpoints.directory, rerun.path):
                 if leftover.exists():
@@ -232,6 +240,18 @@ class RunFolder:
             except OSError as error:
                 raise InputError(f"Cannot use {self.path} as the workdir: {error}") from error
             yield
+
+    def _remove_parts(self) -> None:
+        """Removes camix's own files from `PARTS`, and the folders that this leaves empty."""
+        for path in [*self.path.glob(f"{PARTS}/*")]:
+            if path.name.isdigit() and path.is_dir():
+                part = RunFolder(path)
+                part._remove_parts()
+                part.discard()
+                part.remove(*_RECORDS, ".lock")
+                for inner in (path / "predictions", path / "checkpoints", path / PARTS, path):
+                    if _is_empty(inner):
+                        inner.rmdir()
 
     def _events(self) -> list[str]:
         return [f"tensorboard/{path.name}" for path in self.path.glob(EVENTS)]
@@ -257,8 +277,15 @@ def _is_empty(folder: epath.Path) -> bool:
 
 
 def _move(source: epath.Path, target: epath.Path) -> None:
-    """Replaces a file in one step, even in a folder that is a link to another disk."""
-    target.parent.mkdir(exist_ok=True)
+    """Replaces a file in one step, even in a folder that is a link to another disk.
+
+    A folder's files are moved one by one, among any others that are there.
+    """
+    if source.is_dir():
+        for child in [*source.iterdir()]:
+            _move(child, target / child.name)
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
     try:
         source.replace(target)
     except OSError:

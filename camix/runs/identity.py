@@ -1,35 +1,35 @@
 """When two configs are the same run, and whether the code behind a run has changed."""
 
-import functools
 import hashlib
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from camix import plugins
-from camix.plugins import digests
+from camix.plugins import digests, reach
 from camix.runs import assemble, migrations, registry, schema
 from camix.runs.registry import KIND, LOSS, MODEL, POLICY, START, Settings
 
-# The files whose code can change a run's result: all that these match, but those below.
-_TRAINING_CODE = (
-    *(f"{x}/**/*.py" for x in ("augment", "data", "losses", "metrics", "models", "optim")),
-    *(f"{x}/**/*.py" for x in ("posterior", "training", "runs/learners", "runtime/cpu")),
-    *(
-        f"runs/{x}.py"
-        for x in ("assemble", "data", "run", "schema", "registry", "summary", "teacher")
-    ),
-    *("trainer.py", "trained.py", "posthoc/calibrator.py", "posthoc/temperature.py"),
-    *("runtime/backend.py", "runtime/devices.py"),
-)
-_BYSTANDERS = (
-    *(f"metrics/{x}.py" for x in ("arrays", "classes", "detection", "intervals", "selective")),
-    *("data/sources/download.py", "models/pretrained/hub.py", "runtime/cpu/heap.py"),
-    *("runs/learners/footprint.py", "runs/learners/arithmetic.py", "data/looks.py"),
-)
+# The code behind every network's result is what these reach, and what its own methods do.
+_ALGORITHM = [
+    ("camix.trainer", "Trainer"),
+    ("camix.training.recipe", "Recipe"),
+    ("camix.data.dataset", "Dataset"),
+    ("camix.runs.assemble", "blueprint"),
+]
+_ONLY_FINDING = ("camix.runs.registry", "camix.runs.schema", "camix.plugins.lookup")
+_RESULTS = [("camix.runs.summary", "summarize")]
+_SWITCHED_ON_BY = {
+    "model.whiten": ("camix.models.backbones.initializers", "Whitened"),
+    "model.identity_init": ("camix.models.backbones.initializers", "IdentityStart"),
+    "model.pretrained": ("camix.models.pretrained.finetuned", "FineTuned"),
+    "augment.augmix": ("camix.augment.augmix", "AugMix"),
+    "augment.jensen_shannon": ("camix.losses.consistency", "Consistency"),
+    "train.teacher": ("camix.runs.teacher", "Teacher"),
+    "data.folds": ("camix.runs.learners.network", "FoldModels"),
+}
 # These say how to find the examples, or are for evaluation.
 _NOT_THE_EXAMPLES = (
     *("dir", "layout", "weight_column"),
@@ -78,9 +78,7 @@ def effective_settings(config: ConfigDict) -> dict[str, Any]:
     """
     flat = schema.flatten(config)
     former = migrations.former_defaults(flat)
-    for key in former.keys() - flat.keys():
-        default = getattr(KIND.find(flat), key.removeprefix(KIND.options))
-        flat[key] = former[key] if default is None else default
+    flat = migrations.present_defaults(flat) | flat
     used = used_keys(flat)
     flat |= {key: plugins.short_name(flat[key]) for key in PATH_KEYS} | registry.model_sizes(flat)
     defaults = {key: setting.default for key, setting in schema.SETTINGS.items()} | former
@@ -148,14 +146,24 @@ def idle_keys(config: ConfigDict) -> list[str]:
 
 
 def code_fingerprint(config: ConfigDict) -> str:
-    """A digest of the source that trains: camix's, and the user's that the config names."""
-    names = [config[key] for key in schema.METHOD_KEYS]
+    """A digest of the source that this run's training uses: camix's, and the user's that it names.
+
+    The readers of data do not count, since the data has a fingerprint of its own. A user's method
+    may build on any of ours, so then all of those count.
+    """
+    flat = schema.flatten(config)
+    used, names = used_keys(flat), [flat[key] for key in schema.METHOD_KEYS]
     theirs = [plugins.code_digest(name) for name in names if plugins.is_reference(name)]
-    return hashlib.sha256("".join([_own_code(), *theirs]).encode()).hexdigest()[:16]
-
-
-@functools.cache
-def _own_code() -> str:
-    package = Path(__file__).parents[1]
-    files = {file for pattern in _TRAINING_CODE for file in package.glob(pattern)}
-    return digests.of_files(sorted(files - {package / name for name in _BYSTANDERS}))
+    seams = [seam for seam in registry.SEAMS.values() if seam.key in used]
+    makers = (maker for seam in registry.SEAMS.values() for maker in seam.table.values())
+    every = {*map(reach.place_of, makers), *_SWITCHED_ON_BY.values()}
+    own = [place for key, place in _SWITCHED_ON_BY.items() if key in used and flat[key]]
+    for seam in seams:
+        maker = seam.table.get(flat[seam.key])
+        own += every if maker is None else [reach.place_of(maker)]
+    common = [*_RESULTS, *(_ALGORITHM if KIND.key in used else [])]
+    ours = reach.digest(common, {*every, *_ONLY_FINDING}), reach.digest(own, _ONLY_FINDING)
+    defaults = [
+        (key, schema.SETTINGS[key].default) for key in sorted(used & schema.SETTINGS.keys())
+    ]
+    return digests.of_parts([*ours, repr(defaults), *theirs])

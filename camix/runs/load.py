@@ -44,7 +44,8 @@ def load(
         with trust.everything(trust_code):
             return familiar_of(folder, model)
 
-    return Classifier(model, folder.read("result.json"), find_familiar)
+    result = folder.read("result.json") | {"model": record.model_of(folder)}
+    return Classifier(model, result, find_familiar)
 
 
 def load_model(folder: RunFolder, backbone: Any = None, kind: Any = None) -> Model:
@@ -61,8 +62,9 @@ def load_model(folder: RunFolder, backbone: Any = None, kind: Any = None) -> Mod
     process.drop_unshared_cache()
     pretrained = record.pretrained_of(folder, settings["model.pretrained"])
     recipe = assemble.model_recipe(settings, pretrained)
-    if folder.read("run.json")["format"] == 1:
-        kind = migrations.kind_as_trained(recipe.kind, family_of(settings[KIND.key]), settings)
+    if (number := folder.read("run.json")["format"]) < migrations.FORMAT:
+        family = family_of(settings[KIND.key])
+        kind = migrations.kind_as_trained(recipe.kind, family, settings, number)
         recipe = dataclasses.replace(recipe, kind=kind)
     variables = with_frozen(weights_of(folder), recipe.backbone)
     variables = fitted_to(recipe.summary(info).shapes, variables, f"The weights in {folder.path}")

@@ -1,31 +1,33 @@
 """Brings a stored config up to date, so that it means what it meant when it was written."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from camix.errors import InputError
 from camix.runs import schema
-from camix.runs.registry import KIND
+from camix.runs.registry import KIND, SEAMS
 
-FORMAT = 2
+FORMAT = 3
 
-# The settings whose defaults have changed since format 1, with their values in it.
-_FORMAT_1: dict[tuple[str, str], dict[str, Any]] = {
-    ("ensemble.method", "batch"): {"ensemble.options.start": "normal"},
-    ("ensemble.method", "dropout"): {"ensemble.options.fixed_noise": False},
-    ("ensemble.method", "rank1"): {
-        "ensemble.options.start": "normal",
-        "ensemble.options.fixed_noise": False,
-    },
-    ("ensemble.method", "sngp"): {
-        "ensemble.options.projection": 128,
-        "ensemble.options.mean_field": 25.0,
-    },
-    ("mixing.blend", "cutmix"): {"mixing.fold_cutmix": True},
-    ("mixing.blend", "both"): {"mixing.fold_cutmix": True},
-}
+# The settings whose defaults have changed: the last format that had the former ones, the method,
+# and their values until then. The method's signature has today's.
+_FORMER: list[tuple[int, str, str, dict[str, Any]]] = [
+    (1, "ensemble.method", "batch", {"ensemble.options.start": "normal"}),
+    (1, "ensemble.method", "dropout", {"ensemble.options.fixed_noise": False}),
+    (1, "ensemble.method", "rank1", {"ensemble.options.start": "normal"}),
+    (1, "ensemble.method", "rank1", {"ensemble.options.fixed_noise": False}),
+    (1, "ensemble.method", "sngp", {"ensemble.options.projection": 128}),
+    (1, "ensemble.method", "sngp", {"ensemble.options.mean_field": 25.0}),
+    (1, "mixing.blend", "cutmix", {"mixing.fold_cutmix": True}),
+    (1, "mixing.blend", "both", {"mixing.fold_cutmix": True}),
+    (2, "train.optimizer", "ivon", {"train.optimizer_options.rescale_rate": False}),
+    (2, "train.optimizer", "ivon", {"train.optimizer_options.beta2": 0.99999}),
+    (2, "train.optimizer", "muon", {"train.optimizer_options.first_layer": True}),
+    (2, "mixing.blend", "manifold", {"mixing.blend_options.last_stage": True}),
+]
 
 # Release 0.1.0 had these as examples, which a run names by their files.
 _BUILT_IN_SINCE = {
@@ -34,13 +36,23 @@ _BUILT_IN_SINCE = {
 }
 
 
-def former_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What the methods in these dotted `settings` took by default in format 1, and take no more."""
+def former_defaults(settings: Mapping[str, Any], number: int = 1) -> dict[str, Any]:
+    """What the methods in these dotted `settings` took by default in format `number`."""
     return {
         key: value
-        for (method_key, name), defaults in _FORMAT_1.items()
-        if settings.get(method_key) == name
+        for last, method_key, name, defaults in _FORMER
+        if number <= last and settings.get(method_key) == name
         for key, value in defaults.items()
+    }
+
+
+def present_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Today's defaults of the options among `former_defaults`."""
+    return {
+        key: inspect.signature(seam.find(settings)).parameters[key[len(seam.options) :]].default
+        for key in former_defaults(settings)
+        for seam in SEAMS.values()
+        if key.startswith(seam.options)
     }
 
 
@@ -59,13 +71,15 @@ def upgraded(document: Mapping[str, Any]) -> dict[str, Any]:
         name = str(settings.get(key))
         if name.endswith(example) and not Path(name.rpartition(":")[0]).exists():
             settings[key] = built_in
-    return former_defaults(settings) | settings if number == 1 else settings
+    return former_defaults(settings, number) | settings
 
 
-def kind_as_trained(kind: Any, family: str, settings: Mapping[str, Any]) -> Any:
-    """A user's `kind` in a run of format 1, with the former defaults of the one that it extends."""
+def kind_as_trained(kind: Any, family: str, settings: Mapping[str, Any], number: int = 1) -> Any:
+    """A user's `kind` in a run of format `number`, with the former defaults of its `family`."""
+    if (number, family) == (2, "batch"):  # Where its config named no start, that was still so.
+        number = 1
     fields = {}
-    for key, former in former_defaults({KIND.key: family}).items():
+    for key, former in former_defaults({KIND.key: family}, number).items():
         name = key.removeprefix(KIND.options)
         if key not in settings and getattr(kind, name) == getattr(KIND.table[family], name):
             fields[name] = former

@@ -5,16 +5,15 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
-from camix.data import marks
 from camix.data.dataset import DataInfo, Dataset
 from camix.errors import InputError
-from camix.evaluation.classifier import run_digest
+from camix.metrics.origin import is_same_model
 from camix.models.pretrained.weights import Pretrained
+from camix.posthoc.stored import model_digest
 from camix.runs import identity, registry, schema
-from camix.runs.folder import FORMAT, STEERING, RunFolder
+from camix.runs.folder import FORMAT, RunFolder
 from camix.runs.registry import EARLIER, KIND, POLICY
 
 _BLIND_POLICIES = ("none", "mixup", "forgetting")  # These never look at validation.
@@ -45,14 +44,8 @@ def start(
     config: ConfigDict,
     dataset: Dataset,
     pretrained: Pretrained | None,
-    earlier: np.ndarray,
-    steering: np.ndarray,
 ) -> None:
-    """Begins a run of `config`, in place of one that has nothing to lose.
-
-    `earlier` has the marks that the `earlier_runs` have seen, and `steering` those that their
-    mixing policies have read.
-    """
+    """Begins a run of `config`, in place of one that has nothing to lose."""
     folder.discard()
     record = {
         "format": FORMAT,
@@ -68,11 +61,6 @@ def start(
         record[EARLIER[key]] = model_of(run)
     record["steered"] = any(map(is_steered, earlier_runs(config).values()))
     folder.write("run.json", record)
-    folder.write_predictions("seen", marks=dataset.seen, earlier=earlier)
-    held = dataset.held_out_marks
-    rows = np.flatnonzero(marks.are_among(held["holdout"], steering) if "holdout" in held else [])
-    own = held.get("validation", marks.NOTHING) if _has_steering_policy(config) else marks.NOTHING
-    folder.write_predictions("steering", marks=marks.union(steering, own), in_holdout=rows)
     write_config(folder, config)
 
 
@@ -83,19 +71,13 @@ def earlier_runs(config: ConfigDict) -> dict[str, RunFolder]:
 
 def is_steered(folder: RunFolder) -> bool:
     """Whether a mixing policy has read validation: the run's own, or one behind its weights."""
-    return _has_steering_policy(folder.config()) or folder.read("run.json").get("steered", False)
+    return has_steering_policy(folder.config()) or folder.read("run.json").get("steered", False)
 
 
-def _has_steering_policy(config: ConfigDict) -> bool:
+def has_steering_policy(config: ConfigDict) -> bool:
+    """Whether a run of `config` has a mixing policy that reads validation."""
     flat = schema.flatten(config)
     return POLICY.key in identity.used_keys(flat) and flat[POLICY.key] not in _BLIND_POLICIES
-
-
-def steering_in_holdout(folder: RunFolder) -> np.ndarray:
-    """The rows of the run's holdout that an earlier run's mixing policy read as its validation."""
-    if not folder.has(STEERING):
-        return np.empty(0, int)
-    return folder.predictions("steering", "in_holdout")["in_holdout"]
 
 
 def write_config(folder: RunFolder, config: ConfigDict) -> None:
@@ -110,8 +92,17 @@ def data_of(folder: RunFolder) -> DataInfo:
 
 
 def model_of(folder: RunFolder) -> str:
-    """The digest of a finished run's trained model."""
-    return run_digest(folder.read("result.json"))
+    """The digest of a finished run's weights.
+
+    Before format 3 a run was known by two of its NLLs, and calibrations still name it so. That
+    missed the order of a combined run's parts, so their digest follows it.
+    """
+    result = folder.read("result.json")
+    if "model" in result:
+        return result["model"]
+    former = model_digest(f"{result['validation']['nll']:.8g}/{result['test']['nll']:.8g}")
+    parts = folder.read("run.json").get("combines")
+    return former + model_digest(" ".join(parts)) if parts else former
 
 
 def has_same_file(folder: RunFolder, config: ConfigDict, key: str) -> bool | None:
@@ -185,7 +176,11 @@ def what_changed(folder: RunFolder, config: ConfigDict, info: DataInfo) -> str:
     if not data_of(folder).is_same_data(info):
         return "data"
     for key, run in earlier_runs(config).items():
-        if EARLIER[key] in record and run.finished and model_of(run) != record[EARLIER[key]]:
+        if (
+            EARLIER[key] in record
+            and run.finished
+            and not is_same_model(model_of(run), record[EARLIER[key]])
+        ):
             return f"run of {key}"
     return "code" if record["code"] != identity.code_fingerprint(config) else ""
 

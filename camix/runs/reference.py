@@ -1,33 +1,59 @@
 """A run's validation, as new inputs are compared with it."""
 
 import dataclasses
+import os
 import warnings
+from collections.abc import Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
+import jax
 import numpy as np
+from ml_collections import ConfigDict
 
 from camix.adaptation.of_run import MOST_LOOKS
 from camix.adaptation.probe import Baseline
-from camix.data.dataset import Dataset
+from camix.data.arrays import list_arrays
+from camix.data.column_names import Columns
+from camix.data.dataset import READERS, Dataset
+from camix.data.groups import check_has_no_weights
 from camix.data.looks import looks_of
 from camix.data.source import take
+from camix.data.sources import folders, npz
 from camix.errors import InputError
 from camix.evaluation.classifier import Classifier
 from camix.evaluation.norms import Norms
 from camix.metrics import Predictions
 from camix.posthoc.calibration import Calibration, warning_about
-from camix.posthoc.reference import FEWEST_INPUTS, MOST_INPUTS, Reference, some_rows
+from camix.posthoc.reference import FEWEST_INPUTS, MOST_INPUTS, Reference, most_rows, some_rows
 from camix.posthoc.signs import Signs
 from camix.runs import schema
 from camix.runs.data import dataset_of, keep
 from camix.runs.folder import LOOKS, MOMENTS, RunFolder
 from camix.runs.registry import has_folds
+from camix.trained import Trained
 
 _FIELDS = [field.name for field in dataclasses.fields(Signs)]
 
 
+def keep_for_adapting(
+    folder: RunFolder, config: ConfigDict, dataset: Dataset, trained: Trained, temperature: float
+) -> None:
+    """Saves the summaries of validation that `adapt` needs, at the end of training.
+
+    BatchNorm's moments cost a compilation and some passes over validation. So they are put off
+    until the first renewal for a benchmark set, which can always be read again; and on several
+    hosts, of which only one gets here.
+    """
+    arrays = validation_looks(dataset)
+    is_put_off = config.data.name in READERS or jax.process_count() > 1
+    if not is_put_off and len((norms := Norms(trained)).depths):
+        arrays |= _measured(norms, dataset, temperature)._asdict()
+    folder.write_predictions("looks", **arrays)
+
+
 def validation_looks(dataset: Dataset) -> dict[str, np.ndarray]:
-    """The arrays of `LOOKS`."""
+    """The fields of their `Signs`."""
     split, classes = dataset.held_out["validation"], np.arange(len(dataset.info.class_names))
     split = split.take(some_rows(len(split), groups=split.groups))
     looks = looks_of(split.inputs, dataset.framing)
@@ -37,7 +63,7 @@ def validation_looks(dataset: Dataset) -> dict[str, np.ndarray]:
 def looks_in(folder: RunFolder, reads_data: bool) -> Signs | None:
     """A run of format 1 kept none. If it `reads_data`, they are made now."""
     if folder.has(LOOKS):
-        return Signs(**folder.predictions("looks", *_FIELDS))
+        return Signs(*map(folder.predictions("looks", *_FIELDS).get, _FIELDS))
     if not reads_data:
         return None
     keep(folder, "looks", arrays := validation_looks(dataset_of(folder)))
@@ -45,15 +71,23 @@ def looks_in(folder: RunFolder, reads_data: bool) -> Signs | None:
 
 
 def baseline_in(folder: RunFolder, norms: Norms, overrides: dict | None = None) -> Baseline:
-    """What BatchNorm is renewed against. The first call reads the run's data."""
+    """What BatchNorm is renewed against: what the run or its parts kept, or else from its data."""
     if folder.has(MOMENTS):
         return Baseline(**folder.predictions("moments", *Baseline._fields))
-    dataset = dataset_of(folder, overrides)
-    split = dataset.held_out["validation"]
-    split = split.take(some_rows(len(split), max(MOST_INPUTS, 20 * len(dataset.info.class_names))))
-    found = Baseline.of(norms, split, dataset.framing, folder.read("result.json")["temperature"])
+    saved = (run.predictions("looks", "mean") for run in folder.trained_runs() if run.has(LOOKS))
+    kept = [arrays for arrays in saved if "probe" in arrays]
+    if sum(len(arrays["probe"]) for arrays in kept) == len(norms.depths):
+        return Baseline(*(np.concatenate([x[k] for x in kept], -1) for k in Baseline._fields))
+    temperature = folder.read("result.json")["temperature"]
+    found = _measured(norms, dataset_of(folder, overrides), temperature)
     keep(folder, "moments", found._asdict())
     return found
+
+
+def _measured(norms: Norms, dataset: Dataset, temperature: float) -> Baseline:
+    split = dataset.held_out["validation"]
+    split = split.take(some_rows(len(split), max(MOST_INPUTS, 20 * len(dataset.info.class_names))))
+    return Baseline.of(norms, split, dataset.framing, temperature)
 
 
 def as_run_has_it(
@@ -77,10 +111,27 @@ def reference_of(
 ) -> Reference:
     """Validation, as the run's `classifier` predicts it with `calibration`."""
     saved, order = folder.predictions("validation"), classifier.class_order(calibration)
-    rows = some_rows(len(saved["labels"]), groups=saved.get("groups"))
+    rows = some_rows(len(saved["labels"]), most_rows(calibration.class_names), saved.get("groups"))
     calibrated = classifier.calibrated(saved["logits"][:, rows], calibration, scaled)
     examples = dataclasses.replace(calibrated, labels=order.argsort()[saved["labels"][rows]])
     return as_run_has_it(Reference.of(examples), folder, order, looks_in(folder, reads_data))
+
+
+def groups_in(
+    source: Any, names: list[str], classes: Sequence[str], columns: Columns
+) -> np.ndarray | None:
+    """The group `[N]` of each input from `source`, by its `.npz` or by a table among the images."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    if (path := Path(source)).is_dir():
+        homes = ({*classes}.intersection(PurePath(name).parts[:-1]) for name in names)
+        labelled = {name: min(home, default=name) for name, home in zip(names, homes, strict=True)}
+        found = folders.groups_in(path, labelled, columns)
+        return np.array([found.get(name, "") for name in names]) if found else None
+    if path.suffix.lower() != ".npz":
+        return None
+    check_has_no_weights(list_arrays(path), str(path), columns.weight)
+    return npz.groups_in(path, len(names), columns.group)
 
 
 def warn_of_shift(

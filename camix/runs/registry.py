@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from camix import plugins
-from camix.augment import Augmentation, Blend, Policy, TrivialAugment
+from camix.augment import Augmentation, Blend, Cutout, Policy, TrivialAugment
 from camix.augment.blend import BLENDS
 from camix.augment.policies import POLICIES
 from camix.losses import LOSSES, Loss
@@ -81,7 +81,10 @@ class Part(NamedTuple):
 
 
 # camix sets these itself.
-_NOT_OPTIONS = ("mask", "norm_biases", "hidden_kernels", "examples", "own_dominates", "teacher")
+_NOT_OPTIONS = (
+    *("mask", "norm_biases", "hidden_kernels", "examples", "total_steps"),
+    *("own_dominates", "teacher"),
+)
 MODEL = Seam(
     "model.name",
     {**BACKBONES, "forest": Forest},
@@ -125,7 +128,7 @@ SCHEDULE = Seam(
 )
 AUGMENTATION = Seam(
     "augment.method",
-    {"none": lambda: None, "trivial": TrivialAugment},
+    {"none": lambda: None, "trivial": TrivialAugment, "cutout": Cutout},
     (Augmentation,),
     "augment.options.",
     called_with=("key", "image"),

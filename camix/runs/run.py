@@ -11,10 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 
-from camix.data import marks
 from camix.data.dataset import Dataset
 from camix.errors import InputError
 from camix.models.pretrained import hub
@@ -23,13 +21,13 @@ from camix.plugins.trust import UntrustedCode
 from camix.runs import assemble, identity, probe, record, schema, shift, strangers, summary
 from camix.runs.adapt import try_adapting
 from camix.runs.config import ConfigSource, load_config, unused_options
-from camix.runs.data import keys_as_begun, seen_by, steering_of
+from camix.runs.data import Exposure, begin_exposure, exposure_of, keys_as_begun
 from camix.runs.folder import DERIVED, SPLITS, RunFolder
 from camix.runs.learners.learner import Learner
 from camix.runs.learners.network import NeuralNetwork
 from camix.runs.load import load_model, save_samples, weights_of
 from camix.runs.provenance import provenance
-from camix.runs.reference import validation_looks
+from camix.runs.reference import keep_for_adapting
 from camix.runs.registry import fine_tunes
 from camix.runs.teacher import Teacher
 from camix.runtime import hosts, process
@@ -134,8 +132,8 @@ class RunJob:
         keys = assemble.data_keys(self.config, self.pretrained)
         if self._has_begun:
             keys |= keys_as_begun(self.folder, bool(self.pretrained))
-        elif len(self._seen_before):
-            keys["earlier"] = self._seen_before.tobytes()
+        else:
+            keys |= self._earlier.split_keys()
         dataset = self.read_data(**keys)
         if self._has_begun:
             saved = record.data_of(self.folder).pixel_range
@@ -144,15 +142,12 @@ class RunJob:
         return dataset
 
     @functools.cached_property
-    def _seen_before(self) -> np.ndarray:
-        """The marks of what the runs of `train.init_from` and `train.teacher` have trained on."""
-        return self._of_earlier_runs(seen_by)
-
-    def _of_earlier_runs(self, marks_of: Callable[[RunFolder], np.ndarray]) -> np.ndarray:
+    def _earlier(self) -> Exposure:
+        """What the runs of `train.init_from` and `train.teacher` have met."""
         paths, found = (run.path for run in record.earlier_runs(self.config).values()), []
         for earlier in map(RunFolder.of_finished_run, paths):
             try:
-                found.append(marks_of(earlier))
+                found.append(exposure_of(earlier))
             except InputError as error:
                 if isinstance(error, UntrustedCode):
                     raise
@@ -162,7 +157,7 @@ class RunJob:
                         f"tested on that. {error} If all your held-out examples are new to it, add "
                         "--reuse."
                     ) from error
-        return marks.union(*found)
+        return Exposure.joined(*found)
 
     @property
     def _has_begun(self) -> bool:
@@ -247,8 +242,8 @@ class RunJob:
             folder.ask_for_rerun()
         task, target = (_Task.RERUN, folder.rerun) if folder.awaits_rerun else (_Task.TRAIN, folder)
         if not target.has_progress():
-            steering = self._of_earlier_runs(steering_of)
-            record.start(target, config, self.dataset, self.pretrained, self._seen_before, steering)
+            record.start(target, config, self.dataset, self.pretrained)
+            begin_exposure(target, config, self.dataset, self._earlier)
             return task
         changed = record.what_changed(target, config, info)
         if changed and not self.reuse and (target.finished or changed != "data"):
@@ -301,12 +296,14 @@ class RunJob:
             result = provenance(device_count, time.monotonic() - started)
             result |= {"parameters": learner.count_parameters(dataset), "prediction_seconds": pace}
             result |= summary.summarize(saved, has_folds=bool(known))
+            if folder.read("run.json")["format"] > 2:  # One that is mended keeps its former digest.
+                result["model"] = summary.weights_digest(predict, saved)
             if isinstance(predict, Trained) and probe.users_keys(schema.flatten(self.config)):
                 folder.write_predictions("probe", logits=probe.answers(predict, dataset.info))
             if isinstance(predict, Trained) and self.config.posterior.method != "none":
                 save_samples(folder, predict)
             if isinstance(predict, Trained):
-                folder.write_predictions("looks", **validation_looks(dataset))
+                keep_for_adapting(folder, self.config, dataset, predict, result["temperature"])
             folder.remove(*DERIVED)
             for name, arrays in (saved | summary.mistakes(saved["test"], dataset)).items():
                 folder.write_predictions(name, **arrays)
@@ -319,7 +316,7 @@ class RunJob:
         if target.has_progress() or not (source and source.is_ours() and source.finished):
             return None
         is_stale = source.awaits_rerun or record.what_changed(
-            source, self.config, self.dataset.info
+            source, source.config(), self.dataset.info
         )
         return None if is_stale or not source.checkpoints.epochs() else source
 

@@ -1,11 +1,13 @@
 """A finished run's predictions, and the numbers of its `result.json`."""
 
 import dataclasses
+import hashlib
 import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from camix.data.dataset import Dataset
@@ -18,10 +20,22 @@ from camix.metrics.bins import class_gaps, reliability
 from camix.metrics.metric import METRICS, measure
 from camix.posthoc import Temperature
 from camix.runs.learners.learner import Predict
+from camix.trained import Trained
 
 MAP_SIDE = 150
 MOST_MISTAKES = 16
 Arrays = dict[str, np.ndarray]
+
+
+def weights_digest(predict: Predict, saved: Mapping[str, Arrays]) -> str:
+    """What tells one model from another. A learner that shows no weights is known by its logits."""
+    if not isinstance(predict, Trained):
+        return hashlib.sha256(saved["test"]["logits"].tobytes()).hexdigest()[:12]
+    members = predict.predictor.model.members(train=False)  # One set of weights can give several.
+    digest = hashlib.sha256(f"{members} {predict.predictor.test_time}".encode())
+    for leaf in jax.tree.leaves([variables for _, variables in predict.sets()]):
+        digest.update(np.asarray(leaf).tobytes())
+    return digest.hexdigest()[:12]
 
 
 def predict_splits(

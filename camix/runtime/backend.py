@@ -12,7 +12,7 @@ import joblib
 
 from camix.models.layers import Convolve, convolve
 from camix.runtime.cpu.convolution import convolve_on_cpu, convolve_with_amx
-from camix.runtime.devices import Options
+from camix.runtime.devices import Devices, Options
 
 STEPS_PER_DISPATCH = 64
 _FOR_CPU_CONVOLUTIONS = (
@@ -38,8 +38,8 @@ class BackendChoices(NamedTuple):
         folds_rank1: whether a BatchEnsemble's convolutions make a kernel for each member.
         compiler_options: XLA's.
         dtype: of the activations, if not the recipe's.
-        recompiles: whether an epoch that freezes other parameters gets a step of its own, which
-            leaves out their gradients. Otherwise one step computes them all, and masks them.
+        trims_pixels: whether a convolution leaves out the pixels that its pool would drop.
+        devices: those to compile for, if not this host's.
     """
 
     convolve: Convolve
@@ -48,18 +48,20 @@ class BackendChoices(NamedTuple):
     folds_rank1: bool = False
     compiler_options: Options = ()
     dtype: str | None = None
-    recompiles: bool = False
+    trims_pixels: bool = False
+    devices: Devices | None = None
 
 
 PLAIN = BackendChoices(convolve, STEPS_PER_DISPATCH, None)
+ACCELERATOR = PLAIN._replace(trims_pixels=True)
 
 
 def choices_for(convolves: bool, dtype: str = "float32") -> BackendChoices:
     """The choices for this backend, a model that has convolutions or has none, and its `dtype`."""
     if jax.default_backend() != "cpu":
-        return PLAIN
+        return ACCELERATOR
     # XLA converts bfloat16 activations to float32 and back around each operation.
-    on_cpu = PLAIN._replace(dtype="float32", recompiles=True)
+    on_cpu = PLAIN._replace(dtype="float32")
     if not convolves:
         # Its step is so short that averaging gradients over devices costs more than they save.
         return on_cpu._replace(most_cpu_devices=1)

@@ -6,6 +6,7 @@ Outside a mapped function, arrays have a leading axis over the devices.
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -138,6 +139,34 @@ def _trace_nans(compiled: Callable, function: Callable, *arguments: Any) -> Any:
 def unreplicate(tree: Any) -> Any:
     """The first device's copy, on the host. It stays valid after the original is donated."""
     return jax.tree.map(lambda x: np.array(x.addressable_data(0))[0], tree)
+
+
+class Snapshot:
+    """A copy of replicated arrays, which stays on this host's first device until it is read."""
+
+    def __init__(self, tree: Any) -> None:
+        own = jax.tree.map(lambda x: x.addressable_data(0), tree)
+        self._tree, self._is_on_host = jax.device_put(own, may_alias=False), False
+
+    def on_host(self) -> Any:
+        """The arrays, as `unreplicate` gives them."""
+        if not self._is_on_host:
+            self._tree, self._is_on_host = unreplicate(self._tree), True
+        return self._tree
+
+
+class Snapshots:
+    """Takes them in turn. All but the last two move to the host, if they are still wanted."""
+
+    def __init__(self) -> None:
+        self._taken: list[weakref.ref[Snapshot]] = []
+
+    def take(self, tree: Any) -> Snapshot:
+        """One that outlives `tree`, which the next step uses up."""
+        if len(self._taken) > 1 and (older := self._taken.pop(0)()):
+            older.on_host()
+        self._taken.append(weakref.ref(snapshot := Snapshot(tree)))
+        return snapshot
 
 
 # These work inside a mapped function.

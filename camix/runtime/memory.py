@@ -18,13 +18,23 @@ def available_bytes() -> int:
         caps = [(psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)]
         room += [cap - taken for kind, taken in caps if (cap := process.rlimit(kind)[0]) > 0]
     with contextlib.suppress(OSError):
-        group = Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip()
-        folder = Path("/sys/fs/cgroup", group)
-        files = [each / "memory.max" for each in (folder, *folder.parents)]
-        files.append(Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-        limits = [file.read_text().strip() for file in files if file.is_file()]
-        room += [int(limit) for limit in limits if limit.isdigit()]
+        room += group_limits(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))
     return max(min(room), 0)
+
+
+def group_limits(membership: str, root: Path) -> list[int]:
+    """The limits in bytes of a process's cgroup and of those above it, under cgroup v1 or v2.
+
+    `membership` has lines such as "4:memory:/slurm/job_7" for v1, and "0::/job_7" for v2.
+    """
+    files = []
+    for _, controllers, group in (line.split(":", 2) for line in membership.splitlines()):
+        if not controllers or "memory" in controllers.split(","):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            files += [root / controllers / each / name for each in (own, *own.parents)]
+    limits = [file.read_text().strip() for file in files if file.is_file()]
+    return [int(limit) for limit in limits if limit.isdigit()]
 
 
 def check_fits(what: str, size: int, remedy: str, available: int | None = None) -> None:

@@ -7,10 +7,10 @@ import pandas as pd
 
 from camix.data import arrays
 from camix.data.column_names import plain, role_of
-from camix.data.csv_text import is_number
+from camix.data.csv_text import canonical, is_number
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.scoring import columns, extras, scores
+from camix.scoring import columns, extras, order, scores
 from camix.scoring.reading import Labels, Reading, shortened
 
 _SCORE_ROLES = ("probability", "logit", "prediction")
@@ -98,6 +98,12 @@ def other_arrays(reading: Reading) -> Arrays:
     return found
 
 
+def ids(reading: Reading, count: int) -> order.Ids:
+    """The arrays of an `.npz` that may name its `count` rows."""
+    with warnings.catch_warnings(action="ignore"):
+        return order.ids_in({k: x for k, x in other_arrays(reading).items() if x.size == count})
+
+
 def _from_scores(
     reading: Reading, name: str, values: np.ndarray, classes: list[str], labels: Labels
 ) -> Predictions:
@@ -111,6 +117,10 @@ def _from_scores(
     are_named = not (reading.calibration or any(map(is_number, labels.names)))
     if (classes or are_named) and len(classes) != values.shape[-1]:
         raise InputError(f"{reading.path} needs an array class_names, for the columns of {name}.")
+    if classes and not (reading.calibration or {*labels.names} <= {*map(canonical, classes)}):
+        places = {str(place): name for place, name in enumerate(classes)}
+        if all(map(str.isdigit, classes)) and {*labels.names} <= places.keys():  # As in Python.
+            labels = labels._replace(names=[canonical(places[name]) for name in labels.names])
     reading.notes.append(name)
     reading.scores.append(name)
     return scores.from_classes(reading, values, classes, labels, role_of(name) == "logit")

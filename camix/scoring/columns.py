@@ -10,7 +10,7 @@ from camix.data.csv_text import canonical
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.arrays import MARKS, marked_classes
-from camix.scoring import extras, scores, table
+from camix.scoring import extras, ranked, scores, table
 from camix.scoring.reading import Labels, Reading, shortened
 from camix.scoring.truth import check_is_no_prediction, find_truth, has_fractions
 
@@ -46,7 +46,9 @@ class _Columns:
         self.unassigned = [name for name in self._having(None) if _starts_as_number(frame[name])]
 
     def read(self) -> Predictions:
-        """Tries a column for each class, marked or plain; then one score for each row."""
+        """Tries scores beside their classes; a column for each class; and one score a row."""
+        if (found := ranked.read(self.reading, self.frame, self.labels)) is not None:
+            return found
         marked, named_logits = self._marked()
         # Beside a predicted class and its confidence, `score_a` and `score_b` may be anything.
         has_top = self._having("confidence") and self._having("prediction")
@@ -138,12 +140,12 @@ class _Columns:
                 f"{reading.path} has {name} but no predicted class. Add that as pred_label; or, if "
                 f"{name} is the probability of class 1, call it y_prob."
             )
-        expected = reading.calibration
-        is_share = expected and not expected.is_top_label and len(expected.class_names) == 2
-        if role == "logit" or not guesses or (is_share and role != "confidence"):
+        if role == "logit" or not guesses:
             return self._from_binary(name, named_logits)
-        predicted = reading.labels(self.frame[guesses[0]])
-        values = table.numbers(column, reading.path)
+        predicted = reading.labels(self.frame[guesses[0]]).spelt_as(self.labels.names)
+        values, expected = table.numbers(column, reading.path), reading.calibration
+        if expected and not expected.is_top_label and not reading.is_top_score(column):
+            return self._from_binary(name, named_logits)
         if not expected and len({*self.labels.names, *predicted.names}) == 2 and values.min() < 0.5:
             # The predicted one of two classes has at least half, so this may be one class's share.
             favoured = str(predicted.text[values.argmax()]) if len(predicted.names) == 2 else ""
@@ -157,6 +159,8 @@ class _Columns:
                     f": {name} is under a half, which the predicted one of two classes cannot be. "
                     "If it is the probability of class 1, call it prob_1.",
                 )
+        if self.roles[guesses[0]] == "label":  # In a calibrated copy, it would pass for the truth.
+            reading.scores.append(guesses[0])
         reading.notes.append(f"{guesses[0]} as the predicted class; {name} as its confidence")
         return scores.from_top_labels(reading, predicted, values, self.labels)
 

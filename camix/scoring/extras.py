@@ -1,5 +1,6 @@
 """What a prediction file says beside scores and labels: weights, groups, and what made it."""
 
+import contextlib
 import dataclasses
 import shlex
 
@@ -7,19 +8,16 @@ import numpy as np
 import pandas as pd
 
 from camix.data import groups
-from camix.data.column_names import may_group, may_weigh, plain, role_of, surely_groups
+from camix.data.column_names import may_group, may_weigh, plain, role_of
 from camix.data.csv_text import canonical
 from camix.data.groups import NONE
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.metrics.arrays import with_sampling
+from camix.metrics.arrays import checked_weights, with_sampling
 from camix.metrics.origin import RAW, Origin
 from camix.scoring import table
 from camix.scoring.reading import Labels, Reading
 from camix.scoring.truth import has_fractions
-
-# In place of the weights' column, where they only serve a warning: any that is beyond doubt.
-IF_CLEAR = "if clear"
 
 
 def could_be_extra(reading: Reading, name: str) -> bool:
@@ -48,19 +46,27 @@ def take(reading: Reading, frame: pd.DataFrame, labels: Labels) -> None:
             )
         elif origin := _origin(reading, column):
             reading.extras["origin"] = origin
-    if name := _weight_column(reading, frame, [name for name in names if name in frame]):
+    for read in (_take_weights, take_groups):
+        with contextlib.suppress(InputError) if reading.only_warns else contextlib.nullcontext():
+            read(reading, frame, [name for name in names if name in frame], labels)
+    if reading.calibration:  # Without labels, nothing else would tell these from scores.
+        for name in [x for x in frame if x in names]:
+            if _groups(frame, name) or role_of(name) == "weight":
+                del frame[name]
+
+
+def _take_weights(reading: Reading, frame: pd.DataFrame, names: list[str], labels: Labels) -> None:
+    if name := _weight_column(reading, frame, names):
         weights = table.numbers(frame.pop(name), reading.path)
         if (unsound := ~(np.isfinite(weights) & (weights >= 0))).any():
             raise reading.fault(unsound, f": the weight {name} must be finite, and at least 0.")
-        reading.extras["weights"] = weights
+        reading.extras["weights"] = checked_weights(weights)
         reading.notes.append(f"{name} as the weights")
-    if reading.calibration:  # Applying one needs groups only to test for a shift.
-        for name in [x for x in frame if x in names and _groups(frame, x)]:
-            if surely_groups(name):
-                reading.extras["groups"] = _numbered(frame[name])
-            del frame[name]
-        return
-    if name := _group_column(reading, frame, [name for name in names if name in frame], labels):
+
+
+def take_groups(reading: Reading, frame: pd.DataFrame, names: list[str], labels: Labels) -> None:
+    """Moves the groups' column, if one of these `names` is that, into `reading.extras`."""
+    if name := _group_column(reading, frame, names, labels):
         reading.notes.append(f"{name} as {frame[name].nunique():,} groups")
         reading.extras["groups"] = _numbered(frame.pop(name))
 
@@ -71,7 +77,7 @@ def attached(reading: Reading, predictions: Predictions) -> Predictions:
     origin = extras.get("origin", Origin(calibration=RAW if predictions.are_logits else ""))
     predictions = dataclasses.replace(predictions, origin=origin)
     for kind, name in {"group": reading.columns.group, "weight": reading.columns.weight}.items():
-        if name not in ("", NONE, IF_CLEAR) and f"{kind}s" not in extras:
+        if name not in ("", NONE) and f"{kind}s" not in extras:
             raise InputError(f"{reading.path} has no {name!r}, which --{kind}-column names.")
     if reading.calibration:  # Every row is kept.
         return dataclasses.replace(predictions, groups=extras.get("groups"))
@@ -79,12 +85,20 @@ def attached(reading: Reading, predictions: Predictions) -> Predictions:
     if (seen := extras.get("seen")) is not None and seen.any():
         if seen.all():
             raise InputError(
-                f"The model has trained on all {len(seen):,} examples of {reading.path}, so they "
-                "say nothing of its confidence. Predict new ones."
+                f"The model has trained on all {len(seen):,} examples of {reading.path}, or was "
+                "fitted to them, so they say nothing of its confidence. Predict new ones."
             )
-        reading.notes.append(f"left out {seen.sum():,} examples that the model has trained on")
+        reading.notes.append(f"left out {seen.sum():,} examples that the model was fitted to")
         weights = ~seen * (1.0 if weights is None else weights)
     return with_sampling(predictions, weights, extras.get("groups"))
+
+
+def kept(reading: Reading) -> np.ndarray | slice:
+    """The rows that `attached` keeps."""
+    is_kept = np.logical_not(reading.extras.get("seen", False)) & (
+        reading.extras.get("weights", 1) > 0
+    )
+    return is_kept if is_kept.ndim else slice(None)
 
 
 def _origin(reading: Reading, column: pd.Series) -> Origin | None:
@@ -115,9 +129,6 @@ def _named(names: list[str], asked: str) -> str:
 
 def _weight_column(reading: Reading, frame: pd.DataFrame, names: list[str]) -> str:
     sure = [name for name in names if role_of(name) == "weight"]
-    if reading.columns.weight == IF_CLEAR:
-        values = {name: pd.to_numeric(frame[name], "coerce") for name in sure}
-        return next((name for name, x in values.items() if (np.isfinite(x) & (x > 0)).all()), "")
     if reading.columns.weight:
         return _named(names, reading.columns.weight)
     if len(sure) == 1:

@@ -13,11 +13,11 @@ from camix.data.csv_text import read_lines, respelt
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.posthoc.calibration import Calibration
-from camix.scoring import archives, columns, extras, records, table
+from camix.scoring import archives, columns, extras, order, records, table
 from camix.scoring.reading import Labels, Reading
 from camix.scoring.truth import find_truth, has_fractions
 
-_UNREAD = (".xlsx", ".xls", ".pkl", ".pt", ".pth", ".json", ".gz", ".mat", ".rds")
+_UNREAD = (".xlsx", ".xls", ".pkl", ".pt", ".pth", ".gz", ".mat", ".rds")
 
 
 def read_predictions(
@@ -37,27 +37,42 @@ def read_predictions(
         )
     if is_arrays(path):
         predictions = archives.read_predictions(reading, given)
+        ids = archives.ids(reading, len(predictions)) if labels else {}
     else:
         frame = _read_table(reading, needs_truth=not given)
         reading.check_length(len(frame), given)
-        _check_same_order(frame, reading.extras.get("ids", {}), path, labels)
+        ids = order.ids_in(frame) if labels else {}
         predictions = columns.interpret(reading, frame, given)
-    return extras.attached(reading, predictions), reading
+    attached = extras.attached(reading, predictions)
+    if labels:
+        ours = {name: x for name, x in ids.items() if name not in reading.scores}
+        order.check_same_order(ours, theirs := reading.extras.get("ids", {}), path, labels)
+        others = order.other_orders(ours, theirs, predictions, labels)
+        reading.rivals = {how: x[extras.kept(reading)] for how, x in others.items()}
+    return attached, reading
 
 
 def read_unlabelled(
-    path: Path, calibration: Calibration, logits: bool = False, named: Columns = NOT_NAMED
+    path: Path,
+    calibration: Calibration,
+    logits: bool = False,
+    named: Columns = NOT_NAMED,
+    only_warns: bool = False,
 ) -> tuple[Predictions, Reading]:
     """As `read_predictions`, for a file whose labels, if it has any, are not read.
 
     The `calibration` settles what the labels otherwise would: which classes there are, and whether
     a single score is a class's probability or the confidence in a prediction.
     """
-    reading = Reading(path, logits, named, calibration=calibration)
+    reading = Reading(path, logits, named, calibration=calibration, only_warns=only_warns)
     if is_arrays(path):
         return extras.attached(reading, archives.read_predictions(reading, None)), reading
     frame = _read_table(reading, needs_truth=True, may_lack_it=True)
     truths = [x for x in reading.ignored_truths(list(frame)) if not has_fractions(frame[x])]
+    if "prediction" not in map(role_of, frame) and any(
+        reading.is_top_score(x) for _, x in frame.items()
+    ):
+        truths = [x for x in truths if role_of(x) == "truth" or x == reading.label_column]
     predictions = columns.interpret(
         reading, frame.drop(columns=truths), reading.stand_ins(len(frame))
     )
@@ -123,7 +138,9 @@ def _read_table(reading: Reading, needs_truth: bool, may_lack_it: bool = False) 
 def _read_labels(reading: Reading) -> Labels:
     """From a file that holds the labels alone, one to a line, or among other columns or arrays."""
     if is_arrays(reading.path):
-        return archives.read_labels(reading)
+        labels = archives.read_labels(reading)
+        reading.extras["ids"] = archives.ids(reading, len(labels.codes))
+        return labels
     if records.holds_records(reading.path):
         return _labels_among_columns(reading)
     lines = read_lines(reading.path)
@@ -139,19 +156,6 @@ def _read_labels(reading: Reading) -> Labels:
 def _labels_among_columns(reading: Reading) -> Labels:
     frame = _read_table(reading, needs_truth=True)
     name, labels = find_truth(reading, frame)
-    reading.extras["ids"] = {plain(x): frame[x] for x in extras.identifiers(frame) if x != name}
+    reading.extras["ids"] = order.ids_in(frame.drop(columns=name))
     extras.take(reading, frame.drop(columns=name), labels)
     return labels
-
-
-def _check_same_order(
-    frame: pd.DataFrame, ids: dict[str, pd.Series], path: Path, labels: Path | None
-) -> None:
-    """Labels go by their rows' order. The `ids` beside them may show that to be wrong."""
-    for name in (name for name in frame if plain(name) in ids):
-        ours, theirs = (x.astype(str).to_numpy() for x in (frame[name], ids[plain(name)]))
-        if (ours != theirs).any() and {*ours} == {*theirs}:
-            raise InputError(
-                f"{path} and {labels} have their rows in different orders, as {name} shows. Sort "
-                "both by that column, or join them into one table."
-            )

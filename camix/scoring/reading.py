@@ -1,6 +1,7 @@
 """What the readers of prediction files share: the user's flags, and what was understood."""
 
 import dataclasses
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from camix.data.column_names import NOT_NAMED, Columns, plain, role_of
-from camix.data.csv_text import canonical
+from camix.data.csv_text import canonical, respelt
 from camix.errors import InputError, unknown
 from camix.posthoc.calibration import Calibration
 from camix.scoring import table
@@ -26,6 +27,12 @@ class Labels(NamedTuple):
     def text(self) -> np.ndarray:
         """Each row's name, `[N]`."""
         return np.array(self.names)[self.codes]
+
+    def spelt_as(self, known: Sequence[str]) -> "Labels":
+        """With the names as `known` has them, where `POSITIVE` is positive and `LABEL_1` is 1."""
+        names = respelt(self.names, known)
+        bare = [re.sub(r"^LABEL_(?=\d+$)", "", name) for name in names]
+        return self._replace(names=[*names] if {*names} & {*known} else bare)
 
     def means_the_same_as(self, other: "Labels") -> bool:
         """Whether the two are equal, or one numbers the classes that the other names."""
@@ -48,6 +55,8 @@ class Reading:
         is_header: what a table's header was found by.
         extras: its "weights", "groups", "seen" and "origin", as far as it has them.
         positive: of two classes, the one whose score is all that the file holds.
+        rivals: the labels in other orders that the rows' names suggest, for `check_labels`.
+        only_warns: whether weights and groups serve only a warning, so unclear ones are left out.
     """
 
     path: Path
@@ -61,6 +70,8 @@ class Reading:
     is_header: Callable[[list[str]], bool] | None = None
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
     positive: str = ""
+    rivals: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    only_warns: bool = False
 
     @property
     def label_column(self) -> str:
@@ -96,6 +107,17 @@ class Reading:
         is_top_label = self.calibration and self.calibration.is_top_label
         roles = ["truth"] if is_top_label else ["truth", "label", "class"]
         return [x for x in names if role_of(x) in roles or plain(x) == plain(self.label_column)]
+
+    def is_top_score(self, column: pd.Series) -> bool:
+        """Whether a column scores the predicted class, which beside it may be called `label`.
+
+        Of two classes, that one never has under a half. Nor does a class that always wins.
+        """
+        name, reference = str(column.name), self.calibration and self.calibration.reference
+        if role_of(name) != "probability" or plain(name).startswith("y"):
+            return role_of(name) == "confidence"
+        always_wins = reference and not reference.predicted[0]
+        return not always_wins and bool(pd.to_numeric(column, "coerce").between(0.5, 1).all())
 
     def is_text(self, name: str) -> bool:
         """Whether a column may hold classes, and so is to be read as it is written."""

@@ -1,4 +1,4 @@
-"""Reads Parquet and JSON Lines into the frame that a table's columns would give."""
+"""Reads Parquet, JSON and JSON Lines into the frame that a table's columns would give."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ import pandas as pd
 from camix.data import limits
 from camix.errors import InputError
 
-_PARQUET, _JSON_LINES = (".parquet", ".pq"), (".jsonl", ".ndjson")
+_PARQUET, _JSON_LINES = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
 
 
 def holds_records(path: Path) -> bool:
@@ -55,4 +55,5 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 def _read_json_lines(path: Path) -> pd.DataFrame:
     limits.check_bytes(str(path), path.stat().st_size, limits.TABLE_BYTES, "Save it as .npz.")
     as_written = {"dtype": False, "convert_dates": False, "precise_float": True}
-    return pd.read_json(path, lines=True, encoding="utf-8-sig", **as_written)
+    lines = path.suffix.lower() != ".json"
+    return pd.read_json(path, lines=lines, encoding="utf-8-sig", **as_written)

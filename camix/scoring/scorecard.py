@@ -9,10 +9,13 @@ from numpy.typing import ArrayLike
 
 from camix.errors import InputError
 from camix.metrics import Metric, Predictions, bins, classes, intervals
+from camix.metrics.agreement import check_labels
 from camix.metrics.arrays import checked_predictions
 from camix.metrics.classes import class_measures
 from camix.metrics.metric import METRICS
+from camix.metrics.predictions import checked_labels
 from camix.posthoc.calibration import Calibration
+from camix.runtime.progress import say
 
 
 def score(
@@ -25,13 +28,15 @@ def score(
     calibration: Calibration | None = None,
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    trust_labels: bool = False,
 ) -> dict[str, Any]:
     """The measures of `camix score --json`, from arrays. Shares are fractions.
 
     `scores` are probabilities, or with `logits` logits, as `[N, K]` or `[M, N, K]`; `labels [N]`
     count from 0, or are among `class_names`. With a `calibration`, the measures are of the
-    calibrated predictions, and "before" has the others. `weights` and `groups`, and `scores [N]`
-    for two classes, are as for `calibrate`.
+    calibrated predictions, "before" has the others, and "n_fitted" counts the rows that are left
+    out because it was fitted to them. `weights` and `groups`, and `scores [N]`
+    for two classes, are as for `calibrate`, and so is `trust_labels`.
 
     >>> card = score([[0.8, 0.2], [0.4, 0.6]], [0, 0])
     >>> card["accuracy"], round(card["ece"], 3), card["aurc"]
@@ -41,11 +46,14 @@ def score(
     if not len(class_names) and calibration and columns == (len(calibration.class_names),):
         names, own = calibration.class_names, np.array(calibration.labels or ())
         class_names = own if tuple(own.astype(str)) == names else names  # type: ignore[assignment]
+        if class_names is names and own.dtype.kind == np.asarray(labels).dtype.kind == "i":
+            labels = np.array(names)[checked_labels(np.asarray(labels), len(names))]  # As it had.
     if num_bins < 1:
         raise InputError(f"num_bins must be at least 1; it is {num_bins}.")
     predictions = checked_predictions(scores, labels, logits, class_names, weights, groups)
+    check_labels(predictions, trust_labels)
     positive = predictions.class_names[1] if np.ndim(scores) == 1 else ""
-    return judged(predictions, num_bins, (), calibration, positive)[0]
+    return judged(predictions, num_bins, (), calibration, positive, trust_labels)[0]
 
 
 def judged(
@@ -54,17 +62,37 @@ def judged(
     metrics: Sequence[Metric],
     calibration: Calibration | None,
     positive: str = "",
+    trust_labels: bool = False,
 ) -> tuple[dict[str, Any], Predictions]:
     """The scorecard, after any `calibration`, and the top labels that it describes.
 
     Of two classes, `positive` names the one whose curve is shown, if the file has said.
     """
-    card = scorecard(predictions, num_bins, metrics, positive)
-    if calibration:
-        predictions = calibration.calibrated(predictions)
-        decided = decision_measures(calibration, predictions)
-        card = scorecard(predictions, num_bins, metrics, positive) | decided | {"before": card}
-    return card, predictions.top_labels()
+    if not calibration:
+        return scorecard(predictions, num_bins, metrics, positive), predictions.top_labels()
+    calibrated = calibration.calibrated(predictions)
+    rows = unfitted_rows(calibration.was_fitted_to(predictions), trust_labels)
+    if left_out := len(predictions) - len(rows):
+        predictions, calibrated = predictions.take(rows), calibrated.take(rows)
+    before, after = (scorecard(x, num_bins, metrics, positive) for x in (predictions, calibrated))
+    after |= decision_measures(calibration, calibrated)
+    return after | {"before": before, "n_fitted": left_out}, calibrated.top_labels()
+
+
+def unfitted_rows(is_fitted: np.ndarray, trust_labels: bool) -> np.ndarray:
+    """The rows that can judge a calibration. If none can, `trust_labels` takes them all."""
+    if is_fitted.all() and trust_labels:
+        say("The calibration was fitted to all of these examples, so the figures flatter it.")
+        return np.arange(len(is_fitted))
+    if is_fitted.all():
+        raise InputError(
+            f"The calibration was fitted to all {len(is_fitted):,} of these examples, which would "
+            "flatter it, so all are left out. Give it others. To see the flattered figures, add "
+            "--trust-labels; in Python, trust_labels=True."
+        )
+    if is_fitted.any():
+        say(f"Left out {is_fitted.sum():,} examples that the calibration was fitted to.")
+    return np.flatnonzero(~is_fitted)
 
 
 def decision_measures(calibration: Calibration, calibrated: Predictions) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from camix.data.csv_text import canonical, is_number, respelt
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.classes import YES_AND_NO
-from camix.metrics.ensemble import average_members
 from camix.metrics.evaluator import SUM_TOLERANCE
 from camix.scoring.reading import Labels, Reading, shortened
 
@@ -27,10 +26,11 @@ def from_classes(
     if (unsound := ~np.isfinite(values.max(-1)).all(0)).any():  # A logit may be −∞.
         raise reading.fault(unsound, " holds NaN or infinity.")
     are_logits, total = named_logits or reading.logits, common_total(values)
-    if are_logits and not named_logits and total:
+    if are_logits and total and (values.shape[1] > 1 or not named_logits):
         raise InputError(
             f"Every row of {reading.path} sums to {total}, so these are probabilities"
-            f"{' in percent' * (total == 100)} and not logits. Leave out --logits."
+            f"{' in percent' * (total == 100)} and not logits. "
+            + ("Call them probs." if named_logits else "Leave out --logits.")
         )
     if not are_logits:
         values = _probabilities(reading, values, total)
@@ -41,7 +41,7 @@ def from_classes(
     if reading.calibration:
         names, columns = [*map(canonical, classes)], labels.codes
     else:
-        names, columns = _columns_of(reading, labels, classes, values)
+        names, columns = _columns_of(reading, labels, classes, values.shape[-1])
     make = Predictions.from_logits if are_logits else Predictions.from_probs
     return make(values, columns, names)
 
@@ -88,7 +88,9 @@ def from_top_labels(
     if reading.logits:
         raise InputError(f"{reading.path} has only a confidence for each row. Leave out --logits.")
     confidence = _shares(reading, confidence, "confidence")
-    labels = predicted if reading.calibration else labels
+    if (expected := reading.calibration) and len(labels.names) == 2 and not expected.is_top_label:
+        return _from_top_of_two(reading, predicted, confidence, labels)
+    labels = predicted if expected else labels
     # Class numbers, as opposed to names, are whole and not negative, in both columns alike.
     are_numbers = any(all(map(str.isdigit, each.names)) for each in (labels, predicted))
     for each in (labels, predicted):
@@ -107,6 +109,21 @@ def from_top_labels(
     classes = sorted({*labels.names, *predicted.names})
     true, guesses = (np.searchsorted(classes, x.names)[x.codes] for x in (labels, predicted))
     return Predictions.from_top_labels(guesses, confidence, true, classes)
+
+
+def _from_top_of_two(
+    reading: Reading, predicted: Labels, confidence: np.ndarray, labels: Labels
+) -> Predictions:
+    """Of a calibration's two classes, the one that is not predicted has the rest."""
+    if (stray := ~np.isin(predicted.text, labels.names)).any():
+        found, known = str(predicted.text[stray][0]), " and ".join(labels.names)
+        raise reading.fault(stray, f" predicts {found!r}, and the calibration knows {known}.")
+    if (confidence < 0.5).any():
+        remedy = f"If it is one class's probability, name it so, as in prob_{labels.names[1]}."
+        raise reading.fault(confidence < 0.5, f" has a confidence under a half. {remedy}")
+    is_predicted = predicted.text[:, None] == np.array(labels.names)
+    probs = np.where(is_predicted, confidence[:, None], 1 - confidence[:, None])
+    return Predictions.from_probs(probs, labels.codes, labels.names)
 
 
 def common_total(values: np.ndarray) -> int:
@@ -162,17 +179,16 @@ def _shares(reading: Reading, values: np.ndarray, what: str, advice: str = "") -
 
 
 def _columns_of(
-    reading: Reading, labels: Labels, classes: Sequence[str], values: np.ndarray
+    reading: Reading, labels: Labels, classes: Sequence[str], count: int
 ) -> tuple[list[str], np.ndarray]:
     """The classes' names, and each row's column `[N]`: by name, or else by number."""
-    count = values.shape[-1]
     names = [canonical(name) for name in classes]
     by_name = {name: index for index, name in enumerate(names)}
     loosely = {plain(name): index for index, name in enumerate(names) if not is_number(name)}
     loosely = loosely if len(loosely) == count else {}
     found = [by_name.get(name, loosely.get(plain(name), -1)) for name in labels.names]
     if max(found) < 0 and not any(map(str.isdigit, names)):
-        numbers = _numbers_of(reading, labels, names, values)
+        numbers = _numbers_of(reading, labels, names, count)
         by_number = {str(number): index for index, number in enumerate(numbers)}
         found = [by_number.get(name, -1) for name in labels.names]
         names = names or [*by_number]
@@ -187,11 +203,9 @@ def _columns_of(
     return [*respelt(names, labels.names)], np.array(found)[labels.codes]
 
 
-def _numbers_of(
-    reading: Reading, labels: Labels, names: list[str], values: np.ndarray
-) -> Sequence[int]:
+def _numbers_of(reading: Reading, labels: Labels, names: list[str], count: int) -> Sequence[int]:
     """The label that each column stands for, where labels are numbers and columns are not."""
-    count, endings = values.shape[-1], [re.fullmatch(r"(.*?)(\d+)", name) for name in names]
+    endings = [re.fullmatch(r"(.*?)(\d+)", name) for name in names]
     if names and all(endings) and len({end[1] for end in endings if end}) == 1:
         numbers = [int(end[2]) for end in endings if end]  # As in class_0, class_1.
         if "0" not in labels.names or numbers != [*range(1, count + 1)]:  # R's V1 is a place.
@@ -199,12 +213,5 @@ def _numbers_of(
     if "0" not in labels.names and {"1", str(count)} <= set(labels.names):
         reading.notes.append("labels count from 1")
         return range(1, count + 1)
-    if "0" not in labels.names and all(map(str.isdigit, labels.names)):
-        offsets = np.array(labels.names, float)[labels.codes] - average_members(values).argmax(-1)
-        if np.mean(offsets == 1) > max(np.mean(offsets == 0), 0.5) and len(offsets) >= 10:
-            raise InputError(
-                f"The labels of {reading.path} have no 0 and no {count}, and fit better counted "
-                "from 1. If they are, subtract 1; if not, name each column after its class."
-            )
     reading.notes.append("labels count from 0")
     return range(count)

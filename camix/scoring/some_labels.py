@@ -1,6 +1,6 @@
 """Reads the labels of some inputs, from a file that has one for each or that names the inputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -9,10 +9,10 @@ import pandas as pd
 from camix.data import arrays
 from camix.data.column_names import NOT_NAMED, Columns, plain, role_of
 from camix.data.csv_text import canonical, read_lines
-from camix.data.groups import NONE
+from camix.data.groups import check_has_no_weights
 from camix.errors import InputError
 from camix.scoring import extras, files, records, table
-from camix.scoring.reading import Reading, shortened
+from camix.scoring.reading import Labels, Reading, shortened
 
 _OF_ROWS = ("row", "rows", "index", "indices", "idx", "input")  # These count from 0.
 _OF_FILES = ("file", "filename", "path", "filepath", "image")
@@ -20,15 +20,16 @@ _OF_FILES = ("file", "filename", "path", "filepath", "image")
 
 def read_some_labels(
     path: Path, count: int, names: Mapping[str, Sequence[str]], named: Columns = NOT_NAMED
-) -> tuple[np.ndarray, str]:
+) -> tuple[np.ndarray, Reading]:
     """The label of each of `count` inputs as text `[N]`, empty if it has none; and how it was read.
 
     `names` has what the inputs are called: a prediction file's other columns, or under "" their
     files' names. A column of the same name, or one of rows' numbers, says which input is meant.
+    Any groups `[N]` of the labelled inputs are among the reading's extras.
     """
     reading = Reading(path, columns=named)
     frame = _read(reading, count)
-    check_has_no_weights(map(str, frame), str(path), named.weight)
+    check_has_no_weights(map(str, frame), str(path), named.weight, "--weight-column")
     candidates = [*frame] if len(frame.columns) == 1 else reading.truth_candidates([*frame])
     if len(candidates) > 1 and role_of(candidates[0]) == role_of(candidates[1]):
         raise reading.two_truths(*candidates[:2])
@@ -41,30 +42,27 @@ def read_some_labels(
     labels = frame[truth].astype(object).fillna("").astype(str)
     others = frame.drop(columns=truth)[labels != ""]
     key, rows = _rows_of(reading, others, count, names)
-    if key:
-        found = np.full(count, "", object)
-        found[rows] = labels[labels != ""]
-        return found, f"Read {path}: {truth} as the labels of the inputs that {key} names."
-    if len(frame) != count:
-        raise InputError(
-            f"{path} has {len(frame):,} labels for {count:,} inputs, and nothing says which they "
-            "are for. Add a column `input`, with files' names or rows' numbers from 0; or give "
-            "each input a label, with -1 where it is not known."
-        )
-    for name in extras.identifiers(others):
-        _check_counts_rows(path, frame[name], names)
-    return labels.to_numpy(), f"Read {path}: {truth} as the labels, in the inputs' order."
-
-
-def check_has_no_weights(columns: Iterable[str], where: str, weight_column: str) -> None:
-    """Refuses weights that `adapt` would pass over, unless the user says that there are none."""
-    for name in columns:
-        is_named = weight_column and plain(name) == plain(weight_column)
-        if (role_of(name) == "weight" or is_named) and weight_column != NONE:
+    if not key:
+        if len(frame) != count:
             raise InputError(
-                f"{where} has weights in {name}, and `adapt` takes them only from a file of "
-                f"predictions. To count all inputs alike, add --weight-column={NONE}."
+                f"{path} has {len(frame):,} labels for {count:,} inputs, and nothing says which "
+                "they are for. Add a column `input`, with files' names or rows' numbers from 0; or "
+                "give each input a label, with -1 where it is not known."
             )
+        for name in extras.identifiers(others):
+            _check_counts_rows(path, frame[name], names)
+        rows = np.flatnonzero(labels != "")
+    how = f" of the inputs that {key} names" if key else ", in the inputs' order"
+    reading.notes.append(f"{truth} as the labels{how}")
+    found, own = np.full(count, "", object), labels[labels != ""]
+    found[rows] = own
+    codes, distinct = pd.factorize(own)
+    others = others.drop(columns=[key] if key else [])
+    extras.take_groups(reading, others, [*map(str, others)], Labels(codes, [*distinct]))
+    if "groups" in reading.extras:
+        groups = np.full(count, "", object)
+        groups[rows], reading.extras["groups"] = reading.extras["groups"], groups
+    return found, reading
 
 
 def _check_counts_rows(path: Path, ids: pd.Series, names: Mapping[str, Sequence[str]]) -> None:

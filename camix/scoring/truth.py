@@ -1,9 +1,12 @@
 """Finds a table's true labels. It never chooses between two columns that could be them."""
 
+import shlex
+
 import pandas as pd
 
 from camix.data.column_names import role_of
 from camix.data.csv_text import canonical, is_number
+from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.scoring.reading import Labels, Reading
 
@@ -23,11 +26,21 @@ def find_truth(reading: Reading, frame: pd.DataFrame) -> tuple[str, Labels]:
 def check_is_no_prediction(
     reading: Reading, truth: str, labels: Labels, predictions: Predictions, unread: pd.DataFrame
 ) -> None:
-    """Refuses a `label` that is always the predicted class, if an unread column holds classes too.
+    """Refuses a `label` that may be the predicted class, as a pipeline of transformers calls it.
 
-    That column may be the truth, under a name that the table of roles lacks.
+    It may if it goes with the only score; or if it is always right, and an unread column holds
+    classes too, under a name that the table of roles lacks.
     """
-    if reading.label_column or role_of(truth) == "truth" or not predictions.right.all():
+    if reading.label_column or role_of(truth) == "truth":
+        return
+    is_unpredicted = predictions.predicted.all() and (predictions.labels == 0).sum() >= 5
+    if reading.positive and is_unpredicted and reading.scores == ["score"]:
+        raise InputError(
+            f"In {reading.path}, score is never under a half, so {truth} seems to be the predicted "
+            "class and score its own. Give the true labels with --labels=FILE; or, if these are "
+            f"they, add --label-column={shlex.quote(truth)}."
+        )
+    if not predictions.right.all():
         return
     classes = {*predictions.class_names, *labels.names}
     for name, column in unread.items():

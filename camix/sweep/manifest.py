@@ -49,9 +49,18 @@ def manifest_of(
     return json.loads(json.dumps({"format": FORMAT, **shown, "runs": runs}))
 
 
+def slot_of(trial: Trial) -> str:
+    """What a plan calls a run. A tuned row's have no names until its values are chosen."""
+    if not trial.tune:
+        return trial.name
+    own = [f"{key}={x}" for key, x in trial.row.items() if key not in trial.tune]
+    return " ".join(filter(None, [trial.label, *own, f"seed={trial.config.seed}"]))
+
+
 def _entry(trial: Trial, outcomes: Outcomes) -> dict[str, Any]:
     return {
         "name": trial.name,
+        "slot": slot_of(trial),
         "row": trial.row,
         "label": trial.label,
         "tuned": [key for key in trial.tune if key in trial.row],

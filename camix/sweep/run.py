@@ -19,9 +19,10 @@ from camix.runs.config import ConfigSource
 from camix.runs.folder import RunFolder
 from camix.runtime import hosts, process
 from camix.sweep import sharing, tuning
+from camix.sweep.cost import costs_of, with_prefix
 from camix.sweep.design import Design
 from camix.sweep.jobs import run_in_jobs
-from camix.sweep.manifest import add_to_manifest, count_flops, manifest_of, presentation
+from camix.sweep.manifest import add_to_manifest, count_flops, manifest_of, presentation, slot_of
 from camix.sweep.ray_tune import RayOptions, run_on_ray
 from camix.sweep.runner import Outcomes, Runner, title_of
 from camix.sweep.trials import Trial, expand, refuse_objects
@@ -46,8 +47,8 @@ class Flags:
     compare: str = ""
 
 
-def list_runs(experiment: Design, request: Flags) -> dict[str, str]:
-    """The state of each of the experiment's runs, by its name. Nothing is written.
+def list_runs(experiment: Design, request: Flags) -> list[tuple[Trial, str]]:
+    """Each of the experiment's runs, with its state. Nothing is written.
 
     A tuned row's later seeds are listed once its tuning has finished.
     """
@@ -60,10 +61,27 @@ def list_runs(experiment: Design, request: Flags) -> dict[str, str]:
     for trial in [*candidates, *rest]:
         folder = runner.folder(trial)
         begun = "begun" if folder.has_progress() else "to do"
-        states[trial.name] = (
-            "to rerun" if folder.awaits_rerun else "finished" if folder.finished else begun
+        state = "to rerun" if folder.awaits_rerun else "finished" if folder.finished else begun
+        states[trial.name] = trial, state
+    return [*states.values()]
+
+
+def describe_runs(experiment: Design, request: Flags) -> tuple[str, str]:
+    """A line for each run, with its state, FLOPs, memory and name; and a sentence on them all."""
+    runs = list_runs(experiment, request)
+    lines, left = [], []
+    for (trial, state), cost in zip(runs, costs_of([t.config for t, _ in runs]), strict=True):
+        flops, memory = map(with_prefix, cost, ("FLOP", "B")) if cost else ("?", "?")
+        lines.append(f"{state:<8}  {flops:>10}  {memory:>8}  {trial.name}")
+        left += [cost] if state != "finished" else []
+    summary = f"Runs left to train: {len(left)} of {len(runs)}."
+    if known := [cost for cost in left if cost]:
+        total, most = sum(x.flops for x in known), max(x.memory for x in known)
+        summary += (
+            f" {'They' if len(known) == len(left) else 'Those that can be counted'} take "
+            f"{with_prefix(total, 'FLOP')}, and a device needs at least {with_prefix(most, 'B')}."
         )
-    return states
+    return "\n".join(lines), summary
 
 
 def run_experiment(name: str, experiment: Design, request: Flags) -> tuple[Study, str]:
@@ -75,7 +93,7 @@ def run_experiment(name: str, experiment: Design, request: Flags) -> tuple[Study
     every = _trials(experiment, request)
     plan = hashlib.sha256(repr([(t.name, t.label, t.tune) for t in every]).encode()).hexdigest()
     asked = {"command": request.command, "plan": plan[:16]}
-    shown = presentation(experiment) | asked
+    shown = presentation(experiment) | asked | {"planned": [*map(slot_of, every)]}
     uses_holdout = "holdout" in experiment.splits
     if not all(trial.config.data.holdout for trial in every if uses_holdout or trial.tune):
         use = "shows" if uses_holdout else "tunes on"

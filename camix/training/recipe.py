@@ -49,7 +49,7 @@ class Recipe:
     """
 
     backbone: Any
-    kind: Kind = dataclasses.field(default_factory=lambda: BatchEnsemble(start="ends"))
+    kind: Kind = dataclasses.field(default_factory=BatchEnsemble)
     policy: Policy = dataclasses.field(default_factory=no_mixing)
     _: dataclasses.KW_ONLY
     augmentation: Any = None
@@ -102,6 +102,7 @@ class Recipe:
             axis_name=AXIS,
             convolve=choices.convolve,
             folds_rank1=choices.folds_rank1,
+            trims_pixels=choices.trims_pixels,
             norm_group=self.norm_group,
             parts=self.accumulate,
             moments=(info.mean, info.std),
@@ -116,10 +117,15 @@ class Recipe:
         return choices_for(self.summary(info).convolves, self.dtype)
 
     def predictor(
-        self, info: DataInfo, framing: Framing, seed: int, devices: Devices | None = None
+        self,
+        info: DataInfo,
+        framing: Framing,
+        seed: int,
+        devices: Devices | None = None,
+        choices: BackendChoices | None = None,
     ) -> Predictor:
         """Predicts on `devices`, or on those that training would choose here."""
-        choices, size = self.choices(info), self.batch_size // self.accumulate
+        choices, size = choices or self.choices(info), self.batch_size // self.accumulate
         groups = size // (self.norm_group or 1)
         devices = devices or Devices.for_prediction(groups, choices.most_cpu_devices)
         model, options = self.model(info, choices), choices.compiler_options
@@ -128,7 +134,9 @@ class Recipe:
     def devices(self, choices: BackendChoices) -> Devices:
         """Those that share each batch here. A batch that they cannot divide is refused."""
         most, parts = choices.most_cpu_devices, self.accumulate
-        devices = Devices.for_batch(self.batch_size, most, self.norm_group, parts)
+        devices = choices.devices or Devices.for_batch(
+            self.batch_size, most, self.norm_group, parts
+        )
         if self.blend.acts_inside and parts > 1 and self.batch_size // (len(devices) * parts) % 2:
             raise InputError(
                 f"With train.accumulate={parts}, a part would end between two examples that are "
@@ -174,6 +182,7 @@ class Recipe:
             "weight_decay_mask": functools.partial(path_aware_map, is_decayed),
             "norm_biases": functools.partial(path_aware_map, is_norm_bias),
             "examples": examples,
+            "total_steps": self.steps(examples),
         }
         bound = getattr(self.optimizer, "keywords", {})
         wanted = plugins.accepted_by(self.optimizer, offered)
@@ -201,6 +210,15 @@ class Recipe:
         order = epoch_order(seed, epoch, examples, self.kind.streams(), self.batch_size)
         generator = np.random.default_rng([seed, epoch])
         return np.stack([self.kind.arrange(generator, ids) for ids in order]).astype(np.int32)
+
+    def groups(self, rows: int) -> int:
+        """How many groups of `norm_group` examples there are in so many `rows` of one device."""
+        if not self.norm_group or (self.blend.acts_inside and self.norm_group % 2):
+            raise InputError(
+                "The optimiser takes a gradient for each group of examples. Set model.norm_group "
+                "to their size, such as 32; under Manifold Mixup, to an even one."
+            )
+        return rows // self.norm_group
 
     def steps(self, examples: int) -> int:
         """How many steps a run on so many `examples` has. Only whole batches count."""

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy import ndimage
 
 
 def blur(x: np.ndarray, sigma: float) -> np.ndarray:
-    return ndimage.gaussian_filter(x, sigma, mode="nearest", axes=(1, 2))
+    return scipy.ndimage.gaussian_filter(x, sigma, mode="nearest", axes=(1, 2))
 
 
 def streak(x: np.ndarray, radius: int, sigma: float, degrees: np.ndarray) -> np.ndarray:

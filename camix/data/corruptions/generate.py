@@ -12,9 +12,9 @@ from typing import Any
 
 import joblib
 import numpy as np
+import scipy
 from numpy.random import Generator
 from PIL import Image
-from scipy import ndimage
 
 from camix.data.corruptions.filters import blur, plasma, streak, through_pillow, zoom_in
 
@@ -36,8 +36,8 @@ def impulse_noise(rng: Generator, x: np.ndarray, share: float) -> np.ndarray:
 
 def defocus_blur(rng: Generator, x: np.ndarray, radius: float, alias: float) -> np.ndarray:
     disc = (np.hypot(*np.mgrid[-2:3, -2:3]) <= radius).astype(float)
-    kernel = ndimage.gaussian_filter(disc / disc.sum(), alias, radius=1, mode="constant")
-    return ndimage.convolve(x, kernel[None, :, :, None], mode="mirror")
+    kernel = scipy.ndimage.gaussian_filter(disc / disc.sum(), alias, radius=1, mode="constant")
+    return scipy.ndimage.convolve(x, kernel[None, :, :, None], mode="mirror")
 
 
 def glass_blur(rng: Generator, x: np.ndarray, sigma: float, shift: int, passes: int) -> np.ndarray:
@@ -102,7 +102,7 @@ def elastic_transform(rng: Generator, x: np.ndarray, *shares: float) -> np.ndarr
     count, height, width, _ = x.shape
     alpha, sigma, affine = np.multiply(shares, min(height, width))
     noise = rng.uniform(-1, 1, (2, count, height, width))
-    field = ndimage.gaussian_filter(noise, sigma, truncate=3, axes=(2, 3))
+    field = scipy.ndimage.gaussian_filter(noise, sigma, truncate=3, axes=(2, 3))
     points = np.mgrid[:height, :width][:, None] + alpha * field
     reach = max(min(height, width) // 3, 1)
     corners = [height // 2, width // 2] + reach * np.array([[1, 1], [-1, 1], [-1, -1]])
@@ -112,7 +112,9 @@ def elastic_transform(rng: Generator, x: np.ndarray, *shares: float) -> np.ndarr
 
     def resample(image: np.ndarray, at: np.ndarray) -> np.ndarray:
         planes = np.moveaxis(image, -1, 0)
-        return np.dstack([ndimage.map_coordinates(p, at, order=1, mode="mirror") for p in planes])
+        return np.dstack(
+            [scipy.ndimage.map_coordinates(p, at, order=1, mode="mirror") for p in planes]
+        )
 
     return np.stack(list(map(resample, x, points.swapaxes(0, 1))))
 

@@ -5,6 +5,7 @@ import io
 import pickle
 import tarfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -67,11 +68,20 @@ def read(directory: str, classes: int) -> Source:
             raise _damaged(location / name, "it is shorter than the other batches")
 
     def split(names: list[str]) -> Split:
-        planes, labels = (np.concatenate([batches[name][i] for name in names]) for i in (0, 1))
-        return Split(planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1).copy(), labels)
+        labels = np.concatenate([batches[name][1] for name in names])
+        images = np.empty((len(labels), 32, 32, 3), np.uint8)
+        planes = [batches[name][0].reshape(-1, 3, 32, 32) for name in names]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(_interleave, planes, np.split(images, len(planes))))
+        return Split(images, labels)
 
     class_names = parse(layout.names, _parse_names)
     return Source(split(layout.train), class_names, split([layout.test]), mean=MEAN, std=STD)
+
+
+def _interleave(planes: np.ndarray, images: np.ndarray) -> None:
+    for colour in range(3):  # A transposition would copy three bytes at a time.
+        images[..., colour] = planes[:, colour]
 
 
 def _locate(home: Path, classes: int) -> tuple[Layout, Path]:
@@ -87,18 +97,19 @@ def _locate(home: Path, classes: int) -> tuple[Layout, Path]:
     return layouts[0], download(f"{URL}/{layouts[0].archive}", SHA256[classes], home)
 
 
-def _read_files(location: Path, names: list[str]) -> dict[str, bytes]:
+def _read_files(location: Path, names: list[str]) -> dict[str, Any]:
+    """Each file's bytes. Those in a folder are mapped, which spares a copy."""
     files = {}
     try:
         if location.is_dir():
-            return {name: (location / name).read_bytes() for name in names}
+            return {name: np.memmap(location / name, mode="r").data for name in names}
         with tarfile.open(location) as archive:
             for member in archive:
                 name = PurePosixPath(member.name).name
                 if name in names and (file := archive.extractfile(member)):
                     files[name] = file.read()
         return {name: files[name] for name in names}
-    except (OSError, EOFError, KeyError, tarfile.TarError, zlib.error) as error:
+    except (OSError, EOFError, KeyError, ValueError, tarfile.TarError, zlib.error) as error:
         raise _damaged(location, error) from error
 
 
@@ -117,7 +128,7 @@ def _parse_batch(name: str, content: bytes, classes: int) -> tuple[np.ndarray, n
 
 def _parse_names(name: str, content: bytes, classes: int) -> list[str]:
     if name.endswith(".txt"):
-        names = content.decode().split()
+        names = bytes(content).decode().split()
     else:
         listed = _unpickle(content)["fine_label_names" if classes == 100 else "label_names"]
         names = np.array(listed, str).tolist()

@@ -195,7 +195,8 @@ def _check_folders_are_classes(
 def _no_classes(folder: Path) -> InputError:
     return InputError(
         f"{folder} must hold a folder of images for each class, two or more, or have a table of "
-        f"file names and classes, such as labels.csv. It has {subfolders(folder) or 'none'}."
+        f"file names and classes, such as labels.csv, that no model has predicted. It has "
+        f"{subfolders(folder) or 'none'}."
     )
 
 

@@ -15,6 +15,8 @@ from camix.data.image_files import is_image, is_visible
 from camix.errors import InputError, unknown
 
 _ROWS_SEARCHED = 100
+_OF_A_MODEL = {"origin", "prediction"}
+_SCORES = ("confidence", "probability", "logit")
 Rows = list[tuple[int, list[str]]]  # Each with its line's number.
 
 
@@ -47,7 +49,7 @@ def read(path: Path, images: Sequence[str], label_column: str) -> dict[str, Entr
     """
     index = _index(images)
     header, column, rows = _parse(path, index)
-    if not rows:
+    if not rows or _holds_only_predictions(header, label_column):
         return {}
     label, split = _find_columns(path, header, [row for _, row in rows], column, label_column)
 
@@ -76,6 +78,8 @@ def read_groups(path: Path, classes: Mapping[str, str], asked: Columns) -> dict[
     """
     index = _index([*classes])
     header, column, rows = _parse(path, index)
+    if _holds_only_predictions(header, asked.label):
+        return {}
     matches = ((_look_up(row[column], index), row) for _, row in rows)
     cells = {found[0]: [*row, *[""] * len(header)] for found, row in matches if len(found) == 1}
     columns = {name: [row[i] for row in cells.values()] for i, name in enumerate(header) if name}
@@ -88,6 +92,20 @@ def read_groups(path: Path, classes: Mapping[str, str], asked: Columns) -> dict[
         others = {k: x for k, x in columns.items() if role_of(k) is None and k != header[column]}
         name = _find_groups(others, labels, path)
     return dict(zip(cells, map(canonical, columns[name]), strict=True)) if name else {}
+
+
+def _holds_only_predictions(header: list[str], wanted: str) -> bool:
+    """Whether a table is a model's output, with no column that could be the truth."""
+    roles = {*map(role_of, header)}
+    if wanted and plain(wanted) in map(plain, header):
+        return False
+    return bool(roles & _OF_A_MODEL) and not any(_could_be_truth(x, roles) for x in header)
+
+
+def _could_be_truth(name: str, roles: set[str | None]) -> bool:
+    """In a model's output, with columns of these `roles`. `predict` calls its own `class`."""
+    is_class = role_of(name) == "class" and "origin" not in roles
+    return role_of(name) in ("truth", "label") or (is_class and "prediction" in roles)
 
 
 def _find_groups(columns: dict[str, list[str]], labels: list[str], path: Path) -> str:
@@ -178,11 +196,22 @@ def _find_columns(
     others = [i for i in roles if roles[i] not in ("split", "bookkeeping", "weight")]
     others = [i for i in others if not surely_groups(header[i])]
     others = [i for i in others if not may_group(header[i])] or others
+    if (present := {*roles.values()}) & _OF_A_MODEL:
+        others = [i for i in others if _could_be_truth(header[i], present)]
     likely = [i for i in others if roles[i] in ("truth", "label", "class")] or others
     if not likely:
         raise NoClasses(
             f"{path} has no column of classes. Add one called label, "
             "or name it with --config.data.label_column=NAME."
+        )
+    scores = [
+        header[i] for i in roles if roles[i] in _SCORES and "." in "".join(rows[0][i : i + 1])
+    ]
+    if scores and not present & {"truth", "prediction"}:
+        raise UnclearTable(
+            f"{path} has {scores[0]} beside {header[likely[0]]}, so it seems to be a model's "
+            "output. If it is, move it away. If those are the true classes, add "
+            f"--config.data.label_column={header[likely[0]]}."
         )
     counts = {len({tuple(row[i : i + 1]) for row in rows}) for i in likely}
     together = len({tuple(tuple(row[i : i + 1]) for i in likely) for row in rows})

@@ -64,7 +64,10 @@ class Whitened(_Around):
 
     def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
         """`inner`'s features from images `[R, H, W, C]`."""
-        return self.inner(_Whitening(name="whitening")(x), layers)
+        whiten = _Whitening(name="whitening")
+        # Where the next layer takes one member at a time, each is whitened in that layer's pass.
+        parts = jnp.split(x, (layers.trims_pixels and layers.members) or 1)
+        return self.inner(jnp.concatenate([*map(whiten, parts)]), layers)
 
     def frozen(self, epoch: int) -> tuple[str, ...]:
         """The filters, and after the third epoch the bias."""

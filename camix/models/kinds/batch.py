@@ -39,6 +39,7 @@ def input_signs(key: jax.Array, shape: tuple[int, ...], name: str, is_first: boo
 
 
 STARTS = {"normal": normal_around_one, "signs": signs, "few_signs": few_signs, "ends": input_signs}
+DEFAULT_START = "ends"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,10 +49,9 @@ class BatchEnsemble(Kind):
     Member i's weight is W ∘ (rᵢ sᵢᵀ), so its output is ((x ∘ rᵢ) W) ∘ sᵢ (Wen et al., 2020,
     https://arxiv.org/abs/2002.06715). The members also share BatchNorm and each step's B examples.
     r and s begin as `start` says, and learn at `rank1_learning_rate_factor` times the rate. Either
-    one, if it is None, is taken from the config, and without a config is the published one:
-    "normal", and 1.
+    one, if it is None, is the config's. The defaults, with a config or without, are "ends" and 1.
 
-    From "normal" the members stay nearly one network (Zamyatin et al.,
+    From the published start, "normal", the members stay nearly one network (Zamyatin et al.,
     https://arxiv.org/abs/2601.16936). With "ends" they differ at both ends of it: in their inputs'
     signs, and in a head of their own.
     """
@@ -71,12 +71,12 @@ class BatchEnsemble(Kind):
 
     def layers(self, plain: Layers) -> Layers:
         """Layers with a pair of rank-1 factors for each member."""
-        linear = functools.partial(plain.linear, factor_start=STARTS[self.start or "normal"])
+        linear = functools.partial(plain.linear, factor_start=STARTS[self.start or DEFAULT_START])
         return dataclasses.replace(plain, members=self.size, linear=linear)
 
     def head(self, features: jax.Array, layers: Layers, classes: int) -> jax.Array:
         """Logits `[M·B, K]` from `features [M·B, F]`: by a rank-1 layer, or each member's own."""
-        if self.start == "ends":
+        if (self.start or DEFAULT_START) == "ends":
             return separate_heads(features, self.size, classes, layers)
         return layers.dense(features, classes)
 

@@ -43,7 +43,7 @@ class Rank1BNN(BatchEnsemble):
     def layers(self, plain: Layers) -> Layers:
         """Layers that sample their factors."""
         linear = functools.partial(Linear, factor_start=STARTS[self.start])
-        return dataclasses.replace(plain, members=self.size, linear=linear, folds_rank1=False)
+        return dataclasses.replace(plain, members=self.size, linear=linear)
 
     def penalty(self, params: Any, progress: jax.Array, examples: int) -> Any:
         """The annealed KL(posterior ‖ prior) of all factors, in nats for each example."""

@@ -8,43 +8,53 @@ import jax
 import numpy as np
 
 from camix.data.dataset import Dataset
-from camix.runtime.backend import PLAIN
+from camix.models import Ensemble
+from camix.runtime.backend import PLAIN, BackendChoices
 from camix.runtime.devices import AXIS
 from camix.trained import views_for
-from camix.trainer import Trainer
+from camix.trainer import Step, Trainer
 from camix.training import states
 from camix.training.feed import Minibatch
 from camix.training.recipe import Recipe
 
 
-def count_flops(recipe: Recipe, dataset: Dataset) -> dict[str, float]:
+def count_flops(
+    recipe: Recipe, dataset: Dataset, choices: BackendChoices = PLAIN
+) -> dict[str, float]:
     """XLA's count for all "training" steps, and for one "member" to predict one input.
 
-    It is of plain convolutions on one device, and leaves out validation and a posterior's fit. XLA
-    counts the body of a loop once.
+    By default it is of plain convolutions on one device. It leaves out validation and a posterior's
+    fit. XLA counts the body of a loop once.
     """
-    recipe = dataclasses.replace(recipe, accumulate=1)
-    trainer, info = Trainer(recipe, dataset, choices=PLAIN), dataset.info
-    model, ids = trainer.model, trainer.order(1)[0]
+    whole = recipe.norm_group and recipe.batch_size  # Groups, like parts, can be a loop.
+    recipe = dataclasses.replace(recipe, accumulate=1, norm_group=whole)
+    trainer, info = Trainer(recipe, dataset, choices=choices), dataset.info
+    step, ids = trainer.step(recipe.epochs or 1), trainer.order(1)[0]
     state = states.abstract_state(recipe, dataset)
     batch = Minibatch(jax.ShapeDtypeStruct((*ids.shape, *info.shape), info.dtype), ids, ids)
     on_one_device = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), (state, batch)
     )
-    step = _flops(jax.vmap(trainer.step(recipe.epochs or 1), axis_name=AXIS), *on_one_device)
-
-    members, size = model.members(train=False), recipe.batch_size
-    x = jax.ShapeDtypeStruct((members, size, *info.shape), np.float32)
-    forward = _flops(lambda own, x: model.outputs(own, x, jax.random.key(0))[0], state.variables, x)
+    model, size = trainer.model, recipe.batch_size
+    x = jax.ShapeDtypeStruct((model.members(train=False), size, *info.shape), np.float32)
     views = len(views_for(np.zeros((1, 2, 2, 1)), recipe.test_time)[1])  # type: ignore[arg-type]
     return {
-        "training": step * recipe.steps(len(dataset.train)),
-        "member": views * forward / (members * size),
+        "training": _flops(_step, step, *on_one_device) * recipe.steps(len(dataset.train)),
+        "member": views * _flops(_forward, model, state.variables, x) / (len(x) * size),
     }
 
 
+def _step(step: Step, *arguments: Any) -> Any:
+    return jax.vmap(step, axis_name=AXIS)(*arguments)
+
+
+def _forward(model: Ensemble, variables: Any, x: jax.Array) -> jax.Array:
+    return model.outputs(variables, x, jax.random.key(0)).logits
+
+
 def _flops(function: Callable[..., Any], *arguments: Any) -> float:
-    lowered = jax.jit(function).lower(*arguments)
+    """JAX keeps the trace by the first argument, so rows that share a step are traced once."""
+    lowered = jax.jit(function, static_argnums=0).lower(*arguments)
     # An accelerator's plug-in can count only what it has compiled.
     counts: Any = lowered.cost_analysis() or lowered.compile().cost_analysis()
     return float(counts["flops"])

@@ -52,7 +52,12 @@ def step_bytes(trainer: Trainer) -> int:
     """
     state = trainer.devices.shapes(states.abstract_state(trainer.recipe, trainer.dataset))
     program, data = trainer.feed.abstract_dispatch(trainer.step(1), trainer.order(1))
-    sizes = program.lower(state, data).compile().memory_analysis()
+    return bytes_of(program.lower(state, data).compile())
+
+
+def bytes_of(compiled: Any) -> int:
+    """The memory of a compiled program: its arguments, its results and its scratch."""
+    sizes = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return held + sizes.temp_size_in_bytes
 

@@ -65,25 +65,25 @@ class NeuralNetwork(Learner):
         hosts.on_writer(lambda: journal.go_back_to(done))
         progress, started = Progress(epochs, trainer.steps_per_epoch, done), time.monotonic()
 
-        def record(line: dict[str, Any], state: TrainState, must_save: bool) -> None:
+        def record(line: dict[str, Any], epoch: Epoch, must_save: bool) -> None:
             journal.log(line)
             if must_save or checkpoints.is_due():
-                check_finite(state.variables, "A weight", line["epoch"])
-                checkpoints.save(line["epoch"], state)
+                check_finite(epoch.state.variables, "A weight", epoch.number)
+                checkpoints.save(epoch.number, epoch.state)
 
         with contextlib.closing(progress), hosts.stop_requests() as is_asked_to_stop:
             for epoch in trainer.epochs(state, progress.advance, validate):
-                state, is_last = epoch.state, epoch.number == epochs
+                is_last = epoch.number == epochs
                 line = _line(trainer, epoch) | {"seconds": time.monotonic() - started}
                 stops = is_asked_to_stop() and not is_last
-                hosts.on_writer(functools.partial(record, line, state, stops or is_last))
+                hosts.on_writer(functools.partial(record, line, epoch, stops or is_last))
                 progress.end_epoch(_describe(line, epoch.logits.shape[1]))
                 if stops:
                     raise TrainingError(
                         f"Stopped by SIGTERM after saving epoch {epoch.number}. Repeat the command "
                         "on every host, less any --rerun, to go on."
                     )
-                started = time.monotonic()
+                state, started = epoch.state if is_last else state, time.monotonic()
         if not (epochs or done):  # The earlier run's weights are kept as its only checkpoint.
             state = trainer.refitted(state) if self.recipe.refit_norm else state
             hosts.on_writer(lambda: checkpoints.save(1, state))
@@ -157,7 +157,8 @@ def _line(trainer: Trainer, epoch: Epoch) -> dict[str, Any]:
     recipe, dataset = trainer.recipe, trainer.dataset
     predictions = Predictions.from_logits(epoch.logits, dataset.held_out["validation"].labels)
     means = {name: float(values.mean(dtype=np.float64)) for name, values in epoch.scalars.items()}
-    rate = _rate(recipe.for_step(), epoch.state.step - 1, recipe.steps(len(dataset.train)))
+    step = np.int32(epoch.number * trainer.steps_per_epoch - 1)
+    rate = _rate(recipe.for_step(), step, recipe.steps(len(dataset.train)))
     described = recipe.policy.describe(epoch.policy)
     return {
         "epoch": epoch.number,
