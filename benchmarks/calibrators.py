@@ -14,10 +14,10 @@ import numpy as np
 from run import table
 
 import camix
-from camix.cli.predictions import read
 from camix.metrics import Predictions
 from camix.metrics.intervals import mean_interval
 from camix.metrics.metric import METRICS
+from camix.tools.files.given import read
 
 SIZES = (50, 500, 5000)
 Method = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]  # (probs, labels, new probs)

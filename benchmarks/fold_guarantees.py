@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 
 import camix
-from camix.data import Source, Split, marks, splits
+from camix.data import Source, Split, example_hashes, splits
 from camix.data.dataset import Dataset, describe, read_source
 from camix.data.encoder import Encoder
 from camix.data.images import Framing
@@ -22,11 +22,12 @@ from camix.metrics import Predictions
 from camix.metrics.intervals import mean_interval
 from camix.metrics.metric import measure
 from camix.models.pretrained.weights import Pretrained
-from camix.posthoc import Temperature, fitting
+from camix.posthoc import Temperature
 from camix.runs import assemble, schema
 from camix.runs.checkpoints import Checkpoints
 from camix.runs.journal import Journal
-from camix.scoring.scorecard import decision_measures
+from camix.tools.calibration import fitting
+from camix.tools.calibration.scorecard import decision_measures
 
 RISK, HALVINGS = 0.1, 8
 COVERAGES = 0.9, 0.7  # The second is below the accuracy, as 0.9 is on an easier task.
@@ -38,7 +39,8 @@ def features(config: Any, count: int, side: int) -> tuple[Split, Source]:
     images = source.train.take(np.arange(-count, 0))
     encoder = Encoder(Pretrained.find(config.model.pretrained), side)
     found = Split(
-        encoder.features(images.inputs, marks.content_digests(images.inputs)), images.labels
+        encoder.features(images.inputs, example_hashes.content_digests(images.inputs)),
+        images.labels,
     )
     return found, Source(found, source.class_names)
 

@@ -22,8 +22,8 @@ import scipy.special
 from camix.cli import main as camix
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.metrics.agreement import check_labels
-from camix.metrics.arrays import with_sampling
+from camix.tools.calibration.arrays import with_sampling
+from camix.tools.calibration.label_check import check_labels
 
 MODELS = {  # Each class's AUC, and the factor by which the logits are too large.
     "good": (0.97, 1),

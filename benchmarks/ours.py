@@ -11,7 +11,7 @@ import numpy as np
 from cases import DECODED, photographs, probabilities
 
 import camix
-from camix.data import decoding as workers
+from camix.data import batches as workers
 from camix.data.batches import training_batches
 from camix.data.dataset import load_dataset, read_source
 from camix.data.encoder import Encoder

@@ -12,11 +12,11 @@ import numpy as np
 from run import table
 
 import camix
-from camix.data.corruptions.generate import SEVERITIES, TYPES, corrupt
-from camix.posthoc.fitting import Request
-from camix.runs.calibrate import calibrate_run
+from camix.data.corruptions import SEVERITIES, TYPES, corrupt
 from camix.runs.folder import RunFolder
 from camix.runs.run import RunJob
+from camix.tools.calibration.fitting import Request
+from camix.tools.calibration.of_run import calibrate_run
 
 
 def change(given: camix.Calibration, logits: np.ndarray, labels: np.ndarray, shares: Any) -> float:

@@ -11,17 +11,17 @@ from camix.errors import InputError, TrainingError
 if TYPE_CHECKING:
     from camix import augment, data, losses, metrics, models, optim, posterior, posthoc, report
     from camix.metrics import ece
-    from camix.posthoc.calibration import Calibration
-    from camix.posthoc.fitting import calibrate
-    from camix.runs.adapt import adapt
     from camix.runs.combine import combine
     from camix.runs.config import default_config, load_config
-    from camix.runs.learners.learner import Learner
-    from camix.runs.load import load
+    from camix.runs.learner import Learner
     from camix.runs.run import train
     from camix.runtime.process import configure
-    from camix.scoring.scorecard import score
     from camix.sweep.experiment import Experiment
+    from camix.tools.adaptation.adapt import adapt
+    from camix.tools.calibration.calibration import Calibration
+    from camix.tools.calibration.fitting import calibrate
+    from camix.tools.calibration.scorecard import score
+    from camix.tools.predict.classifier import load
     from camix.trainer import Trainer
     from camix.training.recipe import Recipe
 
@@ -56,20 +56,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Calibration": "posthoc.calibration",
+    "Calibration": "tools.calibration.calibration",
     "Experiment": "sweep.experiment",
-    "Learner": "runs.learners.learner",
+    "Learner": "runs.learner",
     "Recipe": "training.recipe",
     "Trainer": "trainer",
-    "adapt": "runs.adapt",
-    "calibrate": "posthoc.fitting",
+    "adapt": "tools.adaptation.adapt",
+    "calibrate": "tools.calibration.fitting",
     "combine": "runs.combine",
     "configure": "runtime.process",
     "default_config": "runs.config",
     "ece": "metrics",
-    "load": "runs.load",
+    "load": "tools.predict.classifier",
     "load_config": "runs.config",
-    "score": "scoring.scorecard",
+    "score": "tools.calibration.scorecard",
     "train": "runs.run",
 }
 

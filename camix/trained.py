@@ -16,9 +16,8 @@ from camix.data.images import Framing
 from camix.data.source import EncodedImages, Split
 from camix.errors import InputError, TrainingError
 from camix.models import Ensemble
-from camix.models.ensemble import VARIANCE
+from camix.models.ensemble import VARIANCE, draws_noise
 from camix.models.layers import convolve
-from camix.models.model_summary import draws_noise
 from camix.runtime.devices import Devices, Options, own_key, unreplicate, whole_batch
 
 Variables = dict[str, Any]  # Flax's collections by name, such as "params" and "batch_stats".

@@ -33,19 +33,19 @@ from camix.augment.augmentation import alternating_flips
 from camix.data.dataset import Dataset, dataset_of_arrays
 from camix.losses import View
 from camix.losses.loss import apply_loss
-from camix.metrics.ensemble import average_members
+from camix.metrics.scores import average_members
 from camix.models import Ensemble
-from camix.models.model_summary import count_marks
+from camix.models.ensemble import count_marks
 from camix.optim import Pass
-from camix.optim.lookahead import follow_changes, look_ahead
+from camix.optim.rules import follow_changes, look_ahead
 from camix.posterior import Clock
-from camix.posterior.norm import refit_norm
+from camix.posterior.posterior import refit_norm
 from camix.runtime import devices
 from camix.runtime.backend import BackendChoices
 from camix.trained import Trained, Variables, fitted_to
 from camix.training import feed, states
-from camix.training.marks import blend_at_marks
-from camix.training.parts import gradient_in_parts
+from camix.training.gradient_accumulation import gradient_in_parts
+from camix.training.manifold_mixup import blend_at_marks
 from camix.training.recipe import Recipe, in_network
 from camix.training.states import TrainState
 

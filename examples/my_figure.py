@@ -6,7 +6,7 @@ camix report results --figure=examples/my_figure.py:confidence_when_wrong
 import numpy as np
 from matplotlib.figure import Figure
 
-from camix.report import Study
+from camix.report.study import Study
 
 
 def confidence_when_wrong(study: Study) -> Figure:

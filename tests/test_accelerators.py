@@ -11,9 +11,8 @@ from test_step import step_and_scalars
 from tiny_models import write_model
 
 import camix
-from camix.data.dataset import DataInfo, Dataset
+from camix.data.dataset import DataInfo, Dataset, blank_dataset
 from camix.data.encoder import Encoder
-from camix.data.sizes import blank_dataset
 from camix.data.source import Split
 from camix.models import layers
 from camix.models.pretrained.weights import Pretrained

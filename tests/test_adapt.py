@@ -13,20 +13,20 @@ from flax.traverse_util import flatten_dict
 from PIL import Image
 
 import camix
-from camix.adaptation import trials
-from camix.adaptation.given import ESTIMATE
-from camix.adaptation.steps import NewInputs
 from camix.cli import main
-from camix.evaluation.norms import Norms
 from camix.metrics import Predictions
 from camix.metrics.metric import measure
-from camix.posthoc.reference import Reference, Shift
 from camix.runs import identity
-from camix.runs.data import dataset_of
+from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
-from camix.runs.reference import baseline_in
 from camix.sweep.experiment import find_experiment
 from camix.sweep.trials import expand
+from camix.tools.adaptation import evaluation
+from camix.tools.adaptation.batch_norm import Norms
+from camix.tools.adaptation.given import ESTIMATE
+from camix.tools.adaptation.steps import NewInputs
+from camix.tools.adaptation.validation import baseline_in
+from camix.tools.calibration.shift_test import Reference, Shift
 
 pytestmark = pytest.mark.slow
 
@@ -280,8 +280,8 @@ def test_a_run_that_kept_no_looks_makes_them_again(run, test, tmp_path):
 
 
 def test_the_experiment_and_evaluate_give_the_table(run, test, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(trials, "SIZES", dict.fromkeys(trials.SIZES, 2))
-    monkeypatch.setattr(trials, "TYPES", ("contrast", "brightness"))
+    monkeypatch.setattr(evaluation, "SIZES", dict.fromkeys(evaluation.SIZES, 2))
+    monkeypatch.setattr(evaluation, "TYPES", ("contrast", "brightness"))
     found = json.loads(cli("evaluate", run, "--shift", "--adapt", "--json"))
     even = found["trials"][0]
     assert even["sets"] == 10 and even["after"]["accuracy"] > even["before"]["accuracy"] + 0.1

@@ -18,7 +18,7 @@ from camix.augment import TrivialAugment, trivial
 from camix.models.kinds import KINDS
 from camix.posterior import SWA, SWAG, Clock, Laplace, Snapshots, refit_norm
 from camix.runs import identity
-from camix.runs.learners.arithmetic import count_flops
+from camix.runs.cost import count_flops
 
 IDS = np.arange(64)
 LINEAR = {"model__name": lambda x, layers: x.reshape(len(x), -1), "ensemble__method": "single"}

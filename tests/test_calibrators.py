@@ -12,11 +12,14 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from sklearn.neighbors import NearestNeighbors
 
 import camix
-from camix.metrics import Predictions, detection, selective
-from camix.posthoc import CALIBRATORS, choice, fitting
+from camix.metrics import Predictions, metric
+from camix.metrics.scores import auroc, fpr95, neighbour_distance, uncertainty_scores
+from camix.posthoc import CALIBRATORS
 from camix.posthoc.isotonic import Isotonic
 from camix.posthoc.linear import Platt
-from camix.scoring.files import read_predictions
+from camix.tools.calibration import fitting
+from camix.tools.calibration.fitting import candidates, folds
+from camix.tools.files.predictions import read_predictions
 
 
 def simulated(count, classes=4, sharpness=2.0, bias=0.0, seed=0):
@@ -69,7 +72,7 @@ def test_they_are_so_on_real_predictions(name, real_data):
     seen, unseen = fitting.halves(fitting.right_or_wrong(found))
     check_isotonic(seen, unseen)
     check_platt(seen)
-    ours = detection.auroc(-found.confidence[found.right], -found.confidence[~found.right])
+    ours = auroc(-found.confidence[found.right], -found.confidence[~found.right])
     assert ours == pytest.approx(roc_auc_score(found.right, found.confidence), abs=1e-12)
 
 
@@ -109,13 +112,11 @@ def test_auto_is_never_certain_from_a_lucky_sample(mistakes):
 
 
 def test_auto_leaves_out_the_matrix_of_many_classes_and_judges_only_enough_folds():
-    offered = [
-        choice.candidates(Predictions.from_logits(*simulated(99, k)), False) for k in (100, 101)
-    ]
+    offered = [candidates(Predictions.from_logits(*simulated(99, k)), False) for k in (100, 101)]
     assert ["matrix" in each for each in offered] == [True, False]
     with pytest.raises(camix.InputError, match="up to 100 classes"):
         camix.calibrate(*simulated(3000, 101), logits=True, method="matrix")
-    counts = [len([*choice.folds(Predictions.from_logits(*simulated(n)))]) for n in (99, 30_000)]
+    counts = [len([*folds(Predictions.from_logits(*simulated(n)))]) for n in (99, 30_000)]
     assert counts == [5, 2]
 
 
@@ -189,8 +190,8 @@ def test_aurc_and_augrc_accept_ties_together(seed):
     confidence, right = generator.random(60).round(1 + seed), generator.integers(0, 2, 60)
     found = Predictions.from_top_labels(right, confidence, np.ones(60, int))
     wrong = [1 - right[confidence >= level] for level in confidence]
-    assert selective.aurc(found) == pytest.approx(np.mean([x.mean() for x in wrong]))
-    assert selective.augrc(found) == pytest.approx(np.mean([x.sum() / 60 for x in wrong]))
+    assert metric.aurc(found) == pytest.approx(np.mean([x.mean() for x in wrong]))
+    assert metric.augrc(found) == pytest.approx(np.mean([x.sum() / 60 for x in wrong]))
 
 
 @pytest.mark.parametrize("digits", [0, 9])
@@ -198,17 +199,17 @@ def test_auroc_and_fpr95_are_scikit_learns(digits):
     generator = np.random.default_rng(0)
     familiar, strangers = (generator.normal(mean, 1, 200).round(digits) for mean in (0, 1.5))
     is_familiar, scores = np.arange(400) < 200, -np.concatenate([familiar, strangers])
-    assert detection.auroc(familiar, strangers) == pytest.approx(roc_auc_score(is_familiar, scores))
+    assert auroc(familiar, strangers) == pytest.approx(roc_auc_score(is_familiar, scores))
     accepted_strangers, accepted, _ = roc_curve(is_familiar, scores, drop_intermediate=False)
-    assert detection.fpr95(familiar, strangers) == accepted_strangers[np.argmax(accepted >= 0.95)]
+    assert fpr95(familiar, strangers) == accepted_strangers[np.argmax(accepted >= 0.95)]
 
 
 def test_the_scores_of_strangeness_on_known_values():
-    found = detection.uncertainty_scores(np.log([[[1.8, 0.2]], [[0.1, 0.9]]]))
+    found = uncertainty_scores(np.log([[[1.8, 0.2]], [[0.1, 0.9]]]))
     own = -(0.9 * np.log(0.9) + 0.1 * np.log(0.1))
     wanted = [-0.5, np.log(2), np.log(2) - own, -np.log(2) / 2]
     assert np.concatenate([*found.values()]) == pytest.approx(wanted)
     training, new = np.split(np.random.default_rng(0).normal(size=(2510, 5)), [2500])
     unit = [x / np.linalg.norm(x, axis=1, keepdims=True) for x in (training, new)]
     nearest = NearestNeighbors(n_neighbors=5).fit(unit[0]).kneighbors(unit[1])[0]
-    assert np.allclose(detection.neighbour_distance(new, training), nearest.mean(1), atol=1e-5)
+    assert np.allclose(neighbour_distance(new, training), nearest.mean(1), atol=1e-5)

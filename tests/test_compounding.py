@@ -16,7 +16,7 @@ import camix
 from camix.files import as_path
 from camix.metrics.intervals import Estimate
 from camix.report.compounding import compounds, confidence_gap
-from camix.report.manifest import read_study
+from camix.report.finding import read_study
 from camix.runtime import progress
 from camix.sweep.experiment import find_experiment
 from camix.sweep.trials import expand

@@ -19,16 +19,16 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.model_selection import train_test_split
 
 import camix
-from camix.data.csv_text import to_csv
 from camix.data.sources import toy
 from camix.files import as_path
 from camix.plugins import shipped
 from camix.report import build, formats
-from camix.report.manifest import read_study
+from camix.report.finding import read_study
+from camix.runs import forest
 from camix.runs.folder import RunFolder
-from camix.runs.learners import forest
 from camix.sweep.experiment import find_experiment
 from camix.sweep.trials import expand
+from camix.tools.files.columns import to_csv
 
 ROOT = Path(__file__).parents[1]
 

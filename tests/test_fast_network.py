@@ -12,7 +12,7 @@ from test_step import CONVNET, assert_close, digits, loss_of, one_step, trainer_
 
 import camix
 from camix.augment import random_crop
-from camix.data.sizes import blank_dataset
+from camix.data.dataset import blank_dataset
 from camix.experiments import airbench
 from camix.models.backbones.initializers import whitening_filters
 from camix.models.pooling import max_pool

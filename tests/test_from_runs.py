@@ -16,12 +16,11 @@ import camix
 from camix import Experiment
 from camix.losses import Distillation, View
 from camix.runs import inspection
-from camix.runs.data import dataset_of
+from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
 from camix.runs.run import RunJob
 from camix.runs.teacher import student_config
-from camix.sweep import sharing
-from camix.sweep.trials import expand
+from camix.sweep.trials import expand, with_sources
 
 SETTINGS = {
     "a": {"ensemble__method": "single"},
@@ -300,7 +299,7 @@ def test_a_student_is_a_run_that_remembers_its_teacher(runs, tmp_path, cli):
 
 
 def sources(rows, **settings):
-    trials = sharing.with_sources(expand(Experiment("", rows, settings=settings), None, {}, 1))
+    trials = with_sources(expand(Experiment("", rows, settings=settings), None, {}, 1))
     names = [trial.name for trial in trials]
     return [names.index(t.source) if t.source in names else t.source and "other" for t in trials]
 

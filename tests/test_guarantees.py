@@ -9,9 +9,9 @@ import scipy.stats
 from test_calibrators import simulated
 
 from camix.metrics import Predictions
-from camix.posthoc import abstention, conformal, fitting
-from camix.posthoc.conformal import Sets
-from camix.scoring.files import read_predictions
+from camix.tools.calibration import fitting, guarantees
+from camix.tools.calibration.guarantees import Sets
+from camix.tools.files.predictions import read_predictions
 
 pytestmark = pytest.mark.slow
 
@@ -91,17 +91,17 @@ def test_ties_are_decided_alike_in_either_precision(method, coverage):
 
 def test_the_bound_and_the_fewest_examples_on_known_values():
     accepted, errors = np.array([45, 200, 3]), np.array([0, 7, 3])
-    bound = abstention.risk_bound(accepted, errors)
+    bound = guarantees.risk_bound(accepted, errors)
     assert np.allclose(scipy.stats.binom.cdf(errors, accepted, bound), [0.1, 0.1, 1])
-    assert (abstention.fewest_examples(0.05), conformal.fewest_examples(0.9)) == (45, 9)
-    quantiles = [conformal.upper_quantile(np.arange(1.0, n + 1), 0.9) for n in (8, 9, 19, 20)]
+    assert (guarantees.fewest_for_risk(0.05), guarantees.fewest_examples(0.9)) == (45, 9)
+    quantiles = [guarantees.upper_quantile(np.arange(1.0, n + 1), 0.9) for n in (8, 9, 19, 20)]
     assert quantiles == [np.inf, 9, 18, 19]
 
 
 def test_adaptive_scores_lie_between_the_likelier_mass_and_that_with_their_own():
     probs = np.random.default_rng(0).dirichlet(np.ones(5), 4000)
     likelier = (probs[:, None] * (probs[:, None] > probs[..., None])).sum(-1)
-    draws = conformal._draws(probs, None)
+    draws = guarantees._draws(probs, None)
     share = (Sets(0.9, "aps").scores(probs, draws) - likelier) / probs
     assert np.allclose(share, share[:, :1]) and scipy.stats.kstest(share[:, 0], "uniform")[1] > 0.01
     raps = Sets(0.9, "raps", penalty=0.1, free_ranks=2)

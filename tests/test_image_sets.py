@@ -16,10 +16,10 @@ from PIL import Image
 import camix
 from camix import InputError
 from camix.data import images
-from camix.data.column_names import Columns
 from camix.data.dataset import load_dataset
-from camix.data.sources import folders
 from camix.runs.folder import RunFolder
+from camix.tools.files import image_folders
+from camix.tools.files.columns import Columns
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SHADES = {"cat": 40, "dog": 200}
@@ -43,7 +43,7 @@ def write(root, pattern, count=6, shades=SHADES):
 
 def sizes(root, **options):
     """Each split's size, once every image's shade is found to fit its label."""
-    source = folders.read(root, **options)
+    source = image_folders.read(root, **options)
     assert list(source.class_names) == list(SHADES) and "\n" not in source.reading
     found = {name: getattr(source, name) for name in ("train", "validation", "test")}
     for split in filter(None, found.values()):
@@ -66,25 +66,25 @@ def test_splits_under_other_names_and_wrappers(tmp_path, train, test):
     write(tmp_path, train + "/{name}/{n}.png"), write(tmp_path, test + "/{name}/{n}.png", 2)
     write(tmp_path, f"{train.rpartition('Training')[0]}seg_pred/seg_pred/{{n}}.png", 1)
     assert sizes(tmp_path) == {"train": 12, "test": 4}
-    assert "Skipped 2 unlabelled images" in folders.read(tmp_path).reading
+    assert "Skipped 2 unlabelled images" in image_folders.read(tmp_path).reading
 
 
 def test_folders_that_hold_the_same_classes_are_never_classes(tmp_path):
     write(tmp_path, "part_a/{name}/{n}.png"), write(tmp_path, "part_b/part_b/{name}/{n}.png")
     with pytest.raises(InputError, match=r"part_a and part_b .*data\.layout=classes"):
-        folders.read(tmp_path)
-    assert folders.read(tmp_path, layout="classes").class_names == ["part_a", "part_b"]
+        image_folders.read(tmp_path)
+    assert image_folders.read(tmp_path, layout="classes").class_names == ["part_a", "part_b"]
 
 
 def test_a_class_may_be_called_train(tmp_path):
     write(tmp_path, "{name}/{n}.png", shades={"bus": 0, "train": 90, "test tube": 200})
-    assert folders.read(tmp_path).class_names == ["bus", "test tube", "train"]
+    assert image_folders.read(tmp_path).class_names == ["bus", "test tube", "train"]
 
 
 def test_flat_splits_without_labels_are_never_classes(tmp_path):
     write(tmp_path, "train/{n}.png"), write(tmp_path, "test/{n}.png")
     with pytest.raises(InputError, match="train must hold a folder of images for each class"):
-        folders.read(tmp_path)
+        image_folders.read(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,9 @@ def test_a_table_gives_the_classes(tmp_path, file, header, line):
     lines = [line.format(path=path, name=name, number=int(name == "cat")) for path, name in rows]
     (tmp_path / file).write_text("\n".join([header, *lines[:-1], ""]))
     assert sizes(tmp_path) == {"train": 11}
-    assert f"labelled by {file}. Skipped 1 unlabelled image." in folders.read(tmp_path).reading
+    assert (
+        f"labelled by {file}. Skipped 1 unlabelled image." in image_folders.read(tmp_path).reading
+    )
 
 
 def test_tables_give_splits_and_a_sample_submission_gives_nothing(tmp_path):
@@ -136,24 +138,24 @@ def test_an_unclear_table_names_the_key_that_settles_it(tmp_path):
             path.parent.rmdir()
     (tmp_path / "meta.csv").write_text("\n".join(["image,dx,grade", *lines]))
     with pytest.raises(InputError, match=r"data\.layout=table"):
-        folders.read(tmp_path)
+        image_folders.read(tmp_path)
     with pytest.raises(InputError, match=r"dx or grade.*data\.label_column"):
-        folders.read(tmp_path, layout="table")
+        image_folders.read(tmp_path, layout="table")
     assert sizes(tmp_path, columns=Columns("dx")) == {"train": 12}
     (tmp_path / "meta.csv").write_text("\n".join(["image,dx,site", "gone.png,cat,1", *lines]))
     with pytest.raises(InputError, match=r"Line 2 .* gone\.png is no image"):
-        folders.read(tmp_path, columns=Columns("dx"))
+        image_folders.read(tmp_path, columns=Columns("dx"))
     (tmp_path / "meta.csv").write_text("\n".join(["image,dx,site", *lines[1:], "0.png,Cat,1"]))
     with pytest.raises(InputError, match="'Cat' for 'cat'"):
-        folders.read(tmp_path, columns=Columns("dx"))
+        image_folders.read(tmp_path, columns=Columns("dx"))
 
 
 def test_a_tables_patients_are_its_classes_only_on_request(tmp_path):
     lines = [f"{path.name},P{i % 3}" for i, (path, _) in enumerate(write(tmp_path, "all/{n}.png"))]
     (tmp_path / "labels.csv").write_text("\n".join(["image,patient_id", *lines]))
     with pytest.raises(InputError, match=r"no column of classes.*data\.label_column"):
-        folders.read(tmp_path)
-    source = folders.read(tmp_path, columns=Columns("patient_id"))
+        image_folders.read(tmp_path)
+    source = image_folders.read(tmp_path, columns=Columns("patient_id"))
     assert list(source.class_names) == ["P0", "P1", "P2"]
 
 

@@ -10,7 +10,7 @@ import pytest
 from conftest import COMMAND, TINY_FLAGS, run_command, saved_logits
 
 from camix.runtime import progress
-from camix.runtime.job_resources import divide
+from camix.runtime.resources import divide
 
 pytestmark = pytest.mark.slow
 

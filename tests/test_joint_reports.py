@@ -19,14 +19,14 @@ from test_step import trainer_for
 
 import camix
 from camix import Experiment
-from camix.report import errors, labels, leaderboard, published, style, swept
-from camix.report.manifest import read_study
-from camix.report.results import Analysis, Study
+from camix.report import figures, leaderboard, mistakes, published, style
+from camix.report import study as labels
+from camix.report.finding import read_study
+from camix.report.study import Analysis, Study
+from camix.runs.cost import count_flops
 from camix.runs.folder import RunFolder
-from camix.runs.learners.arithmetic import count_flops
-from camix.sweep import sharing
 from camix.sweep.experiment import find_experiment
-from camix.sweep.trials import expand
+from camix.sweep.trials import expand, share_of
 
 SCRIPT = """import camix
 rows = [
@@ -64,7 +64,7 @@ def board(machines, tmp_path_factory):
 def test_tasks_share_out_every_run_once_and_keep_together_what_must_wait(count):
     rows = [*Experiment.grid({"ensemble.size": [2, 3]}), {"tune": {"train.weight_decay": [1, 2]}}]
     trials = expand(Experiment("", rows, settings={"ensemble.method": "deep"}), None, {}, 2)
-    shares = [sharing.share_of(trials, index, count) for index in range(count)]
+    shares = [share_of(trials, index, count) for index in range(count)]
     assert sorted(t.name for share in shares for t in share) == sorted(t.name for t in trials)
     assert sorted(filter(None, map(len, shares))) == ([6] if count == 1 else [2, 2, 2])
 
@@ -303,12 +303,12 @@ def test_a_swept_value_gets_lines_and_a_kind_without_a_size_shows_none(tmp_path,
         labels[:3] == ["BatchEnsemble, size 3", "BatchEnsemble, size 2", "Pair"]
         and len(labels) == 3
     )
-    line, *dots = swept.swept(study).axes[2].lines
+    line, *dots = figures.swept(study).axes[2].lines
     seeds = [study.rows[index].values("test.nll") for index in (1, 0)]
     np.testing.assert_allclose(line.get_xydata(), [[2, seeds[0].mean()], [3, seeds[1].mean()]])
     np.testing.assert_allclose([each.get_ydata() for each in dots], seeds)
 
-    *panels, bar = errors.confusion(study).axes
+    *panels, bar = mistakes.confusion(study).axes
     assert all(len(x.texts) >= 10 and x.get_xlabel() and x.get_ylabel() for x in panels)
     assert len(panels) == 3 and "%" in bar.get_ylabel()
     cli("report", tmp_path / "runs")

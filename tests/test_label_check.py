@@ -13,7 +13,7 @@ from PIL import Image
 import camix
 from camix.data.dataset import read_source
 from camix.metrics import Predictions
-from camix.metrics.agreement import check_labels
+from camix.tools.calibration.label_check import check_labels
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/label_check.py"))
 honest, misread, is_refused = map(SIMULATION.get, ("honest", "misread", "is_refused"))

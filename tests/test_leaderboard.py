@@ -19,7 +19,7 @@ import camix
 from camix import Experiment, InputError
 from camix.data.corruptions import corrupt
 from camix.data.dataset import load_dataset
-from camix.report import Table, figures, maps, style
+from camix.report import Table, figures, style
 from camix.report.intervals import contrast, examples_of
 from camix.sweep import tuning
 from camix.sweep.experiment import find_experiment
@@ -193,7 +193,7 @@ def test_each_classs_validation_gap_is_logged_and_drawn(study):
     runs = study.rows[0].runs
     np.testing.assert_allclose(runs[0].history[-1]["member_class_gap"], gaps(runs[0]), atol=1e-5)
     assert runs[0].history[-1]["class_gap"] == runs[0].value("validation.class_gap")
-    drawn = maps.class_gaps(study).axes[0].images[0].get_array()[:, -1]
+    drawn = figures.class_gaps(study).axes[0].images[0].get_array()[:, -1]
     np.testing.assert_allclose(drawn, 100 * np.mean([*map(gaps, runs)], (0, 1)), atol=1e-3)
 
 

@@ -12,7 +12,7 @@ from tiny_models import write_model
 import camix
 from camix.data import splits
 from camix.data.dataset import load_dataset
-from camix.runs.data import dataset_of
+from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
 from camix.runs.run import RunJob
 

@@ -13,14 +13,13 @@ import scipy.special
 import scipy.stats
 
 import camix
-from camix.adaptation.given import places_of, shares_of
+from camix.data.image_statistics import FeatureSummary, looks_of
 from camix.data.images import Framing
-from camix.data.looks import looks_of
 from camix.metrics import Predictions
-from camix.posthoc.reference import Reference, chance_of_counts, chance_of_means
-from camix.posthoc.shares import estimate_shares, imbalance, standard_errors
-from camix.posthoc.signs import Signs
-from camix.scoring.some_labels import read_some_labels
+from camix.tools.adaptation.given import places_of, shares_of
+from camix.tools.calibration.label_shift import estimate_shares, imbalance, standard_errors
+from camix.tools.calibration.shift_test import Reference, chance_of_counts, chance_of_means
+from camix.tools.files.some_labels import read_some_labels
 
 NAMES = ["cat", "dog", "owl"]
 EVEN, SKEWED = np.full(3, 1 / 3), np.array([0.85, 0.1, 0.05])
@@ -79,7 +78,7 @@ def test_the_test_of_signs_is_hotellings():
     gap = new.mean(0) - old.mean(0)
     square = 200 * 40 / 240 * gap @ np.linalg.solve(pooled, gap)
     expected = scipy.stats.f.sf(square * 235 / (4 * 238), 4, 235)
-    assert Signs.of(old, np.ones((200, 1))).chance_of(new) == pytest.approx(expected)
+    assert FeatureSummary.of(old, np.ones((200, 1))).chance_of(new) == pytest.approx(expected)
 
 
 def test_the_test_of_counts_is_pearsons():
@@ -95,7 +94,7 @@ def test_inputs_of_the_same_kind_are_seldom_called_shifted(classes, count):
     for seed in range(150):
         old, new = (Predictions.from_probs(*draw([seed, n], n, even)) for n in (500, count))
         looks = np.random.default_rng(seed).standard_t(4, (500 + count, 20))
-        signs = Signs.of(looks[:500], np.eye(classes)[old.labels])
+        signs = FeatureSummary.of(looks[:500], np.eye(classes)[old.labels])
         reference = Reference(**vars(Reference.of(old)) | {"looks": signs})
         alarms.append(reference.compare(new, new.class_names, looks[500:]).shifted)
     assert np.mean(alarms) <= 0.05
@@ -114,7 +113,7 @@ def test_looks_follow_noise_blur_and_colour():
 
 def test_a_class_of_one_example_is_not_given_away():
     signs = np.random.default_rng(0).normal(size=(20, 3))
-    summary = Signs.of(signs, np.eye(2)[[1] + [0] * 19])
+    summary = FeatureSummary.of(signs, np.eye(2)[[1] + [0] * 19])
     np.testing.assert_allclose(summary.class_means, [signs[1:].mean(0), signs.mean(0)])
 
 

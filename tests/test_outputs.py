@@ -12,7 +12,7 @@ from conftest import TINY_FLAGS, tiny_config
 from test_calibrators import simulated
 
 import camix
-from camix.outputs import Outputs, format_of
+from camix.files import OutputFiles, format_of
 
 pytestmark = pytest.mark.slow
 
@@ -77,10 +77,10 @@ def test_an_empty_file_needs_no_suffix():
 def test_a_large_output_is_replaced_unless_it_was_edited(monkeypatch):
     monkeypatch.setattr("camix.outputs.LARGE", 4)
     for content in (b"first output", b"the next"):
-        Outputs("predict").write("out", content)
+        OutputFiles("predict").write("out", content)
     Path("out").write_bytes(b"THE NEXT")
     with pytest.raises(camix.InputError, match="edited"):
-        Outputs("predict").check("out")
+        OutputFiles("predict").check("out")
 
 
 def test_one_command_does_not_replace_anothers_output_or_its_own_input(cli):

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from camix import InputError
-from camix.data import decoding
+from camix.data import batches
 from camix.data.sources import download
-from camix.runtime import memory
+from camix.runtime import resources
 
 ARCHIVE = gzip.compress(np.random.default_rng(0).bytes(2**17))
 
@@ -89,17 +89,17 @@ def test_a_wrong_beginning_is_fetched_again_and_a_wrong_file_is_refused(tmp_path
 @pytest.mark.slow
 def test_decoders_are_a_pool_of_their_own_and_outlive_signals(monkeypatch):
     def decoders():
-        return {*np.ravel([*decoding.ahead(lambda _: lambda: np.array(os.getpid()), 64, 4)])}
+        return {*np.ravel([*batches.ahead(lambda _: lambda: np.array(os.getpid()), 64, 4)])}
 
-    monkeypatch.setattr(decoding, "FEWEST_FOR_WORKERS", 0)
-    monkeypatch.setattr(decoding.joblib, "cpu_count", lambda: 2)
-    first, pool = decoders(), decoding._workers(2)
+    monkeypatch.setattr(batches, "FEWEST_FOR_WORKERS", 0)
+    monkeypatch.setattr(batches.joblib, "cpu_count", lambda: 2)
+    first, pool = decoders(), batches._workers(2)
     for worker in first - {os.getpid()}:
         os.kill(worker, signal.SIGTERM)
     users = joblib.Parallel(2)(joblib.delayed(os.getpid)() for _ in range(4))
-    assert not decoders() & {os.getpid(), *users} and decoding._workers(2) is pool
+    assert not decoders() & {os.getpid(), *users} and batches._workers(2) is pool
     os.kill(min(first), signal.SIGKILL)
-    while decoding._workers(2) is pool:
+    while batches._workers(2) is pool:
         decoders()  # No call fails, whenever the pool finds out.
     assert not decoders() & {os.getpid(), *first}
 
@@ -115,4 +115,4 @@ def test_a_jobs_own_memory_limit_is_read(membership, folder, name, tmp_path):
     for group, limit in {"": 900, "slurm/job": 70, "slurm/job/step": "max", "other": 1}.items():
         (tmp_path / folder / group).mkdir(parents=True, exist_ok=True)
         (tmp_path / folder / group / f"memory.{name}").write_text(f"{limit}\n")
-    assert memory.group_limits(membership, tmp_path) == [70, 900]
+    assert resources.group_limits(membership, tmp_path) == [70, 900]

@@ -23,8 +23,8 @@ from tiny_models import tensors, write_model, write_photos
 import camix
 from camix.data import images
 from camix.data.encoder import Encoder
+from camix.data.example_hashes import content_digests
 from camix.data.image_files import ImageFiles
-from camix.data.marks import content_digests
 from camix.models.pretrained.weights import Pretrained
 from camix.runs import assemble
 

@@ -19,8 +19,8 @@ from test_step import loss_of, trainer_for
 import camix
 from camix.cli import main
 from camix.losses import Consistency, Loss
-from camix.plugins import trust
-from camix.runs import assemble, identity, provenance, schema
+from camix.plugins import sources
+from camix.runs import assemble, identity, record, schema
 
 pytestmark = pytest.mark.slow
 
@@ -149,12 +149,12 @@ def test_a_result_names_the_commit_if_there_is_one(tmp_path, monkeypatch):
         return subprocess.check_output(words, text=True).strip()
 
     monkeypatch.setattr(camix, "__file__", str(tmp_path / "camix/__init__.py"))
-    monkeypatch.setattr(provenance, "commit", provenance.commit.__wrapped__)
+    monkeypatch.setattr(record, "commit", record.commit.__wrapped__)
     git("init", "-q"), git("add", "net.py"), git("commit", "-qm", "First")
     versions = camix.train(tiny_config(), "run")["versions"]
     assert (versions["camix"], versions["commit"]) == (camix.__version__, git("rev-parse", "HEAD"))
     edit("net.py", "relu", "gelu")
-    assert provenance.commit() == git("rev-parse", "HEAD") + "-dirty"
+    assert record.commit() == git("rev-parse", "HEAD") + "-dirty"
 
 
 THEIRS = """
@@ -221,8 +221,8 @@ def test_an_experiments_folder_runs_no_code_of_its_own_choice(capsys):
 
 def test_ones_own_code_needs_no_flag_in_a_later_process(cli, monkeypatch, tmp_path):
     cli(*TRAIN)
-    monkeypatch.setattr(trust, "_named", set())
+    monkeypatch.setattr(sources, "_named", set())
     cli("predict", "run", "new.npy")
-    monkeypatch.setattr(trust, "state_directory", lambda: tmp_path / "a colleague's")
+    monkeypatch.setattr(sources, "state_directory", lambda: tmp_path / "a colleague's")
     assert "--trust-code" in cli("predict", "run", "new.npy", status=2)
     assert camix.load("run", trust_code=True).predict("new.npy").probs.shape == (2, 10)

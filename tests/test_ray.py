@@ -16,7 +16,7 @@ import psutil
 import pytest
 from conftest import COMMAND, TINY_FLAGS, saved_logits
 
-from camix.sweep import ray_tune
+from camix.sweep import ray
 
 pytestmark = pytest.mark.slow
 
@@ -168,7 +168,7 @@ def test_a_missing_extra(cli, monkeypatch, tmp_path):
     ],
 )
 def test_what_a_trial_asks_for(node, gpus, tpus, expected):
-    options = ray_tune.RayOptions("local", 1, gpus, 0, tpus)
-    resources = ray_tune.trial_resources([{"CPU": 2}, {"CPU": 2} | node], options)
+    options = ray.RayOptions("local", 1, gpus, 0, tpus)
+    resources = ray.trial_resources([{"CPU": 2}, {"CPU": 2} | node], options)
     assert resources == {"CPU": 1} | expected
-    assert ("JAX_PLATFORMS" in ray_tune.trial_environment(resources)) == (gpus == 0)
+    assert ("JAX_PLATFORMS" in ray.trial_environment(resources)) == (gpus == 0)

@@ -20,7 +20,7 @@ from conftest import saved_logits, tiny_config
 import camix
 from camix.data.dataset import load_dataset
 from camix.runs import identity
-from camix.runs.data import dataset_of, uses_of
+from camix.runs.exposure import dataset_of, uses_of
 from camix.runs.folder import RunFolder
 
 

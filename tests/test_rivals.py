@@ -22,8 +22,8 @@ from camix.augment.policies import POLICIES
 from camix.augment.policies.steered import steered
 from camix.losses import LOSSES, View
 from camix.models import Ensemble, mlp
+from camix.models.ensemble import initial_variables
 from camix.models.kinds import KINDS, rank1
-from camix.models.model_summary import initial_variables
 from camix.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow

@@ -23,7 +23,7 @@ from camix import InputError
 from camix.data.sources import toy
 from camix.runs import identity
 from camix.runs.folder import RunFolder
-from camix.runtime import memory
+from camix.runtime import resources
 from camix.trainer import Trainer
 
 pytestmark = pytest.mark.slow
@@ -312,7 +312,7 @@ def test_an_array_within_the_limit_but_not_the_memory(tmp_path, monkeypatch):
         tmp_path / "x.npz", x=np.zeros((2**11, 2**10), np.uint8), y=np.arange(2**11) % 2
     )
     for available, culprit in [(2**20, "it would"), (2**22, "as float32")]:
-        monkeypatch.setattr(memory, "available_bytes", lambda available=available: available)
+        monkeypatch.setattr(resources, "available_bytes", lambda available=available: available)
         with pytest.raises(InputError, match=f"{culprit}.* of memory"):
             camix.train(tiny_config(data__name=tmp_path / "x.npz"), tmp_path / "run")
 

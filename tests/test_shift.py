@@ -11,8 +11,8 @@ from sklearn.datasets import load_sample_image
 from test_datasets import write_cifar
 
 import camix
+from camix.data import corrupted_sets as shift
 from camix.data.corruptions import SEVERITIES, TYPES, corrupt
-from camix.data.corruptions import sets as shift
 from camix.data.dataset import load_dataset
 from camix.files import as_path
 from camix.runs import shift as evaluation

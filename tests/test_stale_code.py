@@ -3,7 +3,7 @@
 import pytest
 from conftest import tiny_config
 
-from camix.plugins import reach
+from camix.plugins import digests
 from camix.runs import identity
 
 SINGLE = {"ensemble__method": "single"}
@@ -40,7 +40,7 @@ def my_blend(key, lam, own, partner):
     ],
 )
 def test_only_code_that_the_run_uses_counts(module, old, new, unaffected, affected, monkeypatch):
-    source, edited = reach._source, f"camix.{module}"
+    source, edited = digests._source, f"camix.{module}"
     assert old.encode() in source(edited)
     cases = [(own, own is affected) for own in (unaffected, affected) if own is not None]
     configs = [tiny_config(**{"mixing__method": "mixup"} | own) for own, _ in cases]
@@ -49,11 +49,11 @@ def test_only_code_that_the_run_uses_counts(module, old, new, unaffected, affect
     def after_the_edit(name):
         return source(name).replace(old.encode(), new.encode()) if name == edited else source(name)
 
-    monkeypatch.setattr(reach, "_source", after_the_edit)
+    monkeypatch.setattr(digests, "_source", after_the_edit)
     changed = [identity.code_fingerprint(x) != was for x, was in zip(configs, before, strict=True)]
     assert changed == [counts for _, counts in cases]
 
 
 def test_every_starting_point_is_a_definition():
     for place in [*identity._ALGORITHM, *identity._RESULTS, *identity._SWITCHED_ON_BY.values()]:
-        assert reach._definition(reach._source(place[0]), *place)[0].startswith(("[Cl", "[Fu"))
+        assert digests._definition(digests._source(place[0]), *place)[0].startswith(("[Cl", "[Fu"))

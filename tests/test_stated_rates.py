@@ -9,8 +9,8 @@ import pytest
 import scipy.special
 
 from camix.metrics import Predictions, intervals
-from camix.metrics.bins import binned_error
-from camix.posthoc import fitting
+from camix.metrics.reliability import binned_error
+from camix.tools.calibration import fitting
 
 pytestmark = pytest.mark.slow
 

@@ -18,11 +18,13 @@ from PIL import Image
 
 import camix
 from camix import InputError
-from camix.data import batches, decoding, images, limits
+from camix.data import arrays as limits
+from camix.data import batches, images
 from camix.data.corruptions import SEVERITIES, TYPES
 from camix.data.dataset import load_dataset
 from camix.data.images import Framing
-from camix.data.sources import folders, tfds
+from camix.data.sources import tfds
+from camix.tools.files import image_folders
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +51,7 @@ def test_every_mode_loads_as_rgb_and_strays_are_ignored(tmp_path):
     for stray in (".DS_Store", "._0.JPG", "notes.txt"):
         (folder / stray).write_text("not an image")
     (tmp_path / ".ipynb_checkpoints").mkdir()
-    source = folders.read(tmp_path)
+    source = image_folders.read(tmp_path)
     assert source.class_names == sorted(COLOURS) and len(source.train) == 9
     greys = [i for i in range(9) if "grey" in source.train.inputs.name(i)]
     assert (
@@ -225,7 +227,7 @@ def test_rows_of_features_on_any_scale(tmp_path, cli):
 
 def test_a_hosts_share_of_a_stream_is_its_part_of_the_whole(tmp_path):
     encoded, order = (
-        folders.read(write_tree(tmp_path)).train.inputs,
+        image_folders.read(write_tree(tmp_path)).train.inputs,
         batches.epoch_order(0, 1, 52, 2, 8),
     )
     whole, share, later = (
@@ -344,7 +346,7 @@ print(psutil.Process().num_fds() - before)"""
 
 
 def test_workers_decode_what_threads_do_and_name_a_bad_file(tmp_path, monkeypatch):
-    encoded, framing = folders.read(write_tree(tmp_path)).train.inputs, Framing((6, 6, 3))
+    encoded, framing = image_folders.read(write_tree(tmp_path)).train.inputs, Framing((6, 6, 3))
     order = batches.epoch_order(0, 1, 52, 2, 5)
 
     def both():
@@ -355,13 +357,13 @@ def test_workers_decode_what_threads_do_and_name_a_bad_file(tmp_path, monkeypatc
         ]
 
     in_threads = both()
-    monkeypatch.setattr(decoding, "FEWEST_FOR_WORKERS", 0)
-    monkeypatch.setattr(decoding.joblib, "cpu_count", lambda: 2)
+    monkeypatch.setattr(batches, "FEWEST_FOR_WORKERS", 0)
+    monkeypatch.setattr(batches.joblib, "cpu_count", lambda: 2)
     np.testing.assert_equal(both(), in_threads)
     np.testing.assert_array_equal(
         in_threads[1][3, 2], images.framed(encoded, order[3, 0, 2], framing)
     )
-    (ids,) = decoding.ahead(lambda _: lambda: np.array(os.getpid()), 8, 8)
+    (ids,) = batches.ahead(lambda _: lambda: np.array(os.getpid()), 8, 8)
     assert os.getpid() not in ids
     Path(bad := encoded.file(order[2, 0, 0])[0]).write_bytes(b"no image")
     with pytest.raises(InputError, match=re.escape(bad)):

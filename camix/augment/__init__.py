@@ -1,6 +1,6 @@
 """Augmentation and mixing policies, on arrays and keys. M members, B batch, K classes."""
 
-from camix.augment.augmentation import Augmentation, random_crop, random_flip
+from camix.augment.augmentation import Augmentation, Cutout, random_crop, random_flip
 from camix.augment.augmix import AugMix, augmix, jensen_shannon
 from camix.augment.blend import (
     Blend,
@@ -13,7 +13,6 @@ from camix.augment.blend import (
     sample_lambda,
     smooth_labels,
 )
-from camix.augment.cutout import Cutout
 from camix.augment.policies.camixup import camixup
 from camix.augment.policies.feedback import feedback
 from camix.augment.policies.forgetting import forgetting

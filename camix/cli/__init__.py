@@ -57,11 +57,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parse(sys.argv[1:] if argv is None else argv)
         # Imported only now, so that --help and a mistyped flag answer at once.
         module, function = args.handler
-        from camix.plugins import trust
+        from camix.plugins import sources
 
-        with warnings.catch_warnings(), trust.everything(getattr(args, "trust_code", False)):
+        with warnings.catch_warnings(), sources.everything(getattr(args, "trust_code", False)):
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            status = getattr(importlib.import_module(f"camix.cli.{module}"), function)(args) or 0
+            status = getattr(importlib.import_module(f"camix.{module}"), function)(args) or 0
         sys.stdout.flush()
         return status
     except (InputError, TrainingError) as error:

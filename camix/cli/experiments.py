@@ -11,14 +11,12 @@ from camix.errors import InputError
 from camix.files import as_path
 from camix.report import published
 from camix.report.build import FIGURES, find_all, write_report
-from camix.report.finding import find_studies
-from camix.report.manifest import analysis_of, check_baseline
+from camix.report.finding import analysis_of, check_baseline, find_studies
 from camix.runtime import process
 from camix.runtime.progress import say
-from camix.sweep.experiment import Experiment, find_experiment
-from camix.sweep.ray_tune import RayOptions
+from camix.sweep.experiment import Experiment, find_experiment, search_experiment
+from camix.sweep.ray import RayOptions
 from camix.sweep.run import Flags, describe_runs, run_experiment
-from camix.sweep.search import search_experiment
 
 
 def reproduce_command(args: argparse.Namespace) -> int:

@@ -76,29 +76,32 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         return sub
 
     train = command(
-        "train", "runs", "Train one model. Repeat the command to resume.", _OVERRIDES_HELP
+        "train", "cli.runs", "Train one model. Repeat the command to resume.", _OVERRIDES_HELP
     )
     _add_training_flags(train, default_config="digits", default_workdir=None)
     train.add_argument("--profile", metavar="DIR", help="first trace a few steps, into this folder")
 
-    combine = command("combine", "runs", "Make finished runs into one ensemble.")
+    combine = command("combine", "cli.runs", "Make finished runs into one ensemble.")
     combine.add_argument("runs", metavar="RUN", nargs="+")
     combine.add_argument("--workdir", required=True, metavar="DIR", help="where the new run goes")
     combine.add_argument("--rerun", action="store_true", help="replace an earlier combination")
 
     distill = command(
-        "distill", "runs", "Train one network to predict as a finished run does.", _OVERRIDES_HELP
+        "distill",
+        "cli.runs",
+        "Train one network to predict as a finished run does.",
+        _OVERRIDES_HELP,
     )
     distill.add_argument("teacher", metavar="RUN")
     _add_training_flags(distill, default_config=None, default_workdir=None)
 
-    preview = command("preview", "runs", "Draw a batch as the members see it.", _OVERRIDES_HELP)
+    preview = command("preview", "cli.runs", "Draw a batch as the members see it.", _OVERRIDES_HELP)
     preview.add_argument("--config", default="digits", metavar="NAME_OR_FILE")
     preview.add_argument("--out", required=True, metavar="PNG")
 
     evaluate = command(
         "evaluate",
-        "evaluate",
+        "cli.runs",
         "Show a finished run's metrics, on its own data or on new.",
         "For --shift, you may set --config.data.dir=DIR and --config.data.corruptions=generated. "
         "For --data, --config.data.group_column=NAME and --config.data.weight_column=none. "
@@ -131,7 +134,9 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     _add_scaled_flag(evaluate)
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
-    predict = command("predict", "predict", "Classify new inputs with a finished run.")
+    predict = command(
+        "predict", "tools.predict.command", "Classify new inputs with a finished run."
+    )
     predict.add_argument("workdir", metavar="DIR")
     predict.add_argument(
         "input", metavar="INPUT", help="an image, a folder of images, an .npy or an .npz"
@@ -143,14 +148,14 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     )
     _add_calibration_flag(predict, "calibrate, and add sets, abstentions and unfamiliar inputs")
 
-    export = command("export", "runs", "Write a finished run as one ONNX file.")
+    export = command("export", "cli.runs", "Write a finished run as one ONNX file.")
     export.add_argument("workdir", metavar="DIR")
     export.add_argument("--out", required=True, metavar="MODEL.onnx")
     _add_calibration_flag(export, "include its calibrator")
     _add_scaled_flag(export)
 
     reproduce = command(
-        "reproduce", "experiments", "Run an experiment and write its report.", _OVERRIDES_HELP
+        "reproduce", "cli.experiments", "Run an experiment and write its report.", _OVERRIDES_HELP
     )
     reproduce.add_argument(
         "experiment", metavar="EXPERIMENT", help="a name from `camix list`, or a .py file"
@@ -160,7 +165,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
 
     sweep = command(
         "sweep",
-        "experiments",
+        "cli.experiments",
         "Search a grid of settings, ranked on data.holdout.",
         _OVERRIDES_HELP,
     )
@@ -180,7 +185,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     _add_grid_flags(sweep)
 
     report = command(
-        "report", "experiments", "Rebuild tables, figures and report.html from run folders."
+        "report", "cli.experiments", "Rebuild tables, figures and report.html from run folders."
     )
     report.add_argument("workdirs", metavar="DIR", nargs="+", help="several are joined")
     for compares in (reproduce, report):
@@ -195,7 +200,9 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     _add_baseline_flag(report)
     _add_report_flags(report, "metric", "calibrator", "figure")
 
-    score = command("score", "score", "Judge the calibration of any model's predictions.")
+    score = command(
+        "score", "tools.calibration.score", "Judge the calibration of any model's predictions."
+    )
     score.add_argument(
         "file", metavar="FILE", help="a table, an .npz or an .npy file, or a run folder"
     )
@@ -212,17 +219,25 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     )
 
     calibrate = command(
-        "calibrate", "calibration", "Fit a calibrator, prediction sets and a rule for abstaining."
+        "calibrate",
+        "tools.calibration.commands",
+        "Fit a calibrator, prediction sets and a rule for abstaining.",
     )
     _add_calibrate_flags(calibrate)
 
-    apply = command("apply", "calibration", "Write a file's predictions, calibrated.")
+    apply = command(
+        "apply", "tools.calibration.commands", "Write a file's predictions, calibrated."
+    )
     apply.add_argument("calibration", metavar="CAL", help="from `camix calibrate`")
     apply.add_argument("file", metavar="FILE", help="predictions, with or without labels")
     apply.add_argument("--out", required=True, metavar="FILE", help="a .csv or .npz file")
     _add_reading_flags(apply, needs_labels=False)
 
-    adapt = command("adapt", "adapt", "Test whether new inputs have shifted, and adapt to them.")
+    adapt = command(
+        "adapt",
+        "tools.adaptation.command",
+        "Test whether new inputs have shifted, and adapt to them.",
+    )
     _add_adapt_flags(adapt)
 
     writers = preview, predict, export, reproduce, sweep, report, score, calibrate, apply, adapt
@@ -243,7 +258,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
             help="run the Python that a run, a calibration or a JSON config names",
         )
 
-    command("list", "listing", "List the configs and experiments.")
+    command("list", "cli.listing", "List the configs and experiments.")
     return parser, commands.choices
 
 

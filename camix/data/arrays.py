@@ -1,4 +1,7 @@
-"""Reads `.npy` and `.npz` files, and checks inputs and labels. Nothing is unpickled."""
+"""The largest inputs that camix accepts. Each is checked before the memory is allocated.
+
+Reads `.npy` and `.npz` files, and checks inputs and labels. Nothing is unpickled.
+"""
 
 import contextlib
 import math
@@ -10,8 +13,23 @@ from typing import IO
 
 import numpy as np
 
-from camix.data import limits
 from camix.errors import InputError
+from camix.runtime import resources
+
+ARRAY_BYTES = 16 * 2**30
+TABLE_BYTES = 4 * 2**30
+IMAGE_PIXELS = 160_000_000
+CLASSES = 100_000
+
+
+def check_bytes(what: str, size: int, limit: int, remedy: str) -> None:
+    """Refuses `size` bytes that are past `limit`, or more than the memory that is left."""
+    if size > limit:
+        raise InputError(
+            f"{what} would take {size / 2**30:,.1f} GiB; "
+            f"the limit is {limit / 2**30:g} GiB. {remedy}"
+        )
+    resources.check_fits(what, size, remedy)
 
 
 def list_arrays(path: Path) -> list[str]:
@@ -66,7 +84,7 @@ def read_array(file: IO[bytes], name: str) -> np.ndarray:
             if dtype.hasobject:
                 raise ValueError("it holds Python objects. Save numbers, or names with astype(str)")
             size = math.prod(shape) * dtype.itemsize
-            limits.check_bytes("it", size, limits.ARRAY_BYTES, "Use a part of it")
+            check_bytes("it", size, ARRAY_BYTES, "Use a part of it")
             file.seek(0)
             return npy.read_array(file, allow_pickle=False)
     except (ValueError, EOFError, zlib.error) as error:
@@ -88,7 +106,7 @@ def as_inputs(array: np.ndarray, name: str) -> np.ndarray:
     if array.ndim == 4 and array.dtype.kind in "iu" and array.min() >= 0 and array.max() <= 255:
         return array.astype(np.uint8, copy=False)
     if array.dtype != np.float32:
-        limits.check_bytes(f"{name}, as float32,", 4 * array.size, limits.ARRAY_BYTES, "Use less.")
+        check_bytes(f"{name}, as float32,", 4 * array.size, ARRAY_BYTES, "Use less.")
     array = array.astype(np.float32, copy=False)
     axes = tuple(range(1, array.ndim))
     finite = np.isfinite(array.min(axes)) & np.isfinite(array.max(axes))

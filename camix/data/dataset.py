@@ -1,4 +1,7 @@
-"""From a data set's name to its splits, ready to train on."""
+"""From a data set's name to its splits, ready to train on.
+
+The benchmark sets by their published sizes alone, to count a run's cost without its data.
+"""
 
 import dataclasses
 import functools
@@ -11,14 +14,16 @@ from typing import Any
 import numpy as np
 
 from camix import plugins
-from camix.data import arrays, bit_depth, groups, image_files, images, leaks, limits, marks, splits
-from camix.data.column_names import Columns, plain
+from camix.data import arrays, example_hashes, groups, image_files, images, leaks, splits
+from camix.data.image_files import ImageFiles
 from camix.data.images import Framing, Resize
-from camix.data.pool import Pool
+from camix.data.leaks import Pool
 from camix.data.source import EncodedImages, Source, Split
-from camix.data.sources import cifar, fashion_mnist, folders, imagenet, npz, tfds, toy
+from camix.data.sources import cifar, fashion_mnist, imagenet, tfds, toy
 from camix.errors import InputError, unknown
-from camix.runtime import memory
+from camix.runtime import resources
+from camix.tools.files import image_folders, npz
+from camix.tools.files.columns import Columns, plain
 
 READERS: dict[str, Callable[[str], Source]] = {
     "digits": lambda directory: toy.digits(),
@@ -41,7 +46,7 @@ class DataInfo:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     fingerprint: str
-    pixel_range: tuple[int, int] = bit_depth.FULL_RANGE
+    pixel_range: tuple[int, int] = images.FULL_RANGE
     contents: str = ""  # A digest of streamed files, of which the fingerprint sees only a sample.
 
     def is_same_data(self, other: "DataInfo") -> bool:
@@ -132,9 +137,11 @@ def load_dataset(
         framed = pool if stream else pool.in_memory(framing)
         streams_files = stream and isinstance(source.train.inputs, image_files.ImageFiles)
         digests = pool.gather(image_files.survey) if streams_files else None
-        contents = _content_marks(pool, framed) if digests is None else marks.of_digests(digests)
+        contents = (
+            _content_marks(pool, framed) if digests is None else example_hashes.of_digests(digests)
+        )
 
-        known = marks.of_examples(contents, pool.group_marks)
+        known = example_hashes.of_examples(contents, pool.group_marks)
         copies = "apart" if is_published(name) else copies
         links = leaks.links_of(contents, pool.group_marks, copies)
         found = pool.separate(links, known, earlier, steered)
@@ -157,7 +164,7 @@ def dataset_of_arrays(train: Any, validation: Any) -> Dataset:
     labels = np.concatenate(
         [arrays.as_labels(np.asarray(x.labels), "the data") for x in given.values()]
     )
-    if labels.dtype.kind != "i" or labels.max() >= limits.CLASSES:
+    if labels.dtype.kind != "i" or labels.max() >= arrays.CLASSES:
         raise InputError("The labels must be the classes' numbers, counting from 0.")
     names = [str(label) for label in range(labels.max() + 1)]
     source = _checked(Source(given["train"], names, validation=given["validation"]), "the data", "")
@@ -178,14 +185,14 @@ def _framing(
     if not pixel_range and isinstance(train.inputs, image_files.ImageFiles):
         pixel_range = images.find_pixel_range(train.inputs)
     shape = _input_shape(train, image_size, stream)
-    return Framing(shape, pixel_range=pixel_range or bit_depth.FULL_RANGE)
+    return Framing(shape, pixel_range=pixel_range or images.FULL_RANGE)
 
 
 def _content_marks(given: Pool, framed: Pool) -> np.ndarray:
     """Of each example as it is `given`; and as `framed`, which tells a copy in another format."""
     is_same = all(a.inputs is b.inputs for a, b in zip(given.parts, framed.parts, strict=True))
     pools = [given] if is_same else [given, framed]
-    return np.column_stack([pool.gather(marks.of_inputs) for pool in pools])
+    return np.column_stack([pool.gather(example_hashes.of_inputs) for pool in pools])
 
 
 def read_source(
@@ -202,7 +209,7 @@ def read_source(
     source = _checked(_read(name, dir, layout, columns), plugins.short_name(name), group_column)
     given = (getattr(source, part) for part in ("train", "validation", "test"))
     size = sum(getattr(split.inputs, "nbytes", 0) for split in given if split)
-    memory.check_fits(f"Splitting {plugins.short_name(name)}", 2 * size, "Use a part of it.")
+    resources.check_fits(f"Splitting {plugins.short_name(name)}", 2 * size, "Use a part of it.")
     return source
 
 
@@ -237,7 +244,7 @@ def _reading(source: Source, framing: Framing) -> str:
         source.reading,
         *([f"Examples for {made} are set aside from train."] if made else []),
     ]
-    if framing.pixel_range != bit_depth.FULL_RANGE:
+    if framing.pixel_range != images.FULL_RANGE:
         sentences.append(
             "16-bit pixels are black at {} and white at {}.".format(*framing.pixel_range)
         )
@@ -252,7 +259,7 @@ def _read(name: str, directory: str, layout: str, columns: Columns) -> Source:
         return found(directory) if callable(found) else found
     path = Path(name)
     if path.is_dir():
-        return folders.read(path, layout, columns)
+        return image_folders.read(path, layout, columns)
     if path.is_file():
         return npz.read(path, columns=columns)
     hint = unknown("data.name", path.name, [*READERS, "tfds:NAME", "FOLDER", "FILE.npz"])
@@ -264,8 +271,8 @@ def _checked(source: Source, name: str, group_column: str) -> Source:
     if not isinstance(source, Source):
         raise InputError(f"{name} must return a camix.data.Source, not {type(source).__name__}.")
     classes = len(source.class_names)
-    if not 2 <= classes <= limits.CLASSES:
-        raise InputError(f"{name} must have 2 to {limits.CLASSES:,} classes; it has {classes:,}.")
+    if not 2 <= classes <= arrays.CLASSES:
+        raise InputError(f"{name} must have 2 to {arrays.CLASSES:,} classes; it has {classes:,}.")
     parts, forms = {}, {}
     for part in ("train", "validation", "test"):
         if (split := getattr(source, part)) is None:
@@ -336,3 +343,29 @@ def _fingerprint(parts: dict[str, Split], sample: np.ndarray) -> str:
             if isinstance(array, np.ndarray):
                 digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
+
+
+# The training images, their shape, and the classes.
+SIZES = {
+    "fashion_mnist": (60_000, (28, 28, 1), 10),
+    "cifar10": (50_000, (32, 32, 3), 10),
+    "cifar100": (50_000, (32, 32, 3), 100),
+    "imagenet": (1_281_167, (224, 224, 3), 1_000),
+}
+
+
+def blank_dataset(name: str, image_size: int = 0, stream: bool = False, **keys: Any) -> Dataset:
+    """Splits of the sizes that these `data` keys give. Their images take no memory."""
+    count, shape, classes = SIZES[name]
+    shape = (image_size, image_size, shape[-1]) if image_size else shape
+    labels = np.arange(count, dtype=np.int32) % classes
+
+    def blank(ids: np.ndarray) -> Split:
+        if stream:
+            return Split(ImageFiles(Path(), [""] * len(ids)), labels[ids])
+        return Split(np.broadcast_to(np.uint8(0), (len(ids), *shape)), labels[ids])
+
+    parts = {part: blank(ids) for part, ids in splits.choose(labels, {"test"}, **keys).items()}
+    moments = (128.0,) * shape[-1], (64.0,) * shape[-1]
+    info = DataInfo(tuple(map(str, range(classes))), shape, "uint8", *moments, fingerprint="")
+    return Dataset(parts.pop("train"), parts, info)

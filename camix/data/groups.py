@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import scipy
 
-from camix.data.column_names import may_weigh, plain, role_of, surely_groups
 from camix.errors import InputError
+from camix.tools.files.columns import may_weigh, plain, role_of, surely_groups
 
 NONE = "none"  # In place of a column's name: there is no such column.
 FEWEST_GROUPS = 10

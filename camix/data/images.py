@@ -1,4 +1,7 @@
-"""Decodes and resizes images with Pillow."""
+"""16-bit images. Scans and microscopes use a narrow part of that range, which would look black.
+
+Decodes and resizes images with Pillow.
+"""
 
 import contextlib
 import math
@@ -10,9 +13,58 @@ import joblib
 import numpy as np
 from PIL import Image, ImageOps
 
-from camix.data import bit_depth, limits
+from camix.data import arrays
 from camix.data.source import EncodedImages
 from camix.errors import InputError
+
+FULL_RANGE = (0, 65535)
+_OUTLIERS = 1e-4  # The share of pixels at each end that may be clipped, such as hot pixels.
+
+
+def pixels(image: Image.Image, file: str | IO[bytes]) -> np.ndarray | None:
+    """The upright pixels, uint16 `[H, W]` or `[H, W, 3]`, of an image just opened from `file`.
+
+    None if it is not a 16-bit image; then nothing has been decoded.
+    """
+    # Pillow opens a 16-bit PGM as "I".
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        return np.asarray(ImageOps.exif_transpose(image)).astype(np.uint16)
+    tiles = getattr(image, "tile", [])
+    if not tiles or not _layout(tiles[0]).startswith("RGB;16"):
+        return None
+    # Of 16-bit colour, Pillow keeps each high byte. Told the other byte order, it keeps the low.
+    swapped = "RGB;16L" if _layout(tiles[0]) == "RGB;16B" else "RGB;16B"
+    high = np.asarray(ImageOps.exif_transpose(image)).astype(np.uint16)
+    with Image.open(file) as again:
+        again.tile = [_with_layout(tile, swapped) for tile in again.tile]
+        return high << 8 | np.asarray(ImageOps.exif_transpose(again))
+
+
+def range_of(counts: np.ndarray | int) -> tuple[int, int]:
+    """Black and white for a set with these `counts [65536]` of each level, or with 0 for none."""
+    if not np.any(counts):
+        return FULL_RANGE
+    shares = np.cumsum(counts) / np.sum(counts)
+    low, high = map(int, np.searchsorted(shares, [_OUTLIERS, 1 - _OUTLIERS]))
+    if high <= 255:
+        return 0, 255
+    return FULL_RANGE if high - low >= 2**15 else (low, high)
+
+
+def to_eight_bits(deep: np.ndarray, pixel_range: tuple[int, int]) -> Image.Image:
+    """uint16 `[H, W]` or `[H, W, 3]` as an image whose 256 levels divide `pixel_range` evenly."""
+    low, high = pixel_range
+    levels = (deep.clip(low, high).astype(np.int32) - low) * 256 // (high - low + 1)
+    return Image.fromarray(levels.astype(np.uint8))
+
+
+def _layout(tile: Any) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
+
+
+def _with_layout(tile: Any, layout: str) -> Any:
+    return tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
+
 
 with contextlib.suppress(ImportError):  # The extra `heic`.
     import pillow_heif
@@ -39,7 +91,7 @@ class Framing(NamedTuple):
 
     shape: tuple[int, ...]
     share: float = 1.0  # Of an image of another size, the central part to keep.
-    pixel_range: tuple[int, int] = bit_depth.FULL_RANGE  # Black and white, in a 16-bit file.
+    pixel_range: tuple[int, int] = FULL_RANGE  # Black and white, in a 16-bit file.
     resize: Resize | None = None  # In place of `share`. It applies to images of every size.
 
 
@@ -52,14 +104,14 @@ class UnreadableImages(InputError):
 
 
 def decode(
-    file: str | IO[bytes], name: str, pixel_range: tuple[int, int] = bit_depth.FULL_RANGE
+    file: str | IO[bytes], name: str, pixel_range: tuple[int, int] = FULL_RANGE
 ) -> Image.Image:
     """The image upright and in RGB, with any transparency over white."""
     with opened(file, name) as original:
-        if (deep := bit_depth.pixels(original, file)) is None:
+        if (deep := pixels(original, file)) is None:
             image = ImageOps.exif_transpose(original)
         else:
-            image = bit_depth.to_eight_bits(deep, pixel_range)
+            image = to_eight_bits(deep, pixel_range)
         if image.mode in ("I", "F"):
             raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
         if image.has_transparency_data:
@@ -72,8 +124,8 @@ def decode(
 def opened(file: str | IO[bytes], name: str) -> Iterator[Image.Image]:
     """The image with only its header read. A fault in it, now or in decoding, is named."""
     with reading(name), Image.open(file) as image:
-        if image.width * image.height > limits.IMAGE_PIXELS:
-            raise ValueError(f"it has over {limits.IMAGE_PIXELS:,} pixels")
+        if image.width * image.height > arrays.IMAGE_PIXELS:
+            raise ValueError(f"it has over {arrays.IMAGE_PIXELS:,} pixels")
         yield image
 
 
@@ -142,11 +194,11 @@ def find_pixel_range(images: EncodedImages) -> tuple[int, int]:
     def count_levels(index: int) -> Any:
         file, name = images.file(sample[index])
         with opened(file, name) as image:
-            deep = bit_depth.pixels(image, file)
+            deep = pixels(image, file)
         return 0 if deep is None else np.bincount(deep.ravel(), minlength=2**16)
 
     sample = _evenly_spaced(len(images), 500)
-    return bit_depth.range_of(sum(on_every_core(count_levels, len(sample))))
+    return range_of(sum(on_every_core(count_levels, len(sample))))
 
 
 def typical_shape(images: EncodedImages) -> tuple[int, int, int]:
@@ -224,10 +276,10 @@ def to_array(images: EncodedImages | np.ndarray, framing: Framing) -> np.ndarray
     shape = framing.shape
     if isinstance(images, np.ndarray) and images.shape[1:] == shape and not framing.resize:
         return images
-    limits.check_bytes(
+    arrays.check_bytes(
         f"{len(images):,} images of {shape[0]}×{shape[1]}",
         len(images) * math.prod(shape),
-        limits.ARRAY_BYTES,
+        arrays.ARRAY_BYTES,
         "Lower data.image_size, or set data.stream=true.",
     )
     each = on_every_core(lambda index: framed(images, index, framing), len(images))

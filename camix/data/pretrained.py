@@ -1,4 +1,7 @@
-"""A data set for a pretrained model: split with copies kept together, as features or as images."""
+"""A data set for a pretrained model: split with copies kept together, as features or as images.
+
+Finds copies and near-copies among images, from a pretrained model's features of them.
+"""
 
 import dataclasses
 import hashlib
@@ -7,13 +10,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
+import scipy.sparse.csgraph
 
 from camix import plugins
-from camix.data import bit_depth, image_files, images, leaks, limits, marks, near_duplicates, splits
+from camix.data import arrays, example_hashes, image_files, images, leaks, splits
 from camix.data.dataset import Dataset, check_not_empty, describe, is_published, read_source
 from camix.data.encoder import Encoder
-from camix.data.leaks import Ids
-from camix.data.pool import Pool
+from camix.data.leaks import Ids, Pool
 from camix.data.source import EncodedImages, Source, Split
 from camix.errors import InputError
 from camix.models.pretrained.weights import Pretrained
@@ -54,12 +58,12 @@ def load_for_model(
     with images.naming_all_unreadable(*(split.inputs for split in pool.parts)):
         if not pixel_range and isinstance(source.train.inputs, image_files.ImageFiles):
             pixel_range = images.find_pixel_range(source.train.take(made["train"]).inputs)  # type: ignore[arg-type]
-        encoder = Encoder(model, image_size, pixel_range or bit_depth.FULL_RANGE)
+        encoder = Encoder(model, image_size, pixel_range or images.FULL_RANGE)
         features, contents, likeness, digest = _look_at(encoder, pool, is_frozen)
         if trusts_given:
             likeness[len(pool.parts[0]) :] = 0
-        known = marks.of_examples(contents, pool.group_marks)
-        is_seen = marks.are_among(known, marks.of_bytes(earlier))
+        known = example_hashes.of_examples(contents, pool.group_marks)
+        is_seen = example_hashes.are_among(known, example_hashes.of_bytes(earlier))
         links = leaks.links_of(likeness, pool.group_marks, copies)
         found = pool.separate(links, known, earlier, steered)
         tested = b"".join(found.ids[part].tobytes() + b"," for part in made)
@@ -106,17 +110,17 @@ class _Looked(NamedTuple):
 
 
 def _look_at(encoder: Encoder, pool: Pool, needs_features: bool) -> _Looked:
-    digests = [marks.content_digests(split.inputs) for split in pool.parts]
+    digests = [example_hashes.content_digests(split.inputs) for split in pool.parts]
     whole = hashlib.sha256()
     for split, own in zip(pool.parts, digests, strict=True):
         whole.update(b"".join(own) + split.labels.tobytes())
     count, features = len(pool.labels), []
-    contents = np.concatenate([*map(marks.of_digests, digests)])
-    searches = count <= near_duplicates.MOST_SEARCHED
+    contents = np.concatenate([*map(example_hashes.of_digests, digests)])
+    searches = count <= MOST_SEARCHED
     if searches or needs_features:
         size = 2 * 4 * encoder.model.layout.features * count
         what = f"The features of {count:,} images"
-        limits.check_bytes(what, size, limits.ARRAY_BYTES, "Set data.train_limit.")
+        arrays.check_bytes(what, size, arrays.ARRAY_BYTES, "Set data.train_limit.")
         features = [
             encoder.features(x.inputs, own) for x, own in zip(pool.parts, digests, strict=True)
         ]
@@ -124,9 +128,7 @@ def _look_at(encoder: Encoder, pool: Pool, needs_features: bool) -> _Looked:
     if searches:
         counts = np.bincount(pool.labels)
         class_size = int(np.median(counts[counts > 0]))
-        likeness = (
-            near_duplicates.group_copies(np.concatenate(features), class_size).astype(np.uint64) + 1
-        )
+        likeness = group_copies(np.concatenate(features), class_size).astype(np.uint64) + 1
     return _Looked(features, contents, likeness, whole.digest())
 
 
@@ -163,3 +165,45 @@ def _sentences(source: Source, given: Mapping[str, Split], made: Ids, folds: int
         f"The validation images {use}.": folds and source.validation,
     }
     return [sentence for sentence, holds in sentences.items() if holds]
+
+
+MOST_SEARCHED = 100_000  # The search compares every pair.
+_SAME, _BURST, _NEAR = 0.01, 0.06, 0.15
+_VALUES_PER_CHUNK = 2**22
+
+
+def group_copies(features: np.ndarray, class_size: int) -> np.ndarray:
+    """A number `[N]` for each row of `features [N, F]`, which copies and near-copies share.
+
+    Distance is one minus the cosine of the centred features. Two images are copies if they are all
+    but the same; or are near, and four times nearer than either's tenth neighbour is; or are very
+    near, as in a burst of shots, and four times nearer than the neighbour half a class away. So a
+    class of `class_size` images that all look alike is not taken for one group.
+    """
+    count = len(features)
+    points = features - features.mean(0, dtype=np.float64).astype(features.dtype)
+    points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-12)
+    distances, neighbours = _nearest(points, min(max(class_size // 2, 2), 100, count - 1))
+
+    def quarter_of(usual: np.ndarray) -> np.ndarray:
+        return np.minimum(usual[:, None], usual[neighbours]) / 4
+
+    near = quarter_of(distances[:, :10].max(1)).clip(_SAME, _NEAR)
+    limit = np.maximum(near, quarter_of(distances.max(1)).clip(0, _BURST))
+    rows, places = np.nonzero((distances < limit) | ~points.any())
+    pairs = rows, neighbours[rows, places]
+    links = scipy.sparse.coo_array((np.ones(len(rows)), pairs), (count, count))
+    return scipy.sparse.csgraph.connected_components(links, directed=False)[1]
+
+
+def _nearest(points: np.ndarray, wanted: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distances and the rows, each `[N, wanted]`, of each point's nearest, nearest first."""
+    step, parts = max(_VALUES_PER_CHUNK // len(points), 1), []
+    for start in range(0, len(points), step):
+        distances = 1 - points[start : start + step] @ points.T
+        np.fill_diagonal(distances[:, start:], np.inf)
+        rows = distances.argpartition(wanted - 1)[:, :wanted]
+        rows = np.take_along_axis(rows, np.take_along_axis(distances, rows, 1).argsort(), 1)
+        parts.append((np.take_along_axis(distances, rows, 1), rows))
+    distances, rows = map(np.concatenate, zip(*parts, strict=True))
+    return distances, rows

@@ -1,10 +1,9 @@
 """Losses: which views of a batch a step needs, and what each member is charged for them."""
 
 from camix.losses.consistency import Consistency
-from camix.losses.cross_entropy import CrossEntropy
 from camix.losses.distillation import Distillation
 from camix.losses.focal import Focal
-from camix.losses.loss import Batch, Loss, View
+from camix.losses.loss import Batch, CrossEntropy, Loss, View
 from camix.losses.mit import MIT
 from camix.losses.regmixup import RegMixup
 

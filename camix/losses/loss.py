@@ -1,11 +1,16 @@
-"""What every loss has, and what it is given. A device holds b of the batch's B examples."""
+"""What every loss has, and what it is given. A device holds b of the batch's B examples.
+
+The ordinary loss.
+"""
 
 import abc
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from camix.errors import InputError
@@ -97,3 +102,12 @@ def apply_loss(
         raise InputError(f"camix logs {min(taken)!r} itself. Give the loss's scalar another name.")
     means = {name: jnp.mean(x, dtype=jnp.float32) for name, x in scalars.items()}
     return losses, means | {"loss": losses.mean()}
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossEntropy(Loss):
+    """The ordinary loss, on the view that the policy mixed: −Σₖ targetₖ · log pₖ."""
+
+    def __call__(self, logits: Sequence[jax.Array], views: Sequence[View]) -> jax.Array:
+        """The loss `[M, b]` in nats, from the one view's `logits [M, b, K]`."""
+        return optax.softmax_cross_entropy(logits[0], views[0].targets)

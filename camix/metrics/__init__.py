@@ -1,10 +1,10 @@
 """One definition of each measure, on arrays. M members, N examples, K classes."""
 
-from camix.metrics.ensemble import disagreement, ensemble_log_probs, pairwise_kl
 from camix.metrics.evaluator import Evaluator, ece
 from camix.metrics.metric import Metric
 from camix.metrics.predictions import Predictions
-from camix.metrics.temperature import fit_temperature
+from camix.metrics.reliability import fit_temperature
+from camix.metrics.scores import disagreement, ensemble_log_probs, pairwise_kl
 
 __all__ = [
     "Evaluator",

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from camix.metrics import intervals
-from camix.metrics.bins import bin_means, equal_mass_bins
 from camix.metrics.predictions import Predictions
+from camix.metrics.reliability import bin_means, equal_mass_bins
 
 # The ways to write a negative class and a positive one.
 YES_AND_NO = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive")]

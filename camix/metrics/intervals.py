@@ -1,19 +1,101 @@
-"""How much of a figure is chance. NumPy, on the host, in float64.
+"""What weights and groups mean for chance: fewer independent examples than there are rows.
+
+How much of a figure is chance. NumPy, on the host, in float64.
 
 An interval here covers the figure that these fixed models would show on unlimited data from the
 same source. It heeds the examples' weights and groups. It does not cover variation between
 training seeds, which `with_seeds` adds.
 """
 
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 
-from camix.metrics import sampling
-from camix.metrics.calibration import confidence_bin
+from camix.metrics.evaluator import confidence_bin
 from camix.metrics.predictions import Predictions
+
+
+def units(predictions: Predictions) -> np.ndarray:
+    """The independent unit `[N]` of each example, counting from 0: its group, or else itself."""
+    if predictions.groups is None:
+        return np.arange(len(predictions))
+    return np.unique(predictions.groups, return_inverse=True)[1]
+
+
+def is_plain(predictions: Predictions) -> bool:
+    """Whether the examples are independent and count alike."""
+    return predictions.weights is None and predictions.groups is None
+
+
+def equal_units(predictions: Predictions) -> float:
+    """How many units of equal weight would be as good as these (Kish, 1965)."""
+    mass = predictions.totals(units(predictions))
+    return float(mass.sum() ** 2 / np.square(mass).sum())
+
+
+def influences(predictions: Predictions, values: np.ndarray) -> np.ndarray:
+    """How far each unit pulls the mean of `values [N]`. Their squares add up to its variance."""
+    centred = np.asarray(values, np.float64) - predictions.mean(values)
+    return predictions.totals(units(predictions), centred) / len(predictions)
+
+
+def deal(predictions: Predictions, parts: int, seed: int) -> list[np.ndarray]:
+    """The rows of so many random `parts`, of as many units each. No group is divided."""
+    unit = units(predictions)
+    order = np.random.RandomState(seed).permutation(unit.max() + 1)
+    dealt = np.array_split(order, parts)
+    if predictions.groups is None:
+        return dealt
+    return [np.flatnonzero(np.isin(unit, part)) for part in dealt]
+
+
+def generator_of(predictions: Predictions) -> np.random.RandomState:
+    """Seeded by the examples. One fixed seed would give every user the same luck, good or bad."""
+    contents = np.append(predictions.labels, np.round(100 * predictions.confidence))
+    return np.random.RandomState(zlib.crc32(contents.astype(np.int64).tobytes()))
+
+
+def independent_sample(predictions: Predictions) -> Predictions:
+    """Some of the examples, as independent draws from the population that the weights describe.
+
+    A unit is kept with a chance in proportion to its weight, which is rejection sampling (Zadrozny
+    et al., 2003), and gives one of its rows, drawn by weight. A guarantee that is exact for
+    independent examples is then exact for these.
+    """
+    if is_plain(predictions) or not len(predictions):
+        return predictions
+    unit, generator = units(predictions), generator_of(predictions)
+    mass, weights = predictions.totals(unit), predictions.totals(np.arange(len(unit)))
+    race = np.argsort(generator.exponential(size=len(unit)) / weights)
+    winners = race[np.unique(unit[race], return_index=True)[1]]
+    kept = predictions.take(np.sort(winners[generator.uniform(size=len(mass)) < mass / mass.max()]))
+    return Predictions(kept.labels, kept.class_names, kept.scores, kept.are_logits, kept.top)
+
+
+def in_context(marks: np.ndarray) -> np.ndarray:
+    """Marks `[N, 2]` of each row with the 63 after it, and with those before, from `marks [N]`.
+
+    Where independent examples can be equal, these tell the same examples from their like: in a
+    file that has grown or lost a row, too. A run of rows that occurs twice gets 0, or no mark.
+    """
+    after = scrambled(marks)
+    for step in (1, 2, 4, 8, 16, 32):
+        after = scrambled(after) + np.roll(after, -step)
+    _, _, codes, counts = np.unique_all(after)
+    after[counts[codes] > 1] = 0
+    return np.column_stack([after, np.roll(after * np.uint64(3), 63)])
+
+
+def scrambled(values: np.ndarray) -> np.ndarray:
+    """Whole numbers as 64 bits that look random, by SplitMix64 (Steele et al., 2014)."""
+    x = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
 
 DRAWS = 4000
 LEVEL = 0.95
@@ -91,7 +173,7 @@ def _bin_gaps(models: Sequence[Predictions], num_bins: int) -> tuple[np.ndarray,
     columns = [(m.gaps, confidence_bin(m.confidence, num_bins), starts) for m in models]
     gaps = scipy.sparse.hstack([scipy.sparse.csr_array(column, shape) for column in columns])
     shares = first.totals(starts[:-1]) / count
-    to_units = scipy.sparse.csr_array((shares, (sampling.units(first), starts[:-1])))
+    to_units = scipy.sparse.csr_array((shares, (units(first), starts[:-1])))
     sums, mass = to_units @ gaps, to_units.sum(1)
     mean = sums.sum(0)
     cross = np.outer(mass @ sums, mean)
@@ -102,7 +184,7 @@ def _bin_gaps(models: Sequence[Predictions], num_bins: int) -> tuple[np.ndarray,
 def noise_floor(predictions: Predictions, num_bins: int = 15) -> Estimate:
     """The ECE of a perfectly calibrated model with these confidences: its mean and 95% range."""
     confidence, generator = predictions.confidence.astype(np.float64), np.random.default_rng(0)
-    if sampling.is_plain(predictions):
+    if is_plain(predictions):
         slices = 16  # Within a slice of a bin, the number right is all but binomial.
         bins = confidence_bin(predictions.confidence, num_bins * slices)
         sizes = np.bincount(bins, minlength=num_bins * slices)
@@ -111,7 +193,7 @@ def noise_floor(predictions: Predictions, num_bins: int = 15) -> Estimate:
         right = generator.binomial(sizes, chance, (DRAWS // 4, len(sizes)))
         gaps = (right - expected).reshape(-1, num_bins, slices).sum(-1)
     else:  # A group's examples within a bin are taken to be right or wrong together.
-        cells = sampling.units(predictions) * num_bins + confidence_bin(confidence, num_bins)
+        cells = units(predictions) * num_bins + confidence_bin(confidence, num_bins)
         present, cells = np.unique(cells, return_inverse=True)
         spreads = predictions.totals(cells, np.sqrt(confidence * (1 - confidence)))
         variances = np.bincount(present % num_bins, spreads**2, num_bins)
@@ -123,7 +205,7 @@ def noise_floor(predictions: Predictions, num_bins: int = 15) -> Estimate:
 def mean_interval(values: np.ndarray, examples: Predictions | None = None) -> Estimate:
     """The mean of `values`, with Student's 95% interval. They are independent, or of `examples`."""
     if examples is not None:
-        error = np.linalg.norm(sampling.influences(examples, values))
+        error = np.linalg.norm(influences(examples, values))
         return _around(examples.mean(values), float(_reach(examples) * error))
     freedom = max(len(values) - 1, 1)
     quantile = scipy.special.stdtrit(freedom, _TAILS[1])
@@ -158,15 +240,15 @@ def effective_count(predictions: Predictions, holds: np.ndarray) -> float:
     That follows Korn and Graubard (1998). Where few units show the rarer outcome, its spread is
     not known, and each group counts as one example.
     """
-    if sampling.is_plain(predictions):
+    if is_plain(predictions):
         return len(predictions)
-    share, fewest = predictions.mean(holds), sampling.equal_units(predictions)
+    share, fewest = predictions.mean(holds), equal_units(predictions)
     rarer = holds if share < 0.5 else ~holds
-    variance = np.square(sampling.influences(predictions, holds)).sum()
+    variance = np.square(influences(predictions, holds)).sum()
     if not variance:
         return fewest
     count = min(share * (1 - share) / variance * (_Z / _reach(predictions)) ** 2, len(predictions))
-    return count if len(np.unique(sampling.units(predictions)[rarer])) >= 30 else min(count, fewest)
+    return count if len(np.unique(units(predictions)[rarer])) >= 30 else min(count, fewest)
 
 
 def gap_interval(predictions: Predictions) -> Estimate:
@@ -177,7 +259,7 @@ def gap_interval(predictions: Predictions) -> Estimate:
     """
     right, confidence = predictions.right, mean_interval(predictions.confidence, predictions)
     accuracy = _exact_interval(predictions.mean(right), effective_count(predictions, right))
-    first, second = (sampling.influences(predictions, x) for x in (predictions.confidence, right))
+    first, second = (influences(predictions, x) for x in (predictions.confidence, right))
     correlation = first @ second / max(float(np.linalg.norm(first) * np.linalg.norm(second)), 1e-30)
 
     def reach(of_accuracy: float) -> float:
@@ -210,7 +292,7 @@ def _exact_interval(share: float, count: float) -> Estimate:
 
 def _reach(predictions: Predictions) -> float:
     """Student's half-width, in units of the standard error that `sampling.influences` give."""
-    freedom = max(sampling.equal_units(predictions) - 1, 1)
+    freedom = max(equal_units(predictions) - 1, 1)
     return float(scipy.special.stdtrit(freedom, _TAILS[1]) * np.sqrt(1 + 1 / freedom))
 
 

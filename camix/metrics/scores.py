@@ -1,7 +1,17 @@
-"""The proper scores of each example. They take NumPy or JAX arrays, and return the same kind."""
+"""The proper scores of each example. They take NumPy or JAX arrays, and return the same kind.
+
+An ensemble's prediction, and how much its members differ. NumPy or JAX arrays.
+
+Scores that are higher for an input unlike the training data, and how well they separate.
+"""
 
 import math
 from typing import Any
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
 
 PROBABILITY_FLOOR = 1e-12  # Keeps NLL finite where the label's probability is given as 0.
 
@@ -39,3 +49,127 @@ def brier_score(probs: Any, labels: Any) -> Any:
     """
     xp = probs.__array_namespace__()
     return xp.square(probs - (labels[:, None] == xp.arange(probs.shape[-1]))).sum(-1)
+
+
+def average_members(probs: Any) -> Any:
+    """An ensemble's prediction: the mean of its members' probabilities, `[M, N, K]` to `[N, K]`.
+
+    It is p = (1 / M) Σᵢ pᵢ (Lakshminarayanan et al., 2017, https://arxiv.org/abs/1612.01474).
+    Averaging logits instead would not lower confidence, which is the effect under study.
+    """
+    chex.assert_rank(probs, 3)
+    return probs.mean(0)
+
+
+def average_logs(log_probs: Any) -> Any:
+    """`average_members` on log-probabilities `[M, N, K]`, which `exp` could round to 0."""
+    xp = log_probs.__array_namespace__()
+    largest = finite_logs(log_probs.max(0))
+    with np.errstate(divide="ignore"):
+        return xp.log(average_members(xp.exp(log_probs - largest))) + largest
+
+
+def ensemble_log_probs(logits: Any) -> Any:
+    """The log of the members' mean probabilities, `[N, K]`, from their `logits [M, N, K]`.
+
+    It is log((1 / M) Σᵢ softmax(zᵢ)), and can stand for the ensemble's logits, as in
+    `fit_temperature`.
+
+    >>> logits = np.log([[[0.9, 0.1]], [[0.5, 0.5]]])
+    >>> [f"{p:.1f}" for p in np.exp(ensemble_log_probs(logits))[0]]
+    ['0.7', '0.3']
+    """
+    return average_logs(log_softmax(jnp.asarray(logits)))
+
+
+def disagreement(logits: Any) -> Any:
+    """The share `[N]` of pairs of members that name different classes, from `logits [M, N, K]`.
+
+    It is Σᵢⱼ 1(argmax zᵢ ≠ argmax zⱼ) / (M (M − 1)), from 0 to 1, and is 0 for a single network
+    (Fort et al., 2019, https://arxiv.org/abs/1912.02757).
+
+    >>> disagreement(jnp.array([[[2.0, 0.0]], [[0.0, 1.0]]]))
+    Array([1.], dtype=float32)
+    """
+    chex.assert_rank(logits, 3)
+    predicted = logits.argmax(-1)
+    return (predicted[:, None] != predicted).sum((0, 1)) / _ordered_pairs(len(logits))
+
+
+def pairwise_kl(logits: Any) -> Any:
+    """How far the members' probabilities are apart, in nats `[N]`, from their `logits [M, N, K]`.
+
+    It is Σᵢⱼ KL(pᵢ ‖ pⱼ) / (M (M − 1)). As in NLL, a probability of 0 counts as 10⁻¹² inside the
+    logarithm.
+
+    >>> print(f"{pairwise_kl(np.log([[[0.9, 0.1]], [[0.5, 0.5]]]))[0]:.3f}")
+    0.439
+    """
+    return mean_divergence(log_softmax(jnp.asarray(logits)))
+
+
+def mean_divergence(log_probs: Any) -> Any:
+    """`pairwise_kl` `[N]`, from the members' `log_probs [M, N, K]`."""
+    chex.assert_rank(log_probs, 3)
+    logs = finite_logs(log_probs)
+    # Σᵢⱼ pᵢ (log pᵢ − log pⱼ) = Σᵢ pᵢ (M log pᵢ − Σⱼ log pⱼ), which is linear in M.
+    total = log_probs.__array_namespace__().exp(log_probs) * (len(logs) * logs - logs.sum(0))
+    return total.sum((0, 2)) / _ordered_pairs(len(logs))
+
+
+def _ordered_pairs(members: int) -> int:
+    return max(members * (members - 1), 1)
+
+
+NEIGHBOURS = 5
+_VALUES_PER_CHUNK = 2**22
+
+
+def uncertainty_scores(logits: np.ndarray) -> dict[str, np.ndarray]:
+    """Four scores, each `[N]`, from the members' `logits [M, N, K]`.
+
+    For the mean p of the members' probabilities pᵢ, they are −maxₖ pₖ; the entropy H(p);
+    H(p) − meanᵢ H(pᵢ); and the members' mean energy, −log Σ exp(logits) (Liu et al., 2020,
+    https://arxiv.org/abs/2010.03759).
+    """
+    logits = logits.astype(np.float64)
+    members = scipy.special.softmax(logits, axis=-1)
+    probs = average_members(members)
+    entropy = scipy.special.entr(probs).sum(-1)
+    return {
+        "max_probability": -probs.max(-1),
+        "entropy": entropy,
+        "mutual_information": entropy - scipy.special.entr(members).sum(-1).mean(0),
+        "energy": -scipy.special.logsumexp(logits, axis=-1).mean(0),
+    }
+
+
+def neighbour_distance(features: np.ndarray, training: np.ndarray) -> np.ndarray:
+    """The mean distance `[N]` from each of `features [N, F]` to its 5 nearest in `training [n, F]`.
+
+    Both are scaled to length 1 first, so a distance is √(2 − 2 · cosine), from 0 to 2. Sun et al.
+    (2022, https://arxiv.org/abs/2204.06507) take the distance to the k-th nearest alone, which is
+    noisier on a small training set.
+    """
+    features, training = unit_length(features), unit_length(training)
+    count, step = min(NEIGHBOURS, len(training)), max(_VALUES_PER_CHUNK // len(training), 1)
+    chunks = (features[start : start + step] for start in range(0, len(features), step))
+    cosines = [np.partition(chunk @ training.T, -count)[:, -count:].copy() for chunk in chunks]
+    return np.sqrt(np.maximum(2 - 2 * np.concatenate(cosines), 0)).mean(1)
+
+
+def unit_length(vectors: np.ndarray) -> np.ndarray:
+    """`vectors [..., F]` scaled to length 1, in float32. A vector of zeros stays as it is."""
+    vectors = np.asarray(vectors, np.float32)
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def auroc(familiar: np.ndarray, strangers: np.ndarray) -> float:
+    """The chance that one of `strangers [n]` scores above one of `familiar [N]`. A tie is half."""
+    ranks = (np.searchsorted(np.sort(familiar), strangers, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    return float(np.mean(sum(ranks)) / 2 / len(familiar))
+
+
+def fpr95(familiar: np.ndarray, strangers: np.ndarray) -> float:
+    """The share of `strangers [n]` accepted by the threshold that accepts 95% of `familiar [N]`."""
+    return float(np.mean(strangers <= np.quantile(familiar, 0.95, method="inverted_cdf")))

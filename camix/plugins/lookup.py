@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from camix.errors import InputError, unknown
-from camix.plugins import digests, objects, sources, trust
+from camix.plugins import digests, objects, sources
 
 Maker = TypeVar("Maker", bound=Callable[..., Any])
 Method = TypeVar("Method")
@@ -69,14 +69,14 @@ def find_made(what: str, name: str, table: Mapping[str, Any], kind: type[Method]
 def chosen(method: Any, table: Mapping[str, Any]) -> str:
     """`name_of` a method that the user has given, and whose code may therefore run."""
     if sources.is_reference(name := name_of(method, table)):
-        trust.allow(name)
+        sources.allow(name)
     return name
 
 
 def check_trusted(name: str) -> None:
     """Refuses a name, read from a file, of code that the user has not chosen."""
     if sources.is_reference(name):
-        trust.check(sources.absolute(name))
+        sources.check(sources.absolute(name))
 
 
 def name_of(method: Any, table: Mapping[str, Any]) -> str:

@@ -1,17 +1,27 @@
-"""Python files and modules that a user names, as `path/to/file.py:name` or `module:name`."""
+"""Python files and modules that a user names, as `path/to/file.py:name` or `module:name`.
 
+Whose code may run: what this user has named, now or before, and nothing that a file names.
+
+A run folder, a calibration, a `runs.json` or a JSON config can name `FILE.py:NAME` or
+`module:NAME`. It may come from anyone, so its word is not enough.
+"""
+
+import contextlib
+import contextvars
 import functools
 import hashlib
 import importlib
 import importlib.resources
+import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from camix.errors import InputError, unknown
-from camix.plugins import trust
+from camix.files import state_directory
 
 
 def is_reference(name: str) -> bool:
@@ -61,7 +71,7 @@ def resolve(reference: str) -> Any:
 
 def module_of(reference: str) -> ModuleType:
     """The module that `reference` points into. It is run only if the user has named it."""
-    trust.check(absolute(reference))
+    check(absolute(reference))
     module = reference.rpartition(":")[0]
     if module.endswith(".py"):
         return import_file(Path(module))
@@ -72,3 +82,44 @@ def module_of(reference: str) -> ModuleType:
             f"Cannot import {reference!r}: {error}. Install the module, or give its file, "
             "as in path/to/file.py:name."
         ) from error
+
+
+_named: set[str] = set()
+_trusts_all = contextvars.ContextVar("trusts_all", default=False)
+
+
+class UntrustedCode(InputError):
+    """Code that a file names, and that the user has not."""
+
+
+def allow(reference: str) -> None:
+    """Notes that the user has named this absolute reference, for this process and later ones."""
+    if reference not in _named:
+        _named.add(reference)
+        with contextlib.suppress(OSError):
+            _record(reference).parent.mkdir(parents=True, exist_ok=True)
+            _record(reference).write_bytes(os.fsencode(reference))
+
+
+def check(reference: str) -> None:
+    """Refuses an absolute reference that the user has never named."""
+    if not (_trusts_all.get() or reference in _named or _record(reference).exists()):
+        raise UntrustedCode(
+            f"A file asks camix to run the Python code {reference}, which you have not named or "
+            "trained with here. Read that code. If you trust it, add --trust-code, or in Python "
+            "trust_code=True."
+        )
+
+
+@contextlib.contextmanager
+def everything(is_trusted: bool) -> Iterator[None]:
+    """Meanwhile, if `is_trusted`, any code that a file names may run. Nothing is remembered."""
+    token = _trusts_all.set(is_trusted or _trusts_all.get())
+    try:
+        yield
+    finally:
+        _trusts_all.reset(token)
+
+
+def _record(reference: str) -> Path:
+    return state_directory() / "trusted" / hashlib.sha256(os.fsencode(reference)).hexdigest()[:32]

@@ -1,10 +1,8 @@
 """Posteriors: which weights predict, when those of the last step are not the only choice."""
 
-from camix.posterior.combined import Combined
 from camix.posterior.ivon import IvonSamples
 from camix.posterior.laplace import Laplace
-from camix.posterior.norm import refit_norm
-from camix.posterior.posterior import Clock, Posterior
+from camix.posterior.posterior import Clock, Combined, Posterior, refit_norm
 from camix.posterior.snapshots import Snapshots
 from camix.posterior.swa import SWA
 from camix.posterior.swag import SWAG

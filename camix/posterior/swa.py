@@ -8,8 +8,7 @@ import optax
 
 from camix.models import Kind
 from camix.optim import Schedule
-from camix.posterior.norm import refit_norm
-from camix.posterior.posterior import Clock, Posterior, check_other_weights
+from camix.posterior.posterior import Clock, Posterior, check_other_weights, refit_norm
 from camix.trained import Trained, Variables
 
 

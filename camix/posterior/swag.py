@@ -10,8 +10,7 @@ import numpy as np
 import optax
 
 from camix.models import Kind
-from camix.posterior.norm import refit_norm
-from camix.posterior.posterior import Clock, check_other_weights
+from camix.posterior.posterior import Clock, check_other_weights, refit_norm
 from camix.posterior.swa import SWA
 from camix.trained import Trained, Variables
 

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from camix.errors import InputError
-from camix.metrics import sampling
+from camix.metrics import intervals
 from camix.metrics.predictions import Predictions
 from camix.metrics.scores import finite_logs
 from camix.posthoc.calibrator import Scaling
@@ -37,7 +37,7 @@ class Vector(Scaling):
     def fit(self, predictions: Predictions) -> Self:
         """The weights with the least penalised NLL on `predictions`, by L-BFGS."""
         count, classes = len(predictions), len(predictions.class_names)
-        evidence, shares = sampling.equal_units(predictions), _shares(predictions)
+        evidence, shares = intervals.equal_units(predictions), _shares(predictions)
         penalties = np.vstack([self._penalties(classes), np.full(classes, classes)]) / evidence
         with quietly():
             start = type(self)(Temperature().fit(predictions).temperature, 1 / (evidence + 1))

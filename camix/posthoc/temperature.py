@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from camix.metrics.predictions import Predictions
+from camix.metrics.reliability import fit_temperature, is_on_a_bound
 from camix.metrics.scores import log_softmax
-from camix.metrics.temperature import fit_temperature, is_on_a_bound
 from camix.posthoc.calibrator import Scaling
 
 # Accuracy on this many examples is uncertain by up to 7 points, which is more than most gaps.

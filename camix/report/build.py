@@ -1,25 +1,30 @@
-"""Writes a study's tables, figures and `report.html`."""
+"""Writes a study's tables, figures and `report.html`.
+
+Writes a report's files, and replaces none of the user's.
+"""
 
 import base64
 import collections
 import importlib.resources
+import json
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jinja2
+from etils import epath
 from matplotlib.figure import Figure
 
 from camix import plugins
 from camix.errors import InputError
+from camix.files import LARGE, OutputFiles
 from camix.posthoc import Temperature
-from camix.report import compounding, errors, figures, leaderboard, maps, style, swept
-from camix.report.files import PAGE, write_files
+from camix.report import compounding, figures, leaderboard, mistakes, style
+from camix.report.finding import MANIFEST
 from camix.report.formats import Table
-from camix.report.results import Study
-from camix.report.setup import describe_setup
-from camix.report.tables import adaptation_table, all_tables, results_csv
+from camix.report.study import Study
+from camix.report.tables import adaptation_table, all_tables, describe_setup, results_csv
 from camix.runs.record import describe_change
 
 FIGURES: dict[str, Callable[[Study], Figure | None]] = {
@@ -27,16 +32,16 @@ FIGURES: dict[str, Callable[[Study], Figure | None]] = {
     "reliability": figures.reliability,
     "label_smoothing": figures.label_smoothing,
     "shift": figures.shift,
-    "confidence_maps": maps.confidence_maps,
-    "mixed_classes": maps.mixed_classes,
-    "class_gaps": maps.class_gaps,
+    "confidence_maps": figures.confidence_maps,
+    "mixed_classes": figures.mixed_classes,
+    "class_gaps": figures.class_gaps,
     "learning_curves": figures.learning_curves,
     "nll_against_cost": leaderboard.nll_against_cost,
-    "swept": swept.swept,
+    "swept": figures.swept,
     "confidence_gap": compounding.confidence_gap,
-    "risk_coverage": errors.risk_coverage,
-    "confusion": errors.confusion,
-    "mistakes": errors.mistakes,
+    "risk_coverage": mistakes.risk_coverage,
+    "confusion": mistakes.confusion,
+    "mistakes": mistakes.mistakes,
 }
 _IN_EVERY_REPORT = ("swept", "learning_curves", "risk_coverage", "confusion", "mistakes")
 TABLES: dict[str, Callable[[Study], Table | None]] = {
@@ -66,7 +71,7 @@ def write_report(study: Study, force: bool = False) -> str:
     makers = find_all("table", study.tables, TABLES).values()
     own = [table for make in makers if study.by_kind() and (table := make(study))]
     main, *others = all_tables(study)
-    others += [errors.classes(study)] if study.by_kind() else []
+    others += [mistakes.classes(study)] if study.by_kind() else []
     tables, best, notes = [main, *own, *others], _describe_best(study), _notes(study)
     files = {"results.csv": results_csv(study)}
     for table in tables:
@@ -79,7 +84,7 @@ def write_report(study: Study, force: bool = False) -> str:
             if study.by_kind() and (figure := draw(study)):
                 files |= {f"{name}.{form}": style.render(figure, form) for form in ("png", "pdf")}
                 caption = " ".join((draw.__doc__ or "").split())
-                if draw is not errors.mistakes:
+                if draw is not mistakes.mistakes:
                     pictures.append((caption, base64.b64encode(files[f"{name}.png"]).decode()))
 
     template = (importlib.resources.files("camix.report") / "page.html").read_text("utf-8")
@@ -162,3 +167,53 @@ def _provenance(study: Study) -> list[str]:
             software = ", ".join(f"{name} {version}" for name, version in versions)
             lines[f"{device['count']} × {device['kind']}; {software}"] += 1
     return [f"{count} of the runs: {line}" for line, count in lines.items()]
+
+
+PAGE = "report.html"
+_SAME_COMMAND_SECONDS = 60
+
+
+def check_is_free(directory: epath.Path, force: bool) -> None:
+    """Refuses, before an experiment trains, a folder that has others' files by its main names."""
+    outputs = _outputs(directory, force)
+    for name in (PAGE, "results.csv", "table.md", "table.tex"):
+        outputs.check(directory / name)
+    if (
+        not force
+        and (directory / MANIFEST).exists()
+        and not _is_manifest_or_empty(directory / MANIFEST)
+    ):
+        raise InputError(
+            f"{directory / MANIFEST} exists, and is not an experiment's, or is damaged. Move it or "
+            "choose another --workdir; or add --force to replace it."
+        )
+
+
+def write_files(directory: epath.Path, files: Mapping[str, bytes], force: bool) -> None:
+    """Writes all of these `files`, by name; or none, if one of them may not be replaced."""
+    outputs = _outputs(directory, force)
+    for name in files:
+        outputs.check(directory / name)
+    for name, content in files.items():
+        outputs.write(directory / name, content)
+
+
+def _outputs(directory: epath.Path, force: bool) -> OutputFiles:
+    """A report of release 0.1.0 has no receipts. Its files are those written with its page."""
+    outputs, page = OutputFiles("report", force, directory), directory / PAGE
+    is_short = not outputs.has_receipts and page.exists() and page.stat().length <= LARGE
+    if is_short and b"; camix 0.1.0, " in page.read_bytes():
+        written = page.stat().mtime
+        for path in directory.iterdir():
+            if not path.is_dir() and abs(path.stat().mtime - written) <= _SAME_COMMAND_SECONDS:
+                outputs.claim(path, path.read_bytes())
+    return outputs
+
+
+def _is_manifest_or_empty(path: epath.Path) -> bool:
+    if not 0 < (size := path.stat().length) <= LARGE:
+        return not size
+    try:
+        return {"format", "title", "runs"} <= json.loads(path.read_bytes()).keys()
+    except (ValueError, AttributeError):
+        return False

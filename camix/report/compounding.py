@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from camix.metrics.intervals import Estimate
 from camix.report.formats import Table
 from camix.report.intervals import COVERAGE, Examples, contrast, examples_of, shown
-from camix.report.results import Study
+from camix.report.study import Study
 from camix.report.style import GUIDE, line_styles, shared_legend
 
 KIND, POLICY = "ensemble.method", "mixing.method"

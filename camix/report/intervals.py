@@ -13,7 +13,7 @@ from camix.metrics.intervals import Estimate
 from camix.metrics.metric import METRICS
 from camix.posthoc import Temperature
 from camix.report.formats import Table
-from camix.report.results import Row, Study
+from camix.report.study import Row, Study
 
 COVERAGE = (
     "The 95% intervals cover the choice of examples and, where a row has more than one seed, the "

@@ -11,7 +11,7 @@ from matplotlib.ticker import LogLocator
 
 from camix.report.formats import Table
 from camix.report.published import MARK, OTHER_SETS
-from camix.report.results import Row, Study
+from camix.report.study import Row, Study
 from camix.report.style import COLOURS
 from camix.report.tables import Column, best_cells, cell, column, member_columns
 

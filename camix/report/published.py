@@ -1,24 +1,31 @@
-"""Rows of a `results.csv`, to rank beside a study's own if they had the same data and splits."""
+"""Rows of a `results.csv`, to rank beside a study's own if they had the same data and splits.
+
+A finished run's FLOPs, with those of the runs that it combines, starts from or is taught by.
+"""
 
 import collections
 import dataclasses
+import functools
 import importlib.resources
 import io
 import re
 import statistics
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from camix import plugins
-from camix.data import limits
+from camix.data import arrays
+from camix.data.dataset import Dataset
 from camix.errors import InputError
-from camix.report.flops import charge
 from camix.report.formats import printable
-from camix.report.results import Row, Study
-from camix.runs import registry, schema
+from camix.report.study import Row, Run, Study
+from camix.runs import record, registry, schema
+from camix.runs.exposure import dataset_of
+from camix.runs.folder import RunFolder
+from camix.runs.run import RunJob
 
 SHIPPED = "leaderboard"
 MARK = " [published]"  # It ends the label of each such row.
@@ -138,7 +145,7 @@ def read(source: str) -> Board:
     if source != SHIPPED:
         if not (file := Path(source)).is_file():
             raise InputError(f"There is no file {source}. --compare alone takes the leaderboard.")
-        limits.check_bytes(source, file.stat().st_size, limits.TABLE_BYTES, "Give a results.csv.")
+        arrays.check_bytes(source, file.stat().st_size, arrays.TABLE_BYTES, "Give a results.csv.")
     try:
         frame = pd.read_csv(io.BytesIO(file.read_bytes()), dtype=str, keep_default_na=False)
     except ValueError as error:
@@ -191,3 +198,50 @@ def compare(study: Study, source: str) -> None:
 
 def _parsed(recipe: str) -> dict[str, str]:
     return dict(item.partition("=")[::2] for item in recipe.split())
+
+
+def charge(runs: Sequence[Run]) -> list[str]:
+    """Puts the FLOPs into the results that lack some. Returns a note for each that it cannot.
+
+    Counting traces a run's step, so it needs the data and any code of the user's.
+    """
+    datasets, notes = dict[str, Dataset](), []
+
+    @functools.cache
+    def count(path: str) -> dict[str, float]:
+        folder = RunFolder(path)
+        if (data := repr(record.data_of(folder))) not in datasets:
+            datasets[data] = dataset_of(folder)
+        if folder.config().train.epochs:
+            return RunJob(folder.config(), folder).learner.count_flops(datasets[data])
+        learner = RunJob(folder.config({"train.epochs": 1}), folder).learner  # It has a step.
+        return learner.count_flops(datasets[data]) | {"training": 0.0}
+
+    for run in (run for run in runs if run.result):
+        try:
+            if run.flops and not record.earlier_runs(run.folder.config()):
+                continue
+            run.result.update(training_flops=None, prediction_flops=None)
+            behind = _behind(run.folder).values()
+            if all(parts := [count(str(x.path)) for x in run.folder.trained_runs()]):
+                sizes = (
+                    x.read("result.json")["test"]["members"] for x in run.folder.trained_runs()
+                )
+                run.result["prediction_flops"] = sum(
+                    own["member"] * len(members) for own, members in zip(parts, sizes, strict=True)
+                )
+                run.result["training_flops"] = sum(count(x)["training"] for x in behind)
+        except InputError as error:
+            notes.append(f"The FLOPs of {run.folder.path} are not all counted. {error}")
+    return notes
+
+
+def _behind(folder: RunFolder) -> dict[tuple[str, str], str]:
+    """The folder of each run that was trained on the way to this one. A copy counts once."""
+    found = {}
+    for part in folder.trained_runs():
+        config, saved = part.config(), part.read("run.json")
+        found[record.model_of(part), saved.get("key", "")] = str(part.path)
+        for key in record.earlier_runs(config):
+            found |= _behind(RunFolder.of_finished_run(config[key]))
+    return found

@@ -9,15 +9,15 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from camix.errors import InputError
-from camix.metrics.origin import is_same_model
-from camix.plugins import short_name, trust
-from camix.posthoc.stored import model_digest
+from camix.metrics.predictions import is_same_model, model_digest
+from camix.plugins import short_name
+from camix.plugins.sources import everything
 from camix.runs import identity, record, schema, summary
 from camix.runs.config import resolved
-from camix.runs.data import Exposure, earlier_of, exposure_of, save_exposure, steered_in_holdout
+from camix.runs.exposure import Exposure, earlier_of, exposure_of, save_exposure, steered_in_holdout
 from camix.runs.folder import LOOKS, PARTS, RERUN, SEEN, SPLITS, RunFolder
 from camix.runs.load import load_model
-from camix.runs.provenance import provenance
+from camix.runs.record import provenance
 from camix.runs.registry import POSTERIOR, has_folds, model_sizes
 from camix.runtime.progress import say
 
@@ -39,7 +39,7 @@ def combine(
     With `rerun`, it replaces an earlier combination in `workdir`, which stays until it is whole.
     """
     sources, folder = [*map(RunFolder.of_finished_run, runs)], RunFolder(workdir)
-    with trust.everything(trust_code):
+    with everything(trust_code):
         _check_fit_together(sources)
         exposure = Exposure.joined(*map(exposure_of, sources))
     saved, digests = _joined_predictions(sources), [*map(record.model_of, sources)]
@@ -149,7 +149,7 @@ def _write_records(folder: RunFolder, sources: list[RunFolder]) -> None:
     own = {
         "key": identity.run_key(config),
         "combines": [*map(record.model_of, sources)],
-        "steered": any(map(record.is_steered, sources)),
+        "steered": any(map(record.policy_used_validation, sources)),
     }
     folder.write("run.json", sources[0].read("run.json") | own)
     record.write_config(folder, config)

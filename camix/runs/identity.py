@@ -8,7 +8,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from camix import plugins
-from camix.plugins import digests, reach
+from camix.plugins import digests
 from camix.runs import assemble, migrations, registry, schema
 from camix.runs.registry import KIND, LOSS, MODEL, POLICY, START, Settings
 
@@ -24,11 +24,11 @@ _RESULTS = [("camix.runs.summary", "summarize")]
 _SWITCHED_ON_BY = {
     "model.whiten": ("camix.models.backbones.initializers", "Whitened"),
     "model.identity_init": ("camix.models.backbones.initializers", "IdentityStart"),
-    "model.pretrained": ("camix.models.pretrained.finetuned", "FineTuned"),
+    "model.pretrained": ("camix.models.pretrained.weights", "FineTuned"),
     "augment.augmix": ("camix.augment.augmix", "AugMix"),
     "augment.jensen_shannon": ("camix.losses.consistency", "Consistency"),
     "train.teacher": ("camix.runs.teacher", "Teacher"),
-    "data.folds": ("camix.runs.learners.network", "FoldModels"),
+    "data.folds": ("camix.runs.network", "FoldModels"),
 }
 # These say how to find the examples, or are for evaluation.
 _NOT_THE_EXAMPLES = (
@@ -156,13 +156,13 @@ def code_fingerprint(config: ConfigDict) -> str:
     theirs = [plugins.code_digest(name) for name in names if plugins.is_reference(name)]
     seams = [seam for seam in registry.SEAMS.values() if seam.key in used]
     makers = (maker for seam in registry.SEAMS.values() for maker in seam.table.values())
-    every = {*map(reach.place_of, makers), *_SWITCHED_ON_BY.values()}
+    every = {*map(digests.place_of, makers), *_SWITCHED_ON_BY.values()}
     own = [place for key, place in _SWITCHED_ON_BY.items() if key in used and flat[key]]
     for seam in seams:
         maker = seam.table.get(flat[seam.key])
-        own += every if maker is None else [reach.place_of(maker)]
+        own += every if maker is None else [digests.place_of(maker)]
     common = [*_RESULTS, *(_ALGORITHM if KIND.key in used else [])]
-    ours = reach.digest(common, {*every, *_ONLY_FINDING}), reach.digest(own, _ONLY_FINDING)
+    ours = digests.digest(common, {*every, *_ONLY_FINDING}), digests.digest(own, _ONLY_FINDING)
     defaults = [
         (key, schema.SETTINGS[key].default) for key in sorted(used & schema.SETTINGS.keys())
     ]

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from camix.errors import InputError
-from camix.runs.learners.network import NeuralNetwork
+from camix.runs.network import NeuralNetwork
 from camix.runs.run import RunJob
 from camix.runtime.devices import unreplicate, whole_batch
 from camix.trainer import Trainer

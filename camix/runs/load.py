@@ -1,51 +1,32 @@
-"""From a finished run's folder to its trained model."""
+"""From a finished run's folder to its trained model.
+
+Checks that a user's backbone or kind still is the function that the run trained.
+
+Their code lives outside the run's folder, and may have been edited since. Comparing answers, and
+not source, lets a harmless edit pass.
+"""
 
 import dataclasses
-import os
 from typing import Any
 
 import jax
 import numpy as np
 
-from camix.data.dataset import framing_of
+from camix import plugins
+from camix.data.dataset import DataInfo, framing_of
 from camix.data.encoder import Encoder
 from camix.errors import InputError
-from camix.evaluation.classifier import Classifier, Model
-from camix.evaluation.novelty import Familiar
-from camix.models.ensemble import VARIANCE
-from camix.plugins import chosen, trust
-from camix.runs import assemble, migrations, probe, record, schema
+from camix.models.ensemble import VARIANCE, draws_noise
+from camix.plugins import chosen
+from camix.runs import assemble, migrations, record, schema
 from camix.runs.checkpoints import DamagedCheckpoint
-from camix.runs.data import dataset_of, familiar_of
+from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
-from camix.runs.registry import KIND, family_of, fine_tunes
+from camix.runs.model import Model
+from camix.runs.registry import KIND, MODEL, Settings, family_of, fine_tunes
 from camix.runtime import process
 from camix.trained import Trained, Variables, fitted_to
 from camix.training.states import with_frozen
-
-
-def load(
-    workdir: str | os.PathLike[str],
-    *,
-    backbone: Any = None,
-    kind: Any = None,
-    trust_code: bool = False,
-) -> Classifier:
-    """The classifier that the run in `workdir` trained, from inputs `[N, ...]` to `[N, K]`.
-
-    If its `backbone` or `kind` was a Python object of another process, pass that again. If the run
-    names code that you have never named, that is run only with `trust_code`.
-    """
-    folder = RunFolder.of_finished_run(workdir)
-    with trust.everything(trust_code):
-        model = load_model(folder, backbone, kind)
-
-    def find_familiar() -> Familiar:
-        with trust.everything(trust_code):
-            return familiar_of(folder, model)
-
-    result = folder.read("result.json") | {"model": record.model_of(folder)}
-    return Classifier(model, result, find_familiar)
 
 
 def load_model(folder: RunFolder, backbone: Any = None, kind: Any = None) -> Model:
@@ -79,7 +60,7 @@ def load_model(folder: RunFolder, backbone: Any = None, kind: Any = None) -> Mod
     predictor = recipe.predictor(info, framing, settings["seed"])
     trained = Trained(predictor, variables, lambda: dataset_of(folder).train, samples)
     model = Model(trained, info, encoder)
-    probe.check(folder, settings, model)
+    check(folder, settings, model)
     return model
 
 
@@ -116,3 +97,58 @@ def weights_of(folder: RunFolder) -> Variables:
         return folder.checkpoints.variables(max(folder.config().train.epochs, 1))
     except DamagedCheckpoint as error:
         raise InputError(f"{error} {folder.advice('checkpoints')}") from error
+
+
+_EXAMPLES = 8
+_TOLERANCE = 1e-3  # Of the largest logit, between two devices' float32.
+_SAVED_TOLERANCE = 0.05  # Saved predictions may be an accelerator's, in fewer bits.
+
+
+def users_keys(settings: Settings) -> list[str]:
+    """The keys that name a user's code which a prediction runs."""
+    return [key for key in (MODEL.key, KIND.key) if plugins.is_reference(settings[key])]
+
+
+def answers(trained: Trained, info: DataInfo) -> np.ndarray:
+    """The float32 logits `[M, 8, K]` for fixed random inputs, which say nothing of the data."""
+    noise = np.random.RandomState(0).normal(size=(_EXAMPLES, *info.shape))
+    with jax.default_matmul_precision("highest"):
+        inputs = np.float32(info.mean + noise * info.std)
+        return np.asarray(jax.jit(trained.forward)(trained.variables, inputs))
+
+
+def check(folder: RunFolder, settings: Settings, model: Model) -> None:
+    """Refuses a `model` whose answers are no longer those that the run in `folder` recorded."""
+    if not (keys := users_keys(settings)):
+        return
+    if folder.has("predictions/probe.npz"):
+        found = answers(model.trained, model.info)
+        is_same = _agree(found, folder.predictions("probe", "logits")["logits"], _TOLERANCE)
+    else:
+        is_same = _gives_saved_predictions(folder, keys, model)
+    if not is_same:
+        names = " or ".join(plugins.short_name(settings[key]) for key in keys)
+        raise InputError(
+            f"The code of {names} has changed since {folder.path} was trained, and gives other "
+            "answers. Restore it, or train again with --rerun."
+        )
+
+
+def _gives_saved_predictions(folder: RunFolder, keys: list[str], model: Model) -> bool:
+    """For a run of format 1: by its test split where that can tell, or else by its files."""
+    files = [record.has_same_file(folder, folder.config(), key) for key in keys]
+    if draws_noise(model.trained.model, model.info.shape):  # It had other noise then.
+        return False not in files
+    try:
+        test = dataset_of(folder).held_out["test"]
+    except InputError:
+        return False not in files
+    first = test.take(np.arange(min(len(test), 64)))
+    found = model.trained(first.inputs)
+    return _agree(found, folder.predictions("test")["logits"][:, : len(first)], _SAVED_TOLERANCE)
+
+
+def _agree(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    is_alike = found.shape == expected.shape
+    return is_alike and np.allclose(found, expected, 0, tolerance * largest, equal_nan=True)

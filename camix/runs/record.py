@@ -1,17 +1,27 @@
-"""`run.json`: what a run was made from, to tell whether a later command means the same run."""
+"""`run.json`: what a run was made from, to tell whether a later command means the same run.
 
+The software and hardware that trained a run.
+"""
+
+import contextlib
 import dataclasses
+import functools
 import hashlib
+import importlib.metadata
+import json
+import platform
+import subprocess
 from pathlib import Path
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
+import camix
 from camix.data.dataset import DataInfo, Dataset
 from camix.errors import InputError
-from camix.metrics.origin import is_same_model
+from camix.metrics.predictions import is_same_model, model_digest
 from camix.models.pretrained.weights import Pretrained
-from camix.posthoc.stored import model_digest
 from camix.runs import identity, registry, schema
 from camix.runs.folder import FORMAT, RunFolder
 from camix.runs.registry import EARLIER, KIND, POLICY
@@ -59,7 +69,7 @@ def start(
     record["idle"] = identity.idle_keys(config)
     for key, run in earlier_runs(config).items():
         record[EARLIER[key]] = model_of(run)
-    record["steered"] = any(map(is_steered, earlier_runs(config).values()))
+    record["steered"] = any(map(policy_used_validation, earlier_runs(config).values()))
     folder.write("run.json", record)
     write_config(folder, config)
 
@@ -69,12 +79,12 @@ def earlier_runs(config: ConfigDict) -> dict[str, RunFolder]:
     return {key: RunFolder(config[key]) for key in EARLIER if config[key]}
 
 
-def is_steered(folder: RunFolder) -> bool:
+def policy_used_validation(folder: RunFolder) -> bool:
     """Whether a mixing policy has read validation: the run's own, or one behind its weights."""
-    return has_steering_policy(folder.config()) or folder.read("run.json").get("steered", False)
+    return policy_reads_validation(folder.config()) or folder.read("run.json").get("steered", False)
 
 
-def has_steering_policy(config: ConfigDict) -> bool:
+def policy_reads_validation(config: ConfigDict) -> bool:
     """Whether a run of `config` has a mixing policy that reads validation."""
     flat = schema.flatten(config)
     return POLICY.key in identity.used_keys(flat) and flat[POLICY.key] not in _BLIND_POLICIES
@@ -151,7 +161,7 @@ def check_is_for(folder: RunFolder, config: ConfigDict, rerun: bool) -> ConfigDi
     )
 
 
-def check_namesakes(
+def check_name_collision(
     folder: RunFolder, saved: ConfigDict, config: ConfigDict, info: DataInfo
 ) -> None:
     """Refuses data or a file that has the name of the run's, another folder and other contents.
@@ -200,3 +210,36 @@ def used_settings(folder: RunFolder, config: ConfigDict) -> dict[str, Any]:
     used = identity.used_keys(flat, is_learner=bool(titles) and KIND.key not in titles)
     used -= set(record.get("idle", []))
     return {key: value for key, value in flat.items() if key in used}
+
+
+def provenance(device_count: int, seconds: float) -> dict[str, Any]:
+    """The first entries of `result.json`, for a run that trained for so many `seconds`."""
+    versions = {"camix": camix.__version__} | ({"commit": commit()} if commit() else {})
+    versions["python"] = platform.python_version()
+    packages = ("jax", "flax", "optax", "numpy", "scikit-learn")
+    return {
+        "format": FORMAT,
+        "versions": versions | {name: importlib.metadata.version(name) for name in packages},
+        "device": {
+            "platform": jax.default_backend(),
+            "kind": jax.local_devices()[0].device_kind,
+            "count": device_count,
+            "processes": jax.process_count(),
+        },
+        "seconds": seconds,
+    }
+
+
+@functools.cache
+def commit() -> str:
+    """That of camix's checkout, with "-dirty" if it has edits; or the one that pip installed."""
+    root = Path(camix.__file__).parents[1]
+    with contextlib.suppress(OSError, subprocess.SubprocessError, ImportError, KeyError):
+        if (root / ".git").exists():
+            words = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.check_output(
+                words, cwd=root, stderr=subprocess.DEVNULL, text=True
+            ).strip()
+        source = importlib.metadata.distribution("camix").read_text("direct_url.json")
+        return json.loads(source or "{}")["vcs_info"]["commit_id"]
+    return ""

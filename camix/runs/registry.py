@@ -19,8 +19,8 @@ from camix.models.backbones import BACKBONES
 from camix.models.kinds import KINDS
 from camix.optim import OPTIMIZERS, SCHEDULES, Schedule
 from camix.posterior import POSTERIORS, Posterior
-from camix.runs.learners.forest import Forest
-from camix.runs.learners.learner import Learner
+from camix.runs.forest import Forest
+from camix.runs.learner import Learner
 
 Settings = Mapping[str, Any]  # A config with dotted keys.
 START = "ensemble.options.start"

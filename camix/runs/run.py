@@ -17,21 +17,21 @@ from camix.data.dataset import Dataset
 from camix.errors import InputError
 from camix.models.pretrained import hub
 from camix.models.pretrained.weights import Pretrained
-from camix.plugins.trust import UntrustedCode
-from camix.runs import assemble, identity, probe, record, schema, shift, strangers, summary
-from camix.runs.adapt import try_adapting
+from camix.plugins.sources import UntrustedCode
+from camix.runs import assemble, identity, load, ood, record, schema, shift, summary
 from camix.runs.config import ConfigSource, load_config, unused_options
-from camix.runs.data import Exposure, begin_exposure, exposure_of, keys_as_begun
+from camix.runs.exposure import Exposure, begin_exposure, exposure_of, keys_as_begun
 from camix.runs.folder import DERIVED, SPLITS, RunFolder
-from camix.runs.learners.learner import Learner
-from camix.runs.learners.network import NeuralNetwork
+from camix.runs.learner import Learner
 from camix.runs.load import load_model, save_samples, weights_of
-from camix.runs.provenance import provenance
-from camix.runs.reference import keep_for_adapting
+from camix.runs.network import NeuralNetwork
+from camix.runs.record import provenance
 from camix.runs.registry import fine_tunes
 from camix.runs.teacher import Teacher
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
+from camix.tools.adaptation.adapt import try_adapting
+from camix.tools.adaptation.validation import keep_for_adapting
 from camix.trained import Trained
 
 
@@ -174,7 +174,7 @@ class RunJob:
     def check_folder(self) -> None:
         """Refuses a folder that holds other work."""
         if saved := self._saved_config():
-            record.check_namesakes(self.folder, saved, self.config, self.dataset.info)
+            record.check_name_collision(self.folder, saved, self.config, self.dataset.info)
 
     def what_changed(self) -> str:
         """What has changed since the work that this run would keep began; or nothing."""
@@ -186,7 +186,7 @@ class RunJob:
     def check_settings(self, on_these_devices: bool = True) -> None:
         """Refuses settings that cannot work, before anything is written or compiled."""
         self.learner.check(self.dataset)
-        strangers.check(self.config, self.dataset, self.pretrained)
+        ood.check(self.config, self.dataset, self.pretrained)
         if self.config.data.try_adapting:
             shift.check(self.config, self.dataset)
         if self.teacher:
@@ -223,7 +223,7 @@ class RunJob:
             else:
                 self._train(self.folder.rerun if task == _Task.RERUN else self.folder)
                 hosts.on_writer(lambda: self.folder.settle(is_locked=True))
-            strangers.evaluate(self.folder, self.config)
+            ood.evaluate(self.folder, self.config)
             if self.config.data.try_adapting:
                 try_adapting(self.folder, self.config, self.dataset, again=False)
         return (
@@ -298,8 +298,8 @@ class RunJob:
             result |= summary.summarize(saved, has_folds=bool(known))
             if folder.read("run.json")["format"] > 2:  # One that is mended keeps its former digest.
                 result["model"] = summary.weights_digest(predict, saved)
-            if isinstance(predict, Trained) and probe.users_keys(schema.flatten(self.config)):
-                folder.write_predictions("probe", logits=probe.answers(predict, dataset.info))
+            if isinstance(predict, Trained) and load.users_keys(schema.flatten(self.config)):
+                folder.write_predictions("probe", logits=load.answers(predict, dataset.info))
             if isinstance(predict, Trained) and self.config.posterior.method != "none":
                 save_samples(folder, predict)
             if isinstance(predict, Trained):

@@ -14,10 +14,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from camix import plugins
-from camix.data.sources import npz
 from camix.errors import InputError, unknown
 from camix.plugins import objects
 from camix.runs.registry import OPTIMIZER, SEAMS
+from camix.tools.files import npz
 
 
 class Setting(NamedTuple):

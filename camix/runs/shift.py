@@ -1,23 +1,28 @@
 """Evaluates finished runs under distribution shift, into their `shift.json`."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
+from camix.data.corrupted_sets import Reader, corrupted_sets, origin
 from camix.data.corruptions import SEVERITIES, TYPES
-from camix.data.corruptions.sets import Reader, corrupted_sets, origin
 from camix.data.dataset import Dataset
+from camix.data.source import Split
 from camix.errors import InputError
-from camix.evaluation.classifier import Classifier
-from camix.evaluation.shift import score, summarize
+from camix.metrics import Predictions
+from camix.metrics.metric import HEADLINE
 from camix.runs import assemble, schema
 from camix.runs.folder import FORMAT, SHIFT_FILES, RunFolder
-from camix.runs.load import load
+from camix.runs.load import load_model
+from camix.runs.model import Model
 from camix.runs.registry import fine_tunes
+from camix.runs.summary import measured
 from camix.runtime import hosts
 from camix.runtime.progress import say, tell_watcher
 
@@ -57,9 +62,9 @@ def evaluate_shift(
 
         hosts.on_writer(lock_all)
         wanted = [each for each in folders if again or not is_current(each, config)]
-        held: dict[RunFolder, Classifier] = {}
+        held: dict[RunFolder, Model] = {}
         for folder in wanted:
-            held[folder] = load(folder.path)
+            held[folder] = load_model(folder)
             if folder is wanted[-1] or sum(map(_bytes_of, held.values())) >= MODEL_BYTES:
                 _score_all(held, read, asked)
                 held.clear()
@@ -69,10 +74,10 @@ def evaluate_part(
     folder: RunFolder, config: ConfigDict, dataset: Dataset, split: str, limit: int | None
 ) -> dict[str, Any]:
     """What `shift.json` would hold for another split, or for `limit` images. Nothing is saved."""
-    read, classifier = check(config, dataset, split, limit or 0), load(folder.path)
+    read, model = check(config, dataset, split, limit or 0), load_model(folder)
     source = _asked(config)["source"]
-    sets = [each for name in TYPES for [each] in _scores([classifier], read, name, source)]
-    return {"source": source, "split": split, **summarize(sets)}
+    sets = [each for name in TYPES for [each] in _scores({folder: model}, read, name, source)]
+    return {"source": source, "split": split, **means_of(sets)}
 
 
 def _asked(config: ConfigDict) -> dict[str, Any]:
@@ -87,25 +92,29 @@ def _is_of(found: dict[str, Any], asked: dict[str, Any]) -> bool:
 
 
 def _scores(
-    classifiers: Sequence[Classifier], read: Reader, name: str, source: str
+    models: dict[RunFolder, Model], read: Reader, name: str, source: str
 ) -> Iterator[list[dict[str, Any]]]:
-    """For each severity of the corruption `name`, every classifier's score."""
+    """For each severity of the corruption `name`, every model's score."""
     done = TYPES.index(name)
     say(f"Shift {done + 1}/{len(TYPES)}: {name} ({source})")
     for severity in SEVERITIES:
         split, place = read(name, severity), {"corruption": name, "severity": severity}
-        yield [place | score(classifier, split) for classifier in classifiers]
+        yield [place | _score(*each, split) for each in models.items()]
         tell_watcher((done + severity / len(SEVERITIES)) / len(TYPES))
 
 
-def _bytes_of(classifier: Classifier) -> int:
-    return sum(x.nbytes for _, own in classifier.trained.sets() for x in jax.tree.leaves(own))
+def _score(folder: RunFolder, model: Model, split: Split) -> dict[str, Any]:
+    predictions = Predictions.from_logits(model.logits(model.read(split.inputs)[1]), split.labels)
+    predictions = dataclasses.replace(predictions, groups=split.groups)
+    return measured(predictions, folder.read("result.json")["temperature"])
 
 
-def _score_all(
-    classifiers: dict[RunFolder, Classifier], read: Reader, asked: dict[str, Any]
-) -> None:
-    folders = [*classifiers]
+def _bytes_of(model: Model) -> int:
+    return sum(x.nbytes for _, own in model.trained.sets() for x in jax.tree.leaves(own))
+
+
+def _score_all(models: dict[RunFolder, Model], read: Reader, asked: dict[str, Any]) -> None:
+    folders = [*models]
     begun = {folder: saved(folder, _PROGRESS) for folder in folders}
     sets: dict[RunFolder, list[Any]] = {
         f: each["sets"] if _is_of(each, asked) else [] for f, each in begun.items()
@@ -114,7 +123,7 @@ def _score_all(
         pending = [folder for folder in folders if len(sets[folder]) == done * len(SEVERITIES)]
         if not pending:
             continue
-        for found in _scores([classifiers[f] for f in pending], read, name, asked["source"]):
+        for found in _scores({f: models[f] for f in pending}, read, name, asked["source"]):
             for folder, each in zip(pending, found, strict=True):
                 sets[folder].append(each)
         for folder in pending:
@@ -133,5 +142,21 @@ def saved(folder: RunFolder, name: str) -> dict[str, Any]:
 
 
 def _finish(folder: RunFolder, asked: dict[str, Any], sets: list[dict[str, Any]]) -> None:
-    folder.write(_RESULT, {"format": FORMAT, **asked, **summarize(sets)})
+    folder.write(_RESULT, {"format": FORMAT, **asked, **means_of(sets)})
     folder.remove(_PROGRESS)
+
+
+def means_of(sets: list[dict[str, Any]]) -> dict[str, Any]:
+    """Plain means of the 75 `sets`, each `measured`, with its "corruption" and "severity"."""
+    types = dict.fromkeys(each["corruption"] for each in sets)
+    return {
+        "mean": _mean(sets),
+        "by_severity": {s: _mean([x for x in sets if x["severity"] == s]) for s in SEVERITIES},
+        "by_corruption": {t: _mean([x for x in sets if x["corruption"] == t]) for t in types},
+        "sets": sets,
+    }
+
+
+def _mean(sets: list[dict[str, Any]]) -> dict[str, Any]:
+    scaled = {key: np.mean([x["scaled"][key] for x in sets]) for key in HEADLINE}
+    return {key: np.mean([x[key] for x in sets]) for key in HEADLINE} | {"scaled": scaled}

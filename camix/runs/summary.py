@@ -13,13 +13,13 @@ import numpy as np
 from camix.data.dataset import Dataset
 from camix.data.image_files import ImageFiles
 from camix.errors import InputError
-from camix.evaluation.classifier import checked_logits
-from camix.evaluation.shift import sizes_of
 from camix.metrics import Predictions
-from camix.metrics.bins import class_gaps, reliability
+from camix.metrics.intervals import effective_count
 from camix.metrics.metric import METRICS, measure
+from camix.metrics.reliability import class_gaps, reliability
 from camix.posthoc import Temperature
-from camix.runs.learners.learner import Predict
+from camix.runs.learner import Predict
+from camix.runs.model import checked_logits
 from camix.trained import Trained
 
 MAP_SIDE = 150
@@ -119,3 +119,16 @@ def summarize(saved: Mapping[str, Arrays], has_folds: bool = False) -> dict[str,
             "members": [measure(member) for member in predictions.members],
         }
     return summary
+
+
+def measured(predictions: Predictions, temperature: float) -> dict[str, Any]:
+    """The headline metrics, with those after scaling by `temperature` under "scaled"."""
+    scaled = Temperature(temperature).apply(predictions)
+    return {**sizes_of(predictions), **measure(predictions), "scaled": measure(scaled)}
+
+
+def sizes_of(predictions: Predictions) -> dict[str, float]:
+    """The number of examples; and, of groups, how many independent ones they are worth."""
+    if predictions.groups is None:
+        return {"n": len(predictions)}
+    return {"n": len(predictions), "effective_n": effective_count(predictions, predictions.right)}

@@ -11,11 +11,11 @@ from ml_collections import ConfigDict
 from camix import plugins
 from camix.data.dataset import DataInfo
 from camix.errors import InputError
-from camix.evaluation.classifier import Model
 from camix.metrics import ensemble_log_probs
 from camix.runs import schema
 from camix.runs.config import ConfigSource, load_config
 from camix.runs.folder import RunFolder
+from camix.runs.model import Model
 from camix.runs.registry import BLEND, KIND, LOSS, POLICY, POSTERIOR
 
 LARGEST_BYTES = 2**30  # Its weights are constants of the student's compiled step.

@@ -1,14 +1,21 @@
-"""Settings for the whole process. The command makes them; `import camix` never does."""
+"""Settings for the whole process. The command makes them; `import camix` never does.
 
+Keeps glibc's heap warm for steps on the CPU, without letting it swell.
+
+XLA frees a step's scratch memory when the step ends. By default glibc hands it back to the kernel,
+and the next step pays a page fault for every 4 KiB of it.
+"""
+
+import ctypes
 import importlib.metadata
 import importlib.util
 import os
+import platform
+from typing import Any
 
 import jax
 import joblib
 import pooch
-
-from camix.runtime.cpu import heap
 
 MOST_CPU_DEVICES = 8
 
@@ -32,7 +39,7 @@ def configure(cores: int | None = None) -> None:
         # XLA spreads one convolution over cores poorly; a share of the batch each does better.
         jax.config.update("jax_num_cpu_devices", min(cores or joblib.cpu_count(), MOST_CPU_DEVICES))
     if keeps_freed_memory():
-        heap.keep_freed_memory()
+        keep_freed_memory()
 
 
 def keeps_freed_memory() -> bool:
@@ -64,3 +71,32 @@ def drop_unshared_cache() -> None:
 
 def _own_cache() -> str:
     return str(pooch.os_cache("camix") / "compiled")
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_GROWTH = 2**26  # Bytes. Less is not worth the page faults that follow a release.
+
+_libc: Any = None
+_last_end = 0
+
+
+def keep_freed_memory() -> None:
+    """From now on, freed memory stays with the process. Other C libraries are left as they are."""
+    global _libc
+    if platform.libc_ver()[0] == "glibc":
+        _libc = ctypes.CDLL(None)
+        _libc.sbrk.restype = ctypes.c_size_t
+        for option, value in [(_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)]:
+            _libc.mallopt(option, value)
+
+
+def release_if_grown() -> None:
+    """Hands back the heap's free pages if it has grown since they were last handed back.
+
+    An aligned request needs a few bytes more than the block that the same request left. So until
+    such blocks have merged, each step puts its scratch at the heap's end and strands the last one.
+    """
+    global _last_end
+    if _libc and (end := _libc.sbrk(0)) > _last_end + _GROWTH:
+        _last_end = end
+        _libc.malloc_trim(0)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from etils import epath
 from tqdm import tqdm
 
-from camix.plugins import trust
-from camix.runtime import job_resources, progress
+from camix.plugins import sources
+from camix.runtime import progress, resources
 from camix.runtime.progress import Display
 from camix.sweep.runner import Outcomes, Runner, title_of
 from camix.sweep.trials import Trial
@@ -33,7 +33,7 @@ class _Task(NamedTuple):
 
 def run_in_jobs(runner: Runner, trials: Sequence[Trial], count: int) -> None:
     """As `runner.run_all`, with `count` runs at a time. A job's death fails only its own task."""
-    jobs = [_Job(i, share, runner) for i, share in enumerate(job_resources.of_this_host(count), 1)]
+    jobs = [_Job(i, share, runner) for i, share in enumerate(resources.of_this_host(count), 1)]
     pieces = runner.pieces_of(trials) | {
         name: runner.shift_piece(part) for name, part in _shift_parts(runner, trials, count).items()
     }
@@ -80,7 +80,7 @@ def _work_off(tasks: list[_Task], jobs: list["_Job"], runner: Runner, display: D
 class _Job:
     """A process that keeps its data and compiled steps from one task to the next."""
 
-    def __init__(self, number: int, share: job_resources.Share, runner: Runner) -> None:
+    def __init__(self, number: int, share: resources.Share, runner: Runner) -> None:
         self.arguments = number, share, runner.workdir, runner.with_shift
         self.process: Any = None
 
@@ -114,7 +114,7 @@ class _Job:
 
 
 def _serve(
-    pipe: Connection, number: int, share: job_resources.Share, workdir: epath.Path, with_shift: bool
+    pipe: Connection, number: int, share: resources.Share, workdir: epath.Path, with_shift: bool
 ) -> None:
     """A job's process. It lives no longer than the command, which alone answers Ctrl-C."""
     share.take()
@@ -125,7 +125,7 @@ def _serve(
     progress.begin_lines_with(f"[job {number}] ")
     runner = Runner(workdir, with_shift)
     with (
-        trust.everything(True),  # The command has checked what its configs name.
+        sources.everything(True),  # The command has checked what its configs name.
         progress.watched_by(lambda done: pipe.send(float(done))),
         contextlib.suppress(EOFError),
     ):

@@ -10,7 +10,7 @@ from camix.errors import unknown
 from camix.metrics.metric import METRICS
 from camix.posthoc import CALIBRATORS
 from camix.report.build import FIGURES, TABLES, find_all
-from camix.report.manifest import MANIFEST, analysis_of
+from camix.report.finding import MANIFEST, analysis_of
 from camix.runs import identity
 from camix.runs.folder import FORMAT, SPLITS, RunFolder
 from camix.sweep.design import Design

@@ -1,31 +1,40 @@
-"""Runs an experiment from its rows to its report."""
+"""Runs an experiment from its rows to its report.
+
+What an experiment's runs will cost, for `--dry-run`. Nothing is downloaded or compiled.
+"""
 
 import dataclasses
+import functools
 import hashlib
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from camix.data.corruptions.sets import origin
+from ml_collections import ConfigDict
+
+from camix.data.corrupted_sets import origin
+from camix.data.dataset import SIZES, Dataset, blank_dataset, load_dataset
 from camix.errors import InputError
 from camix.files import as_path
 from camix.report import published
-from camix.report.build import write_report
-from camix.report.files import check_is_free
-from camix.report.manifest import MANIFEST, check_baseline, study_of
-from camix.report.results import Study
-from camix.runs.config import ConfigSource
+from camix.report.build import check_is_free, write_report
+from camix.report.finding import MANIFEST, check_baseline, study_of
+from camix.report.study import Study
+from camix.runs import assemble, identity, schema
+from camix.runs.config import ConfigSource, load_config
+from camix.runs.cost import least_bytes
 from camix.runs.folder import RunFolder
+from camix.runs.network import NeuralNetwork
 from camix.runtime import hosts, process
-from camix.sweep import sharing, tuning
-from camix.sweep.cost import costs_of, with_prefix
+from camix.sweep import tuning
 from camix.sweep.design import Design
 from camix.sweep.jobs import run_in_jobs
 from camix.sweep.manifest import add_to_manifest, count_flops, manifest_of, presentation, slot_of
-from camix.sweep.ray_tune import RayOptions, run_on_ray
+from camix.sweep.ray import RayOptions, run_on_ray
 from camix.sweep.runner import Outcomes, Runner, title_of
-from camix.sweep.trials import Trial, expand, refuse_objects
+from camix.sweep.trials import Trial, expand, in_waves, refuse_objects, share_of
+from camix.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,7 +159,7 @@ def _trials(experiment: Design, request: Flags) -> list[Trial]:
 
 
 def _share(trials: list[Trial], request: Flags) -> list[Trial]:
-    return sharing.share_of(trials, *request.task) if request.task else trials
+    return share_of(trials, *request.task) if request.task else trials
 
 
 def _check_compares(runner: Runner, trials: list[Trial], source: str) -> None:
@@ -196,7 +205,7 @@ def _complete(
 
     hosts.on_writer(write_manifest)  # Now, so that `camix report` can show a sweep as it runs.
     distinct = list({trial.name: trial for trial in trials}.values())  # Tuned rows can coincide.
-    for wave in sharing.in_waves(distinct):
+    for wave in in_waves(distinct):
         if request.ray:
             runner.outcomes.add(run_on_ray(runner, wave, request.ray))
         elif request.jobs > 1:
@@ -210,3 +219,43 @@ def _complete(
     if request.compare:
         published.compare(study, request.compare)
     return study, f"{write_report(study, request.force)}\n"
+
+
+_PREFIXES = {"E": 1e18, "P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6}
+
+
+class Cost(NamedTuple):
+    """The FLOPs of a run's training steps, and the least memory that a step takes of a device."""
+
+    flops: float
+    memory: float
+
+
+def costs_of(configs: list[ConfigDict]) -> list[Cost | None]:
+    """Each run's. A forest has none, nor has a run that needs another model or TFDS to be read."""
+    read, found = functools.lru_cache(maxsize=1)(_dataset), dict[str, Cost | None]()
+    keys = [identity.run_key(load_config(config, {"seed": 0})) for config in configs]
+    for key, config in dict(zip(keys, configs, strict=True)).items():
+        found[key] = None
+        if config.model.pretrained or config.train.teacher or config.data.name.startswith("tfds:"):
+            continue
+        learner = assemble.learner(schema.flatten(config))
+        if isinstance(learner, NeuralNetwork):
+            dataset = read(**config.data)
+            memory = least_bytes(Trainer(learner.recipe, dataset))
+            found[key] = Cost(learner.count_flops(dataset)["training"], memory)
+    return [found[key] for key in keys]
+
+
+def with_prefix(number: float, unit: str) -> str:
+    """Three digits of `number`, with the prefix that suits it.
+
+    >>> with_prefix(1.234e15, "FLOP")
+    '1.23 PFLOP'
+    """
+    prefix = next((name for name, size in _PREFIXES.items() if number >= 0.9995 * size), "M")
+    return f"{number / _PREFIXES[prefix]:.3g} {prefix}{unit}"
+
+
+def _dataset(name: str, **keys: object) -> Dataset:
+    return (blank_dataset if name in SIZES else load_dataset)(name, **keys)  # type: ignore[arg-type]

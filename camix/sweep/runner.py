@@ -10,7 +10,7 @@ from etils import epath
 
 from camix.data.corruptions import SEVERITIES, TYPES
 from camix.errors import InputError, TrainingError
-from camix.report import labels
+from camix.report import study
 from camix.runs import assemble, schema, shift
 from camix.runs.folder import FolderInUse, RunFolder
 from camix.runs.record import OtherRun, StaleRun, data_of
@@ -180,7 +180,7 @@ def describe_failure(error: BaseException) -> str:
 
 def title_of(trial: Trial) -> str:
     """What the progress display calls a trial."""
-    return trial.label or f"{labels.describe(trial.row, {})}, seed {trial.config.seed}"
+    return trial.label or f"{study.describe(trial.row, {})}, seed {trial.config.seed}"
 
 
 def _grouped(trials: Sequence[Trial], key: Callable[[Trial], str]) -> dict[str, list[Trial]]:

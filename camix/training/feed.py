@@ -12,8 +12,8 @@ from camix.data import batches
 from camix.data.dataset import Dataset
 from camix.data.source import EncodedImages
 from camix.errors import TrainingError
+from camix.runtime import process
 from camix.runtime.backend import BackendChoices
-from camix.runtime.cpu import heap
 from camix.runtime.devices import Devices, Options, own_share, unreplicate
 
 _IN_FLIGHT = 2  # Dispatches ahead of the devices: enough to hide the host's work.
@@ -107,12 +107,12 @@ def run(
     def wait_for(dispatched: list[Scalars]) -> None:
         for scalars in dispatched:
             advance(scalars["loss"].block_until_ready().shape[1])
-            heap.release_if_grown()
+            process.release_if_grown()
 
     for call, data in dispatches:
         state, scalars = call(state, data)
         found.append(scalars)
-        heap.release_if_grown()
+        process.release_if_grown()
         wait_for(found[-_IN_FLIGHT - 1 : -_IN_FLIGHT])
     wait_for(found[-_IN_FLIGHT:])
     return state, found

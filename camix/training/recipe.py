@@ -21,8 +21,8 @@ from camix.losses import CrossEntropy, Loss
 from camix.models import Backbone, BatchEnsemble, Ensemble, Kind
 from camix.models.backbones.backbone import BackboneFunction
 from camix.models.backbones.initializers import Whitened
+from camix.models.ensemble import ModelSummary, head_parameters, summarize_model
 from camix.models.layers import RANK1
-from camix.models.model_summary import ModelSummary, head_parameters, summarize_model
 from camix.optim import Cosine, Schedule, UpdateRule, adamw
 from camix.optim.rules import as_rule
 from camix.posterior import Posterior

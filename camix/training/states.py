@@ -11,9 +11,9 @@ from camix.data import images
 from camix.data.dataset import Dataset
 from camix.errors import InputError, TrainingError
 from camix.models import Backbone, Ensemble
+from camix.models.ensemble import initial_variables
 from camix.models.layers import FROZEN
-from camix.models.model_summary import initial_variables
-from camix.optim.lookahead import averaged_part
+from camix.optim.rules import averaged_part
 from camix.runtime.devices import mean_over_devices
 from camix.trained import Variables, fitted_to
 from camix.training.recipe import Recipe

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from camix.augment.policies.policy import Policy, Table
 from camix.errors import unknown
-from camix.metrics.ensemble import average_members
+from camix.metrics.scores import average_members
 from camix.plugins import titled
 
 

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from camix.augment.policies.policy import Policy, Table
-from camix.metrics.ensemble import average_members
+from camix.metrics.scores import average_members
 
 GAIN = 4.0
 PRIOR_EXAMPLES = 50  # A class's gap counts for half when it rests on this many examples.

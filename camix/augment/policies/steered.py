@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from camix.augment.blend import sample_lambda
 from camix.augment.policies.feedback import steer
 from camix.augment.policies.policy import Pairs, Policy
-from camix.metrics.ensemble import average_members
+from camix.metrics.scores import average_members
 from camix.plugins import titled
 
 FIRST_SOFTNESS = 0.5

@@ -4,11 +4,9 @@ from typing import Any
 
 from camix.models.backbones.airbench import Airbench
 from camix.models.backbones.backbone import Backbone
-from camix.models.backbones.head import Head
-from camix.models.backbones.resnet import resnet18, resnet50
-from camix.models.backbones.small import convnet, mlp
+from camix.models.backbones.resnet import resnet18, resnet50, wide_resnet
+from camix.models.backbones.small import Head, convnet, mlp
 from camix.models.backbones.vit import VisionTransformer
-from camix.models.backbones.wide_resnet import wide_resnet
 
 __all__ = ["BACKBONES", "Backbone", "convnet", "mlp", "resnet50", "wide_resnet"]
 

@@ -1,4 +1,7 @@
-"""ResNet-18 and ResNet-50 (He et al., 2016)."""
+"""ResNet-18 and ResNet-50 (He et al., 2016).
+
+The Wide ResNet (Zagoruyko and Komodakis, 2016).
+"""
 
 from collections.abc import Iterator
 
@@ -62,3 +65,29 @@ def _blocks(depth: int, width: int) -> Iterator[tuple[int, int, bool]]:
     for stage, blocks in enumerate(BLOCKS[depth]):
         for block in range(blocks):
             yield width * 2**stage, 2 if stage > 0 and block == 0 else 1, block == 0
+
+
+def _check_wide_depth(depth: int = 28, **_: int) -> None:
+    if depth < 10 or depth % 6 != 4:
+        raise InputError(
+            f"A Wide ResNet's model.depth is 6n + 4 (10, 16, 22, 28, ...), not {depth}."
+        )
+
+
+@for_images(_check_wide_depth)
+def wide_resnet(x: jax.Array, layers: Layers, depth: int = 28, width: int = 10) -> jax.Array:
+    """The pre-activation WRN-`depth`-`width` (https://arxiv.org/abs/1605.07146).
+
+    It maps images `[R, H, W, C]` to features `[R, 64 · width]`, through three stages of
+    (`depth` − 4) / 6 blocks. A shortcut that changes shape is a 1×1 on the block's raw input.
+    """
+    _check_wide_depth(depth)
+    x = layers.conv(x, 16)
+    for stage, features in enumerate([16 * width, 32 * width, 64 * width]):
+        for block in range((depth - 4) // 6):
+            stride = 2 if stage > 0 and block == 0 else 1
+            y = layers.conv(nn.relu(layers.norm(x)), features, stride=stride)
+            y = layers.conv(nn.relu(layers.norm(layers.dropout(y))), features)
+            x = y + (x if x.shape == y.shape else layers.conv(x, features, 1, stride))
+        x = layers.mark(x)
+    return average_pool(nn.relu(layers.norm(x)))

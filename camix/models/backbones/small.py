@@ -1,9 +1,18 @@
-"""Two small networks, for a CPU."""
+"""Two small networks, for a CPU.
+
+A head for the features of a frozen pretrained model.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+from flax.traverse_util import path_aware_map
 
-from camix.models.backbones.backbone import average_pool, for_images
+from camix.models.backbones.backbone import Backbone, average_pool, for_images, gelu
 from camix.models.layers import Layers
 
 
@@ -27,3 +36,31 @@ def convnet(x: jax.Array, layers: Layers, depth: int = 3, width: int = 32) -> ja
         x = layers.mark(layers.dropout(nn.relu(layers.norm(x))))
     x = layers.conv(x, x.shape[-1], window=1)
     return average_pool(layers.dropout(nn.relu(layers.norm(x))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Head(Backbone):
+    """The features themselves, and beside them a hidden layer of `width` units.
+
+    The features alone give a logistic regression, which is hard to beat on few examples but has
+    one optimum for all members. The hidden layer lets the members differ.
+    """
+
+    width: int = 128
+
+    def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
+        """`[R, F + width]` from inputs `[R, ...]` of F numbers each."""
+        x = x.reshape(len(x), -1)
+        return layers.dropout(jnp.concatenate([x, gelu(layers.dense(x, self.width))], axis=-1))
+
+    def preprocess(self, x: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
+        """Centres `x [..., F]` and scales all features alike, so that their angles stay."""
+        return (x - mean) / jnp.sqrt(jnp.mean(std**2))
+
+    def initialize(self, variables: dict[str, Any], examples: Callable[[int], Any]) -> Any:
+        """The last layer starts at 0. Few examples would leave most of a random start in it."""
+
+        def start(path: tuple[Any, ...], weights: Any) -> Any:
+            return 0 * weights if path[0] != "Linear_0" and path[-1] == "kernel" else weights
+
+        return variables | {"params": path_aware_map(start, variables["params"])}

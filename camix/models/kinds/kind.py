@@ -1,6 +1,10 @@
-"""What every kind of ensemble has."""
+"""What every kind of ensemble has.
+
+One network.
+"""
 
 import abc
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol
 
@@ -92,3 +96,14 @@ class Kind(abc.ABC):
     def acts_between_epochs(self) -> bool:
         """Whether it has its own `end_epoch`. Otherwise the weights stay on the devices."""
         return type(self).end_epoch is not Kind.end_epoch
+
+
+@dataclasses.dataclass(frozen=True)
+class Single(Kind):
+    """An ordinary network, as an ensemble of M = 1."""
+
+    title = "Single"
+
+    def members(self, train: bool) -> int:
+        """Always one."""
+        return 1

@@ -1,1 +1,0 @@
-"""Other frameworks' prediction files, and their scorecard."""

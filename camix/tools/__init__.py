@@ -1,0 +1,1 @@
+"""Tools for users' own files and finished models. Nothing outside this folder imports it."""

@@ -1,0 +1,191 @@
+"""BatchNorm's statistics from new inputs, less what the shares of their classes explain.
+
+The *moments* of some inputs are the mean and the mean square, `[2, C]`, of what enters BatchNorm.
+A *renewal* is a factor and an offset, `[2, C]`. `camix.models.batch_norm` says what C counts.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from camix.data import batches
+from camix.data.images import Framing
+from camix.data.source import Split
+from camix.errors import InputError
+from camix.models import Ensemble
+from camix.models.batch_norm import RENEWAL, NormLayer, before_norms
+from camix.runtime.devices import Options
+from camix.trained import Inputs, Trained, Variables
+
+
+class Target(NamedTuple):
+    """Where a renewal takes each channel's mean and the log of its variance.
+
+    Attributes:
+        centre: the two, `[2, C]`, for validation's classes in the shares that are expected.
+        spread: how far `[2, C]` from that the furthest class lies.
+        strength: the share `[C]` of a gap that is closed, if the gap is within the spread. More of
+            a wider one is closed, since no class explains it.
+        weight: how much `[C]` of all that is done, from 0 to 1.
+    """
+
+    centre: Any
+    spread: Any
+    strength: Any
+    weight: Any
+
+    def renewal(self, moments: Any, epsilon: Any) -> tuple[Any, Any]:
+        """The factor and the offset `[C]` for values with these `moments [2, C]`."""
+        xp, gap = moments.__array_namespace__(), _centre(moments, epsilon) - self.centre
+        explained = xp.square(self.spread / xp.maximum(xp.abs(gap), self.spread + 1e-12))
+        closed = gap * self.weight * (1 - (1 - self.strength) * explained)
+        factor = xp.exp(-closed[1] / 2)
+        return factor, self.centre[0] - factor * (self.centre[0] + closed[0])
+
+
+def _centre(moments: Any, epsilon: Any) -> Any:
+    """The mean and the log of the variance, from `moments [..., 2, C]` and in that shape."""
+    xp, mean = moments.__array_namespace__(), moments[..., 0, :]
+    return xp.stack([mean, xp.log((moments[..., 1, :] - mean**2).clip(0) + epsilon)], axis=-2)
+
+
+class Norms:
+    """The BatchNorm layers of a `trained` model.
+
+    Attributes:
+        depths: for each of the C channels, the share of its network's layers that come before it.
+    """
+
+    def __init__(self, trained: Trained) -> None:
+        self._predictor, self._sets = trained.predictor, trained.sets()
+        of_sets = [_layers_of(*each) for each in self._sets]
+        layers = [layer for own in of_sets for layer in own]
+        widths = [layer.channels.stop - layer.channels.start for layer in layers]
+        self.depths = np.repeat([depth for own in of_sets for depth in _depths(own)], widths)
+        self._epsilons = np.repeat([layer.epsilon for layer in layers], widths)
+        self._ends = np.cumsum([own[-1].channels.stop if own else 0 for own in of_sets])[:-1]
+
+    def class_moments(self, split: Split, framing: Framing) -> np.ndarray:
+        """The moments `[K, 2, C]` of each class. One without examples gets those of all."""
+        labels, classes = split.labels, self._predictor.model.num_classes
+        sums, zeros = np.zeros((classes, 2, len(self.depths))), np.zeros((2, len(self.depths)))
+        idle = Target(zeros, zeros, *zeros)
+        for rows, _, own in self._batches(split.inputs, framing, idle):
+            np.add.at(sums, labels[rows], own)
+        counts = np.bincount(labels, minlength=classes)[:, None, None]
+        means = np.where(counts, sums / np.maximum(counts, 1), sums.sum(0) / len(labels))
+        return means.astype(np.float32)
+
+    def target(
+        self, moments: np.ndarray, shares: np.ndarray, strength: Any = 1.0, weight: float = 1.0
+    ) -> Target:
+        """For classes with these `moments [K, 2, C]`, in these `shares [K]`."""
+        centre = _centre(np.tensordot(shares, moments, 1), self._epsilons)
+        spread = np.abs(_centre(moments, self._epsilons) - centre).max(0)
+        return Target(centre, spread, *(np.full(len(self.depths), x) for x in (strength, weight)))
+
+    def renewed(
+        self, inputs: Inputs, framing: Framing, target: Target
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The logits `[M, N, K]` while `inputs` are taken to the `target`, and that renewal.
+
+        This is one pass. Each batch goes by the moments so far, so the order must be random.
+        """
+        logits, total = [], np.zeros(target.centre.shape)
+        for _, own_logits, own in self._batches(inputs, framing, target):
+            logits.append(own_logits)
+            total += own.sum(0)
+        found = target.renewal(total / len(inputs), self._epsilons)
+        return np.concatenate(logits, axis=1), np.array(found, np.float32)
+
+    def applied(self, found: np.ndarray) -> Trained:
+        """The model with the renewal `found [2, C]` for good."""
+        if found.shape != (2, len(self.depths)):
+            raise InputError("This calibration renews another model's BatchNorm. Adapt it anew.")
+        first, *others = (
+            Trained(
+                part.predictor, own | {RENEWAL: {"factor": x[0], "offset": x[1]}}, part.training_set
+            )
+            for (part, own), x in zip(self._sets, self._by_set(found), strict=True)
+        )
+        return Trained(first.predictor, first.variables, first.training_set, others=others)
+
+    def _by_set(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values.astype(np.float32), self._ends, axis=-1)
+
+    def _batches(
+        self, inputs: Inputs, framing: Framing, target: Target
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Each batch's rows `[B]`, its logits `[M, B, K]` and its examples' moments `[B, 2, C]`."""
+        size, total = self._predictor.batch_size, np.zeros(target.centre.shape)
+        places = np.arange(-(-len(inputs) // size) * size).reshape(-1, size)
+        ids = np.minimum(places, len(inputs) - 1)
+        runs = [_compiled(part.predictor.model, part.predictor.options) for part, _ in self._sets]
+        weights, targets = (own for _, own in self._sets), map(Target, *map(self._by_set, target))
+        given = jax.device_put([*zip(weights, targets, strict=True)])
+        for step, batch in enumerate(batches.evaluation_batches(inputs, ids, framing)):
+            is_real = places[step] < len(inputs)
+            found = [
+                run(*own, so_far, batch, is_real, step)
+                for run, own, so_far in zip(runs, given, self._by_set(total), strict=True)
+            ]
+            logits, moments = zip(*found, strict=True)
+            own_moments = np.concatenate(moments, axis=-1)[is_real]
+            total += own_moments.sum(0)
+            yield ids[step, is_real], np.concatenate(logits)[:, is_real], own_moments
+
+
+def _logits(model: Ensemble, variables: Variables, inputs: jax.Array, step: Any = 0) -> jax.Array:
+    x = model.preprocess(inputs.astype(jnp.float32))
+    x = jnp.broadcast_to(x, (model.members(train=False), *x.shape))
+    return model.clone(axis_name=None).outputs(variables, x, jax.random.key(step)).logits
+
+
+def _layers_of(trained: Trained, variables: Variables) -> list[NormLayer]:
+    predictor, layers = trained.predictor, []
+
+    def note(layer: NormLayer, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        layers.append(layer)
+        return rows[:, 0, 0], rows[:, 0, 0]
+
+    if variables.get("batch_stats"):
+        inputs = jax.ShapeDtypeStruct((predictor.batch_size, *predictor.framing.shape), jnp.float32)
+        with before_norms(predictor.batch_size, note):
+            jax.eval_shape(functools.partial(_logits, predictor.model), variables, inputs)
+    return layers
+
+
+def _depths(layers: list[NormLayer]) -> list[float]:
+    networks = [layer.network for layer in layers]
+    return [networks[:i].count(name) / networks.count(name) for i, name in enumerate(networks)]
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(model: Ensemble, options: Options) -> Callable[..., Any]:
+    def run(
+        variables: Variables,
+        target: Target,
+        total: jax.Array,
+        inputs: jax.Array,
+        is_real: jax.Array,
+        step: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        size = len(inputs)
+        moments = [jnp.zeros((size, 2, 0))]
+
+        def renewal_so_far(layer: NormLayer, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+            at, own = layer.channels, jnp.stack([rows.mean(2), jnp.square(rows).mean(2)])
+            moments.append(own.transpose(2, 0, 1, 3).reshape(size, 2, -1))
+            added = jnp.where(is_real[:, None, None], moments[-1], 0).sum(0)
+            so_far = (total[:, at] + added) / (step * size + is_real.sum())
+            return Target(*(x[..., at] for x in target)).renewal(so_far, layer.epsilon)
+
+        with before_norms(size, renewal_so_far):
+            logits = _logits(model, variables, inputs, step)
+        return logits, jnp.concatenate(moments, axis=-1)
+
+    return jax.jit(run, compiler_options=dict(options))

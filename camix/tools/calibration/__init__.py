@@ -1,0 +1,1 @@
+"""Scoring and calibrating any model's predictions, with prediction sets and abstention."""

@@ -1,0 +1,176 @@
+"""A trained model as one ONNX file, which runs without JAX."""
+
+import importlib.util
+import json
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import flax.errors
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+import camix
+from camix.errors import InputError
+from camix.metrics.predictions import COLUMN
+from camix.metrics.scores import average_logs, log_softmax
+from camix.posthoc.calibrator import Scaling
+from camix.runs.model import Model
+from camix.tools.calibration.calibration import Calibration
+from camix.tools.predict.classifier import Classifier
+from camix.trained import Trained, Variables, views_for
+
+OPSET = 21
+TOLERANCE = 1e-4  # Between the file's probabilities and `predict`'s.
+_VALUES_TRIED = 2**20
+LARGEST_BYTES = 2**31 - 2**24  # A protocol buffer holds under 2 GiB.
+
+
+def check_can_export() -> None:
+    """Refuses at once if the converter is missing, or cannot run beside this JAX."""
+    remedy = "In the checkout: pip install '.[export]'"
+    if not importlib.util.find_spec("jax2onnx"):
+        raise InputError(f"Exporting needs the [export] extra. {remedy}")
+    try:
+        importlib.import_module("flax.nnx")
+    except ImportError as error:
+        raise InputError(
+            f"The converter needs flax.nnx, which fails beside JAX {jax.__version__} ({error}). "
+            f"The [export] extra installs versions that fit. {remedy}"
+        ) from error
+
+
+def to_onnx(classifier: Classifier, calibration: Calibration | None, scaled: bool | None) -> bytes:
+    """The file's contents. It gives the probabilities of `predict`, or of `decide`."""
+    import jax2onnx
+
+    model, is_scaled = classifier.model_for(calibration), classifier.is_scaled(scaled, calibration)
+    order = classifier.class_order(calibration) if calibration else None
+    temperature, origin = classifier.temperature if is_scaled else 1.0, classifier.origin(is_scaled)
+    origin = origin._replace(calibration=calibration.digest) if calibration else origin
+    probabilities = _probabilities(model, temperature, calibration, order)
+    shape, dtype = model.framing.shape, np.dtype("uint8" if model.encoder else model.info.dtype)
+    try:
+        # Traced for one example and then mapped, so that a backbone may count its rows.
+        one = jax.make_jaxpr(probabilities)(np.zeros(shape, dtype))
+    except flax.errors.InvalidRngError:
+        raise InputError(
+            "This model draws random numbers as it predicts, as MC-Dropout does, so no file could "
+            "give the same answers. Train it with another ensemble.method, such as batch."
+        ) from None
+    if (size := sum(np.asarray(x).nbytes for x in one.consts)) > LARGEST_BYTES:
+        raise InputError(f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds 2.")
+
+    batched = jax.vmap(lambda x: jax.core.eval_jaxpr(one.jaxpr, one.consts, x)[0])
+    for talker in ("jax2onnx", "onnx_ir"):  # They warn of each shape that they leave unannotated.
+        logging.getLogger(talker).setLevel(logging.ERROR)
+    try:
+        exported = jax2onnx.to_onnx(
+            batched,
+            [jax.ShapeDtypeStruct(("N", *shape), dtype)],
+            model_name="camix",
+            opset=OPSET,
+            input_names=["inputs"],
+            output_names=["probabilities"],
+        )
+    except NotImplementedError as error:
+        raise InputError(f"This model has an operation that cannot be exported: {error}") from error
+    own = {COLUMN: str(origin), "temperature": json.dumps(temperature)}
+    for key, value in (_metadata(model, calibration) | own).items():
+        exported.metadata_props.add(key=key, value=value)
+    content = exported.SerializeToString()
+    _check_agrees(content, batched, model, dtype, calibration)
+    return content
+
+
+def _check_agrees(
+    content: bytes,
+    function: Callable,
+    model: Model,
+    dtype: np.dtype,
+    calibration: Calibration | None,
+) -> None:
+    """The converter has been known to mistranslate an operation without a word."""
+    import onnxruntime
+
+    info, generator = model.info, np.random.default_rng(0)
+    count = min(max(_VALUES_TRIED // math.prod(model.framing.shape), 4), 256)
+    shape = (count, *model.framing.shape)
+    if dtype == np.uint8:
+        inputs = generator.integers(0, 256, shape, np.uint8)
+    else:
+        inputs = generator.normal(info.mean, info.std, shape).astype(dtype)
+    (found,) = onnxruntime.InferenceSession(content).run(None, {"inputs": inputs})
+    with jax.default_matmul_precision("float32"):
+        difference = np.abs(found - function(inputs)).max()
+    if not difference < TOLERANCE:
+        cause = "The converter mistranslated it: write any layers of your own in another way."
+        if calibration and calibration.method == "isotonic":
+            cause = "Isotonic steps magnify rounding: calibrate with --method=vector instead."
+        raise InputError(
+            f"The exported model's probabilities are off by {difference:.2g} on random inputs, and "
+            f"{TOLERANCE:g} is allowed. Nothing was written. {cause}"
+        )
+
+
+def _probabilities(
+    model: Model, temperature: float, calibration: Calibration | None, order: Any
+) -> Callable:
+    """The function from one input, in the data's own units, to its probabilities `[K]`.
+
+    `order` has the place of each of the calibration's classes.
+    """
+    encoder = model.encoder
+    frozen = encoder and encoder.model.variables(encoder.framing.shape[0])
+    if calibration and not isinstance(calibration.calibrator, Scaling):
+        raise InputError("Only the built-in calibrators can be exported. Leave out --calibration.")
+
+    def logits(x: jax.Array, trained: Trained, variables: Variables) -> Any:
+        network = trained.model
+        views, weights = views_for(network.preprocess(x), trained.predictor.test_time)
+        copies = (jnp.stack([views[i]] * network.members(train=False)) for i in range(len(weights)))
+        each = (network.outputs(variables, own).logits for own in copies)
+        return sum(weight * own for weight, own in zip(weights, each, strict=True))
+
+    def probabilities(example: jax.Array) -> jax.Array:
+        x = example[None].astype(jnp.float32)
+        x = encoder.network()(frozen, x) if encoder else x
+        members = [logits(x, *each) for each in model.trained.sets()]
+        found = average_logs(log_softmax(jnp.concatenate(members) if members[1:] else members[0]))
+        found = log_softmax(found / temperature)
+        if calibration:
+            permutation = np.eye(len(order), dtype=np.float32)[:, order]
+            is_in_order = (order == np.arange(len(order))).all()
+            found = found if is_in_order else found @ permutation
+            for step in filter(None, [calibration.calibrator, calibration.correction]):
+                found = step.scale(found)  # type: ignore[attr-defined]
+            probs = jax.nn.softmax(found)[0]
+            return probs if is_in_order else probs @ permutation.T
+        return jnp.exp(found)[0]
+
+    return probabilities
+
+
+def _metadata(model: Model, calibration: Calibration | None) -> dict[str, str]:
+    found = {"class_names": json.dumps(model.info.class_names), "camix": camix.__version__}
+    if len(model.framing.shape) == 3:
+        found["resize"] = json.dumps(_resizing(model))
+    return found | ({"calibration": calibration.to_json()} if calibration else {})
+
+
+def _resizing(model: Model) -> dict[str, Any]:
+    """How to make an input from a picture. docs/decisions.md has the same as code."""
+    (height, width, channels), share, pixel_range, resize = model.framing
+    rule: dict[str, Any] = {"height": height, "width": width, "channels": channels}
+    rule["filter"] = Image.Resampling(resize.resample if resize else 2).name.lower()
+    if not resize:
+        rule |= {"rule": "crop_then_resize", "central_share": share}
+    elif resize.side:
+        rule |= {"rule": "resize_then_crop", "shorter_side": resize.side}
+        rule["margin"] = "round_half_to_even" if resize.rounds_margin else "round_down"
+    else:
+        rule["rule"] = "stretch"
+    return rule | {"range_of_16_bit_pixels": pixel_range}

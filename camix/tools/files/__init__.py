@@ -1,0 +1,1 @@
+"""Readers of users' image folders, arrays, tables and prediction files."""
