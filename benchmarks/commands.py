@@ -19,7 +19,15 @@ def flags(settings: dict[str, Any]) -> list[str]:
 
 def device_tests() -> str:
     """The last line of `pytest -m accelerator`."""
-    words = [sys.executable, "-m", "pytest", "-q", "-m", "accelerator", "tests/test_device.py"]
+    words = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "accelerator",
+        "tests/runtime/test_device.py",
+    ]
     done = subprocess.run(words, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError((done.stdout + done.stderr)[-2000:])

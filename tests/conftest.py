@@ -1,20 +1,16 @@
-"""Four CPU devices, a compilation cache for the session, and helpers for running the command."""
+"""Four CPU devices, a compilation cache for the session, and the fixtures that files share."""
 
 import itertools
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 
 import camix
 from camix.cli import main
 from camix.runs.checkpoints import Checkpoints
-from camix.trainer import Trainer
 
 # Set once, in the first process, and inherited by pytest's workers and by commands.
 if "CAMIX_TEST_SCRATCH" not in os.environ:
@@ -40,29 +36,6 @@ def pytest_configure(config):
     else:
         del os.environ["XLA_FLAGS"]
     camix.configure()
-
-
-TINY = {"model.width": 32, "train.epochs": 3, "train.learning_rate": 0.02}
-TINY_FLAGS = [f"--config.{key}={value}" for key, value in TINY.items()]
-COMMAND = [sys.executable, "-P", "-m", "camix"]
-
-
-def tiny_config(**overrides):
-    """`mixing__method="mixup"` sets `mixing.method`."""
-    return camix.load_config(
-        "digits", TINY | {k.replace("__", "."): v for k, v in overrides.items()}
-    )
-
-
-def run_command(*words, **options):
-    """The command in a process of its own."""
-    return subprocess.run(
-        [*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=200, **options
-    )
-
-
-def saved_logits(workdir):
-    return np.load(Path(workdir) / "predictions" / "test.npz")["logits"]
 
 
 _tests_begun = itertools.count(1)
@@ -108,16 +81,3 @@ def own_cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def save_every_epoch(monkeypatch):
     monkeypatch.setattr(Checkpoints, "is_due", lambda self: True)
-
-
-def interrupted(config, workdir, monkeypatch, after=2, rerun=False):
-    feed = Trainer.order
-
-    def stop(self, epoch):
-        if epoch > after:
-            raise KeyboardInterrupt
-        return feed(self, epoch)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "order", stop)
-        camix.train(config, workdir, rerun)

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import saved_logits, tiny_config
+from helpers import STORED, saved_logits, tiny_config
 
 import camix
 from camix.data.dataset import load_dataset
@@ -25,7 +25,7 @@ from camix.runs.folder import RunFolder
 
 
 def unpack(name, directory):
-    with tarfile.open(Path(__file__).parent / "data" / name) as archive:
+    with tarfile.open(STORED / name) as archive:
         archive.extractall(directory, filter="data")
     return directory
 

@@ -9,10 +9,11 @@ import shlex
 from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
 pytestmark = pytest.mark.slow
 
-TUTORIALS = sorted((Path(__file__).parents[1] / "docs/tutorials").glob("*.md"))
+TUTORIALS = sorted((ROOT / "docs/tutorials").glob("*.md"))
 BLOCK = re.compile(r"(?:`(\S+\.py)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 FIGURE = re.compile(r"[+-]?\d[\d,]*(?:\.\d+)?")
 
