@@ -11,10 +11,10 @@ from collections.abc import Callable
 import numpy as np
 import scipy.special
 
+from camix.data.groups import one_of_each
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.tools.adaptation.given import check_is_random
-from camix.tools.calibration.shift_test import one_of_each
 
 GROUPINGS = ("no groups", "random rows", "whole groups", "one row of some groups")
 Order = Callable[[Predictions, np.ndarray], np.ndarray]  # The rows with the least are labelled.

@@ -1,10 +1,12 @@
 """The `camix` command: parsing and printing only."""
 
+import argparse
+import ast
 import contextlib
 import gc
-import importlib
 import io
 import os
+import pkgutil
 import signal
 import sys
 import warnings
@@ -56,12 +58,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         # Imported only now, so that --help and a mistyped flag answer at once.
-        module, function = args.handler
         from camix.plugins import sources
 
-        with warnings.catch_warnings(), sources.everything(getattr(args, "trust_code", False)):
+        with warnings.catch_warnings(), sources.everything(args.trust_code):
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            status = getattr(importlib.import_module(f"camix.{module}"), function)(args) or 0
+            status = pkgutil.resolve_name(args.handler)(args) or 0
         sys.stdout.flush()
         return status
     except (InputError, TrainingError) as error:
@@ -81,6 +82,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hosts := sys.modules.get("camix.runtime.hosts"):
         hosts.leave(status)
     return status
+
+
+def list_command(args: argparse.Namespace) -> None:
+    """Prints each shipped config and experiment, with the first line of its docstring."""
+    from camix.plugins import shipped
+
+    for title, package in [("Configs", "camix.configs"), ("Experiments", "camix.experiments")]:
+        print(title)
+        for name, file in shipped(package).items():
+            summary = str(ast.get_docstring(ast.parse(file.read_bytes()))).partition("\n")[0]
+            print(f"  {name:<20}{summary}")
 
 
 def _complain(kind: str, message: object) -> None:

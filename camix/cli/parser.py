@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import camix
 from camix.errors import InputError, unknown
+from camix.tool_table import has_tools, tool
 
 _OVERRIDE = "--config."
 _OVERRIDES_HELP = "Set any config key with --config.KEY=VALUE, as in --config.train.epochs=5."
@@ -29,7 +30,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
                 raise InputError(f"{word} needs a value, as in {word}=VALUE.")
         else:
             rest.append(word)
-    parser, commands = _build()
+    parser, commands = _build(rest[0] if rest else "")
     if rest and not rest[0].startswith("-") and rest[0] not in commands:
         raise unknown("command", rest[0], commands)
     if not rest or rest[0] not in commands:
@@ -45,14 +46,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return args
 
 
-def _number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
+def number(kind: type, lowest: float, highest: float = math.inf) -> Callable[[str], Any]:
+    """The type of a flag that takes an int or a float in this range."""
+
+    def parsed(text: str) -> Any:
         if not lowest <= kind(text) <= highest:
             limit = f"from {lowest} to {highest}" if highest < math.inf else f"at least {lowest}"
             raise argparse.ArgumentTypeError(f"must be {limit}")
         return kind(text)
 
-    return number
+    return parsed
 
 
 def _task(text: str) -> tuple[int, int]:
@@ -63,7 +66,8 @@ def _task(text: str) -> tuple[int, int]:
     return int(index) % int(count), int(count)
 
 
-def _build() -> tuple[_Parser, dict[str, _Parser]]:
+def _build(wanted: str) -> tuple[_Parser, dict[str, _Parser]]:
+    """The parser and its commands. Those of the tools are left out if the core has the `wanted`."""
     parser = _Parser(prog="camix", description="Calibrated ensembles in JAX.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"camix {camix.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -72,7 +76,12 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         sub = commands.add_parser(
             name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
         )
-        sub.set_defaults(handler=(module, f"{name}_command"))
+        sub.set_defaults(handler=f"camix.{module}:{name}_command")
+        sub.add_argument(
+            "--trust-code",
+            action="store_true",
+            help="run the Python that a run, a calibration or a JSON config names",
+        )
         return sub
 
     train = command(
@@ -101,11 +110,11 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
 
     evaluate = command(
         "evaluate",
-        "cli.runs",
+        "cli.evaluate",
         "Show a finished run's metrics, on its own data or on new.",
         "For --shift, you may set --config.data.dir=DIR and --config.data.corruptions=generated. "
         "For --data, --config.data.group_column=NAME and --config.data.weight_column=none. "
-        "--config.data.ood=A,B saves the run's figures on those strangers.",
+        "--config.data.ood=A,B saves the run's figures on those OOD sets.",
     )
     evaluate.add_argument("workdir", metavar="DIR")
     evaluate.add_argument(
@@ -118,7 +127,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         help="the images that --shift corrupts (default: test)",
     )
     evaluate.add_argument(
-        "--limit", type=_number(int, 1), metavar="N", help="for --shift, so many images in each set"
+        "--limit", type=number(int, 1), metavar="N", help="for --shift, so many images in each set"
     )
     evaluate.add_argument("--data", metavar="PATH", help="on these labelled images or arrays")
     evaluate.add_argument(
@@ -130,29 +139,9 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     evaluate.add_argument(
         "--adapt", action="store_true", help="with --shift or --data, try `camix adapt` on each set"
     )
-    _add_calibration_flag(evaluate, "judge the calibrated predictions and their decisions")
-    _add_scaled_flag(evaluate)
+    add_calibration_flags(evaluate, "judge the calibrated predictions and their decisions")
+    add_trust_labels_flag(evaluate)
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
-
-    predict = command(
-        "predict", "tools.predict.command", "Classify new inputs with a finished run."
-    )
-    predict.add_argument("workdir", metavar="DIR")
-    predict.add_argument(
-        "input", metavar="INPUT", help="an image, a folder of images, an .npy or an .npz"
-    )
-    predict.add_argument("--out", metavar="FILE", help="the CSV file to write (default: stdout)")
-    _add_scaled_flag(predict)
-    predict.add_argument(
-        "--probs", action="store_true", help="add each class's probability, for `camix score`"
-    )
-    _add_calibration_flag(predict, "calibrate, and add sets, abstentions and unfamiliar inputs")
-
-    export = command("export", "cli.runs", "Write a finished run as one ONNX file.")
-    export.add_argument("workdir", metavar="DIR")
-    export.add_argument("--out", required=True, metavar="MODEL.onnx")
-    _add_calibration_flag(export, "include its calibrator")
-    _add_scaled_flag(export)
 
     reproduce = command(
         "reproduce", "cli.experiments", "Run an experiment and write its report.", _OVERRIDES_HELP
@@ -161,7 +150,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "experiment", metavar="EXPERIMENT", help="a name from `camix list`, or a .py file"
     )
     _add_grid_flags(reproduce)
-    _add_report_flags(reproduce, "metric", "calibrator", "figure")
+    add_report_flags(reproduce, "metric", "calibrator", "figure")
 
     sweep = command(
         "sweep",
@@ -198,136 +187,41 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
             help="rank your rows among the published leaderboard's, or those of a results.csv",
         )
     _add_baseline_flag(report)
-    _add_report_flags(report, "metric", "calibrator", "figure")
+    add_report_flags(report, "metric", "calibrator", "figure")
 
-    score = command(
-        "score", "tools.calibration.score", "Judge the calibration of any model's predictions."
-    )
-    score.add_argument(
-        "file", metavar="FILE", help="a table, an .npz or an .npy file, or a run folder"
-    )
-    score.add_argument(
-        "other", metavar="OTHER", nargs="?", help="a second model, on the same examples"
-    )
-    score.add_argument("--bins", type=_number(int, 1, 1000), default=15, help="(default: 15)")
-    _add_reading_flags(score)
-    _add_calibration_flag(score, "judge the calibrated predictions and their decisions")
-    _add_report_flags(score, "metric")
-    score.add_argument("--json", action="store_true", help="print one JSON object")
-    score.add_argument(
-        "--plot", metavar="PNG", help="draw the reliability diagram (.png, .pdf, .svg)"
-    )
-
-    calibrate = command(
-        "calibrate",
-        "tools.calibration.commands",
-        "Fit a calibrator, prediction sets and a rule for abstaining.",
-    )
-    _add_calibrate_flags(calibrate)
-
-    apply = command(
-        "apply", "tools.calibration.commands", "Write a file's predictions, calibrated."
-    )
-    apply.add_argument("calibration", metavar="CAL", help="from `camix calibrate`")
-    apply.add_argument("file", metavar="FILE", help="predictions, with or without labels")
-    apply.add_argument("--out", required=True, metavar="FILE", help="a .csv or .npz file")
-    _add_reading_flags(apply, needs_labels=False)
-
-    adapt = command(
-        "adapt",
-        "tools.adaptation.command",
-        "Test whether new inputs have shifted, and adapt to them.",
-    )
-    _add_adapt_flags(adapt)
-
-    writers = preview, predict, export, reproduce, sweep, report, score, calibrate, apply, adapt
-    for writer in writers:
-        writer.add_argument(
-            "--force", action="store_true", help="replace a file that this command did not write"
-        )
-    for reader in (evaluate, score, calibrate, apply, adapt):
-        reader.add_argument(
-            "--trust-labels",
-            action="store_true",
-            help="go on although the labels or classes do not seem to belong to the predictions",
-        )
-    for opener in commands.choices.values():
-        opener.add_argument(
-            "--trust-code",
-            action="store_true",
-            help="run the Python that a run, a calibration or a JSON config names",
-        )
-
-    command("list", "cli.listing", "List the configs and experiments.")
+    for writer in (preview, reproduce, sweep, report):
+        add_force_flag(writer)
+    listing = commands.add_parser("list", help="List the configs and experiments.")
+    listing.set_defaults(handler="camix.cli:list_command", trust_code=False)
+    if wanted not in commands.choices and has_tools():
+        tool("further commands")(command)
     return parser, commands.choices
 
 
-def _add_reading_flags(parser: argparse.ArgumentParser, needs_labels: bool = True) -> None:
-    add = parser.add_argument
-    add("--logits", action="store_true", help="the scores are logits")
-    if needs_labels:
-        add("--labels", metavar="FILE", help="the true labels, if they are kept apart")
-    add("--label-column", default="", metavar="NAME", help="the column or array of true labels")
-    if needs_labels:
-        add("--weight-column", metavar="NAME", help="that of the examples' weights, or none")
-        add(
-            "--group-column", metavar="NAME", help="that of their groups, such as patients, or none"
-        )
+def add_force_flag(parser: argparse.ArgumentParser) -> None:
+    """For a command that writes files."""
+    parser.add_argument(
+        "--force", action="store_true", help="replace a file that this command did not write"
+    )
 
 
-def _add_scaled_flag(parser: argparse.ArgumentParser) -> None:
+def add_trust_labels_flag(parser: argparse.ArgumentParser) -> None:
+    """For a command in which labels meet predictions."""
+    parser.add_argument(
+        "--trust-labels",
+        action="store_true",
+        help="go on although the labels or classes do not seem to belong to the predictions",
+    )
+
+
+def add_calibration_flags(parser: argparse.ArgumentParser, use: str) -> None:
+    """For a command that can take a run's probabilities through a calibration, for this `use`."""
+    parser.add_argument("--calibration", metavar="CAL", help=f"from `calibrate` or `adapt`: {use}")
     parser.add_argument(
         "--scaled",
         action=argparse.BooleanOptionalAction,
         help="apply the run's temperature (default: wherever validation supports it)",
     )
-
-
-def _add_calibration_flag(parser: argparse.ArgumentParser, use: str) -> None:
-    parser.add_argument("--calibration", metavar="CAL", help=f"from `calibrate` or `adapt`: {use}")
-
-
-def _add_calibrate_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("file", metavar="FILE_OR_RUN", help="labelled predictions, or a run folder")
-    add("--out", required=True, metavar="CAL", help="the JSON file to write")
-    add(
-        "--method",
-        default="auto",
-        help="auto (default), none, temperature, vector, matrix, isotonic, platt or FILE.py:NAME",
-    )
-    add("--coverage", type=float, metavar="0.9", help="give sets that hold the label so often")
-    add("--sets", default="lac", help="their kind: lac (the default), aps or raps")
-    add("--by-class", action="store_true", help="hold that coverage within each class")
-    add("--risk", type=float, metavar="0.05", help="abstain, to keep the error rate below this")
-    add(
-        "--false-alarms",
-        type=float,
-        default=0.05,
-        metavar="0.05",
-        help="the share of familiar inputs that `predict` may call unfamiliar",
-    )
-    _add_reading_flags(parser)
-
-
-def _add_adapt_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="RUN_OR_CAL", help="a run folder, or any model's calibration")
-    add("input", metavar="INPUT", help="new inputs for a run; new predictions for a calibration")
-    add("--out", metavar="CAL", help="the JSON file to write (default: only report)")
-    add("--labels", metavar="FILE", help="the true labels of some of the inputs")
-    add("--label-column", default="", metavar="NAME", help="their column or array in that file")
-    add("--weight-column", default="", metavar="NAME", help="the predictions' weights, or none")
-    add("--group-column", default="", metavar="NAME", help="their groups, as patients, or none")
-    add(
-        "--shares",
-        metavar="cat=0.8,dog=0.1|estimate",
-        help="the classes' shares if you know them, or estimate",
-    )
-    _add_calibration_flag(parser, "for a run, start from this and not from its temperature")
-    _add_scaled_flag(parser)
-    add("--logits", action="store_true", help="the predictions are logits")
-    add("--json", action="store_true", help="print one JSON object")
 
 
 def _add_training_flags(
@@ -360,18 +254,19 @@ def _add_training_flags(
         help="join the other processes of a TPU pod or SLURM job",
     )
     add("--coordinator", metavar="HOST:PORT", help="elsewhere: the address of process 0")
-    add("--num-processes", type=_number(int, 1), metavar="N")
-    add("--process-id", type=_number(int, 0), metavar="I")
+    add("--num-processes", type=number(int, 1), metavar="N")
+    add("--process-id", type=number(int, 0), metavar="I")
     add(
         "--peer-wait",
-        type=_number(int, 1),
+        type=number(int, 1),
         default=120,
         metavar="SECONDS",
         help="for a missing process (default: 120)",
     )
 
 
-def _add_report_flags(parser: argparse.ArgumentParser, *parts: str) -> None:
+def add_report_flags(parser: argparse.ArgumentParser, *parts: str) -> None:
+    """A flag for each of these `parts` of a report, which can be repeated."""
     for part in parts:
         parser.add_argument(
             f"--{part}",
@@ -396,35 +291,35 @@ def _add_grid_flags(parser: argparse.ArgumentParser) -> None:
         "--task",
         type=_task,
         metavar="I/N",
-        help="train the I-th of N shares of the runs, and exit with no report",
+        help="train the I-th of N parts of the runs, and exit with no report",
     )
-    parser.add_argument("--seeds", type=_number(int, 1), metavar="N", help="runs for each row")
+    parser.add_argument("--seeds", type=number(int, 1), metavar="N", help="runs for each row")
     parser.add_argument("--dry-run", action="store_true", help="list the runs and stop")
     parser.add_argument(
         "--jobs",
-        type=_number(int, 1, 1024),
+        type=number(int, 1, 1024),
         default=1,
         metavar="N",
         help="runs at a time, each on its share of the cores or GPUs (default: 1)",
     )
     add = parser.add_argument_group("Ray Tune").add_argument
     add("--ray", metavar="local|ADDRESS", help="run the grid as trials on Ray")
-    add("--cpus-per-trial", type=_number(float, 0.01), default=1, metavar="N", help="(default: 1)")
+    add("--cpus-per-trial", type=number(float, 0.01), default=1, metavar="N", help="(default: 1)")
     add(
         "--gpus-per-trial",
-        type=_number(float, 0),
+        type=number(float, 0),
         metavar="N",
         help="(default: 1 if there are any)",
     )
     add(
         "--tpus-per-trial",
-        type=_number(int, 0),
+        type=number(int, 0),
         metavar="N",
         help="(default: a host's chips, if there are any and no GPU is taken)",
     )
     add(
         "--retries",
-        type=_number(int, 0),
+        type=number(int, 0),
         default=2,
         metavar="N",
         help="after a worker dies (default: 2)",

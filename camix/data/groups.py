@@ -10,6 +10,7 @@ from camix.tools.files.columns import may_weigh, plain, role_of, surely_groups
 
 NONE = "none"  # In place of a column's name: there is no such column.
 FEWEST_GROUPS = 10
+MOST_INPUTS = 5_000  # Enough for a summary of any set.
 GROUP_FLAG, WEIGHT_FLAG = "--config.data.group_column", "--config.data.weight_column"
 
 
@@ -65,3 +66,17 @@ def connected(marks: np.ndarray) -> np.ndarray:
     size = len(marks) + len(distinct)
     links = scipy.sparse.coo_array((np.ones(len(rows)), (rows, len(marks) + codes)), (size, size))
     return scipy.sparse.csgraph.connected_components(links, directed=False)[1][: len(marks)]
+
+
+def some_rows(count: int, most: int = MOST_INPUTS, groups: np.ndarray | None = None) -> np.ndarray:
+    """Up to `most` of so many rows, in a fixed random order, with one of any of the `groups`."""
+    return one_of_each(np.random.RandomState(0).permutation(count), groups)[:most]
+
+
+def one_of_each(rows: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """Of `rows [n]`, the first of each of the `groups [N]`. A group without a name is none."""
+    if groups is None:
+        return rows
+    is_kept = groups[rows].astype(str) == ""
+    is_kept[np.unique(groups[rows], return_index=True)[1]] = True
+    return rows[is_kept]

@@ -16,6 +16,7 @@ from camix import plugins
 from camix.data.dataset import DataInfo, framing_of
 from camix.data.encoder import Encoder
 from camix.errors import InputError
+from camix.metrics.predictions import RAW, Origin, Predictions
 from camix.models.ensemble import VARIANCE, draws_noise
 from camix.plugins import chosen
 from camix.runs import assemble, migrations, record, schema
@@ -24,6 +25,7 @@ from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
 from camix.runs.model import Model
 from camix.runs.registry import KIND, MODEL, Settings, family_of, fine_tunes
+from camix.runs.summary import as_predictions
 from camix.runtime import process
 from camix.trained import Trained, Variables, fitted_to
 from camix.training.states import with_frozen
@@ -152,3 +154,10 @@ def _agree(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     is_alike = found.shape == expected.shape
     return is_alike and np.allclose(found, expected, 0, tolerance * largest, equal_nan=True)
+
+
+def saved_predictions(folder: RunFolder, split: str) -> Predictions:
+    """The members' logits on one of the run's splits, with its class names."""
+    predictions = as_predictions(folder.predictions(split), record.data_of(folder).class_names)
+    model = record.model_of(folder) if folder.finished else ""
+    return dataclasses.replace(predictions, origin=Origin(model, RAW))

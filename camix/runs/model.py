@@ -16,7 +16,7 @@ from camix.data.image_statistics import looks_of
 from camix.data.images import Framing, naming_all_unreadable
 from camix.data.source import EncodedImages
 from camix.errors import InputError, TrainingError
-from camix.plugins.tools import tool
+from camix.tool_table import tool
 from camix.trained import Inputs, Trained
 
 Named = tuple[list[str], Inputs]  # A name for each of N inputs, and the inputs.

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from camix.data.dataset import Dataset
+from camix.data.dataset import READERS, Dataset
 from camix.errors import InputError
 from camix.models.pretrained import hub
 from camix.models.pretrained.weights import Pretrained
@@ -30,8 +30,7 @@ from camix.runs.registry import fine_tunes
 from camix.runs.teacher import Teacher
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
-from camix.tools.adaptation.adapt import try_adapting
-from camix.tools.adaptation.validation import keep_for_adapting
+from camix.tool_table import has_tools, tool
 from camix.trained import Trained
 
 
@@ -225,7 +224,7 @@ class RunJob:
                 hosts.on_writer(lambda: self.folder.settle(is_locked=True))
             ood.evaluate(self.folder, self.config)
             if self.config.data.try_adapting:
-                try_adapting(self.folder, self.config, self.dataset, again=False)
+                tool("trying adaptation")(self.folder, self.config, self.dataset, again=False)
         return (
             record.what_changed(self.folder, self.config, self.dataset.info) if self.reuse else ""
         )
@@ -303,7 +302,16 @@ class RunJob:
             if isinstance(predict, Trained) and self.config.posterior.method != "none":
                 save_samples(folder, predict)
             if isinstance(predict, Trained):
-                keep_for_adapting(folder, self.config, dataset, predict, result["temperature"])
+                arrays = summary.validation_statistics(dataset)
+                # BatchNorm's moments cost a compilation. For a benchmark set, which can always be
+                # read again, and on several hosts, they wait until `adapt` needs them.
+                if (
+                    self.config.data.name not in READERS
+                    and jax.process_count() == 1
+                    and has_tools()
+                ):
+                    arrays |= tool("preparing to adapt")(predict, dataset, result["temperature"])
+                folder.write_predictions("looks", **arrays)
             folder.remove(*DERIVED)
             for name, arrays in (saved | summary.mistakes(saved["test"], dataset)).items():
                 folder.write_predictions(name, **arrays)

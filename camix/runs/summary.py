@@ -11,13 +11,17 @@ import jax
 import numpy as np
 
 from camix.data.dataset import Dataset
+from camix.data.groups import some_rows
 from camix.data.image_files import ImageFiles
+from camix.data.image_statistics import FeatureSummary, looks_of
 from camix.errors import InputError
 from camix.metrics import Predictions
+from camix.metrics.classes import class_measures
 from camix.metrics.intervals import effective_count
 from camix.metrics.metric import METRICS, measure
 from camix.metrics.reliability import class_gaps, reliability
 from camix.posthoc import Temperature
+from camix.posthoc.temperature import is_supported
 from camix.runs.learner import Predict
 from camix.runs.model import checked_logits
 from camix.trained import Trained
@@ -132,3 +136,18 @@ def sizes_of(predictions: Predictions) -> dict[str, float]:
     if predictions.groups is None:
         return {"n": len(predictions)}
     return {"n": len(predictions), "effective_n": effective_count(predictions, predictions.right)}
+
+
+def validation_statistics(dataset: Dataset) -> Arrays:
+    """The `FeatureSummary` of validation's image statistics, to test later inputs for a shift."""
+    split, classes = dataset.held_out["validation"], np.arange(len(dataset.info.class_names))
+    split = split.take(some_rows(len(split), groups=split.groups))
+    statistics = looks_of(split.inputs, dataset.framing)
+    return vars(FeatureSummary.of(statistics, split.labels[:, None] == classes))
+
+
+def default_class_measures(predictions: Predictions, result: dict[str, Any]) -> dict[str, Any]:
+    """Of the probabilities that `predict` gives by default."""
+    if is_supported(result["temperature"], result["validation"]):
+        predictions = Temperature(result["temperature"]).apply(predictions)
+    return class_measures(predictions)

@@ -1,5 +1,6 @@
 """A trained model as one ONNX file, which runs without JAX."""
 
+import argparse
 import importlib.util
 import json
 import logging
@@ -15,12 +16,14 @@ from PIL import Image
 
 import camix
 from camix.errors import InputError
+from camix.files import OutputFiles
 from camix.metrics.predictions import COLUMN
 from camix.metrics.scores import average_logs, log_softmax
 from camix.posthoc.calibrator import Scaling
 from camix.runs.model import Model
+from camix.runtime.progress import say
 from camix.tools.calibration.calibration import Calibration
-from camix.tools.predict.classifier import Classifier
+from camix.tools.predict.classifier import Classifier, load
 from camix.trained import Trained, Variables, views_for
 
 OPSET = 21
@@ -174,3 +177,14 @@ def _resizing(model: Model) -> dict[str, Any]:
     else:
         rule["rule"] = "stretch"
     return rule | {"range_of_16_bit_pixels": pixel_range}
+
+
+def export_command(args: argparse.Namespace) -> None:
+    """`camix export`."""
+    outputs = OutputFiles("export", args.force)
+    outputs.check(args.out, args.calibration)
+    check_can_export()
+    calibration = Calibration.load(args.calibration) if args.calibration else None
+    content = to_onnx(load(args.workdir), calibration, args.scaled)
+    outputs.write(args.out, content)
+    say(f"Wrote {args.out} ({len(content) / 1e6:,.1f} MB)")

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from camix.data import example_hashes, groups
 from camix.data.corrupted_sets import clean_set, origin
 from camix.data.dataset import Dataset
+from camix.data.groups import MOST_INPUTS
 from camix.errors import InputError
 from camix.files import as_path
 from camix.plugins import sources
@@ -32,7 +33,6 @@ from camix.tools.adaptation.validation import baseline_in, groups_in, reference_
 from camix.tools.calibration import file_format
 from camix.tools.calibration.arrays import check_lengths
 from camix.tools.calibration.calibration import Calibration
-from camix.tools.calibration.shift_test import MOST_INPUTS
 from camix.tools.files.columns import Columns
 from camix.tools.predict.classifier import load
 

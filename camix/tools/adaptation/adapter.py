@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from camix.data.groups import connected
+from camix.data.groups import MOST_INPUTS, connected, one_of_each, some_rows
 from camix.data.image_statistics import FeatureSummary
 from camix.errors import InputError
 from camix.metrics import Predictions
@@ -19,16 +19,7 @@ from camix.tools.calibration.calibration import Calibration
 from camix.tools.calibration.file_format import marks_of
 from camix.tools.calibration.label_check import check_labels, fits_better
 from camix.tools.calibration.label_shift import estimate_shares, standard_errors
-from camix.tools.calibration.shift_test import (
-    FEWEST_INPUTS,
-    LEVEL,
-    MOST_INPUTS,
-    Reference,
-    Shift,
-    combined,
-    one_of_each,
-    some_rows,
-)
+from camix.tools.calibration.shift_test import FEWEST_INPUTS, LEVEL, Reference, Shift, combined
 
 
 class Adaptation(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 
 from camix.data.corrupted_sets import Reader
 from camix.data.corruptions import SEVERITIES, TYPES
+from camix.data.groups import one_of_each, some_rows
 from camix.data.source import Split
 from camix.metrics import Predictions
 from camix.metrics.metric import measure
@@ -15,7 +16,7 @@ from camix.runtime.progress import say
 from camix.tools.adaptation.given import Known
 from camix.tools.adaptation.labelled import FEWEST_LABELS
 from camix.tools.adaptation.of_run import RunAdapter
-from camix.tools.calibration.shift_test import FEWEST_INPUTS, one_of_each, some_rows
+from camix.tools.calibration.shift_test import FEWEST_INPUTS
 
 SIZES = {50: 45, 150: 45, 1000: 15}  # How many sets of each size are drawn.
 LABELS = 100

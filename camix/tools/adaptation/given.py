@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
+from camix.data.groups import MOST_INPUTS, one_of_each
 from camix.errors import InputError, unknown
 from camix.metrics import Predictions
-from camix.tools.calibration.shift_test import MOST_INPUTS, combined, one_of_each
+from camix.tools.calibration.shift_test import combined
 from camix.tools.files.columns import canonical, respelt
 
 ESTIMATE = "estimate"  # In place of the shares: those that EM finds.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from camix.data.groups import MOST_INPUTS
 from camix.data.images import Framing
 from camix.data.source import Split, take
 from camix.metrics import Predictions
@@ -19,7 +20,6 @@ from camix.tools.adaptation.batch_norm import Norms
 from camix.tools.adaptation.steps import NewInputs
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.calibration.label_shift import SMALLEST_SHARE, imbalance
-from camix.tools.calibration.shift_test import MOST_INPUTS
 from camix.tools.predict.classifier import Classifier
 
 # From the most thorough to the least: the share of the layers that is renewed, how strongly, and

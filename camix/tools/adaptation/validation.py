@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-import jax
 import numpy as np
-from ml_collections import ConfigDict
 
 from camix.data.arrays import list_arrays
-from camix.data.dataset import READERS, Dataset
-from camix.data.groups import check_has_no_weights
-from camix.data.image_statistics import FeatureSummary, looks_of
+from camix.data.dataset import Dataset
+from camix.data.groups import MOST_INPUTS, check_has_no_weights, some_rows
+from camix.data.image_statistics import FeatureSummary
 from camix.data.source import take
 from camix.errors import InputError
 from camix.metrics import Predictions
@@ -22,16 +20,11 @@ from camix.runs import schema
 from camix.runs.exposure import dataset_of, keep
 from camix.runs.folder import LOOKS, MOMENTS, RunFolder
 from camix.runs.registry import has_folds
+from camix.runs.summary import validation_statistics
 from camix.tools.adaptation.batch_norm import Norms
 from camix.tools.adaptation.of_run import MOST_LOOKS, Baseline
 from camix.tools.calibration.calibration import Calibration, warning_about
-from camix.tools.calibration.shift_test import (
-    FEWEST_INPUTS,
-    MOST_INPUTS,
-    Reference,
-    most_rows,
-    some_rows,
-)
+from camix.tools.calibration.shift_test import FEWEST_INPUTS, Reference, most_rows
 from camix.tools.files import image_folders, npz
 from camix.tools.files.columns import Columns
 from camix.tools.predict.classifier import Classifier
@@ -40,28 +33,10 @@ from camix.trained import Trained
 _FIELDS = [field.name for field in dataclasses.fields(FeatureSummary)]
 
 
-def keep_for_adapting(
-    folder: RunFolder, config: ConfigDict, dataset: Dataset, trained: Trained, temperature: float
-) -> None:
-    """Saves the summaries of validation that `adapt` needs, at the end of training.
-
-    BatchNorm's moments cost a compilation and some passes over validation. So they are put off
-    until the first renewal for a benchmark set, which can always be read again; and on several
-    hosts, of which only one gets here.
-    """
-    arrays = validation_looks(dataset)
-    is_put_off = config.data.name in READERS or jax.process_count() > 1
-    if not is_put_off and len((norms := Norms(trained)).depths):
-        arrays |= _measured(norms, dataset, temperature)._asdict()
-    folder.write_predictions("looks", **arrays)
-
-
-def validation_looks(dataset: Dataset) -> dict[str, np.ndarray]:
-    """The fields of their `FeatureSummary`."""
-    split, classes = dataset.held_out["validation"], np.arange(len(dataset.info.class_names))
-    split = split.take(some_rows(len(split), groups=split.groups))
-    looks = looks_of(split.inputs, dataset.framing)
-    return vars(FeatureSummary.of(looks, split.labels[:, None] == classes))
+def batch_norm_baseline(trained: Trained, dataset: Dataset, temperature: float) -> dict[str, Any]:
+    """The arrays of validation's `Baseline`, which a run saves; none without BatchNorm."""
+    norms = Norms(trained)
+    return _measured(norms, dataset, temperature)._asdict() if len(norms.depths) else {}
 
 
 def looks_in(folder: RunFolder, reads_data: bool) -> FeatureSummary | None:
@@ -70,7 +45,7 @@ def looks_in(folder: RunFolder, reads_data: bool) -> FeatureSummary | None:
         return FeatureSummary(*map(folder.predictions("looks", *_FIELDS).get, _FIELDS))
     if not reads_data:
         return None
-    keep(folder, "looks", arrays := validation_looks(dataset_of(folder)))
+    keep(folder, "looks", arrays := validation_statistics(dataset_of(folder)))
     return FeatureSummary(**arrays)
 
 

@@ -6,25 +6,16 @@ import dataclasses
 import numpy as np
 
 from camix.errors import InputError
-from camix.metrics import Predictions
-from camix.metrics.predictions import RAW, Origin
 from camix.runs import record, schema
 from camix.runs.exposure import Exposure, exposure_of, steered_in_holdout
 from camix.runs.folder import SEEN, RunFolder
+from camix.runs.load import saved_predictions
 from camix.runs.registry import has_folds
-from camix.runs.summary import as_predictions
 from camix.tools.adaptation.validation import as_run_has_it, looks_in
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.calibration.fitting import Request, fit
 
 _ELSEWHERE = "or calibrate the file that `camix predict --probs` writes for new labelled images."
-
-
-def saved_predictions(folder: RunFolder, split: str) -> Predictions:
-    """The members' logits on one of the run's splits, with its class names."""
-    predictions = as_predictions(folder.predictions(split), record.data_of(folder).class_names)
-    model = record.model_of(folder) if folder.finished else ""
-    return dataclasses.replace(predictions, origin=Origin(model, RAW))
 
 
 def calibrate_run(folder: RunFolder, request: Request) -> tuple[Calibration, str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
+from camix.data.groups import MOST_INPUTS, some_rows
 from camix.data.image_statistics import FeatureSummary
 from camix.metrics import intervals
 from camix.metrics.predictions import Predictions
@@ -17,7 +18,7 @@ from camix.tools.calibration.label_shift import (
     is_biased,
 )
 
-FEWEST_INPUTS, MOST_INPUTS = 30, 5_000
+FEWEST_INPUTS = 30
 LEVEL = 0.015  # Of all the tests of the inputs together.
 _SHUFFLES = 1999
 _MOST_VALUES = 2**21
@@ -173,20 +174,6 @@ def chance_of_counts(old: np.ndarray, new: np.ndarray) -> float:
     excess = np.vstack([new, shuffled]) - both * new.sum() / both.sum()
     distances = np.square(excess) @ (1 / np.maximum(both, 1))
     return float(np.mean(distances >= distances[0] - 1e-9))
-
-
-def some_rows(count: int, most: int = MOST_INPUTS, groups: np.ndarray | None = None) -> np.ndarray:
-    """Up to `most` of so many rows, in a fixed random order, with one of any of the `groups`."""
-    return one_of_each(np.random.RandomState(0).permutation(count), groups)[:most]
-
-
-def one_of_each(rows: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """Of `rows [n]`, the first of each of the `groups [N]`. A group without a name is none."""
-    if groups is None:
-        return rows
-    is_kept = groups[rows].astype(str) == ""
-    is_kept[np.unique(groups[rows], return_index=True)[1]] = True
-    return rows[is_kept]
 
 
 def sample_of(predictions: Predictions) -> Predictions:

@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from camix.cli.evaluate import FREE_KEYS, job_for_shift
 from camix.data import example_hashes, groups, leaks
 from camix.data.corrupted_sets import clean_set
 from camix.data.source import Split
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.metrics.classes import class_measures
 from camix.plugins import chosen
-from camix.posthoc import Temperature
-from camix.posthoc.temperature import is_supported
 from camix.report.formats import printable
 from camix.report.run import (
     describe_classes,
@@ -23,17 +21,17 @@ from camix.report.run import (
 )
 from camix.runs.exposure import dataset_of, familiar_of, uses_of
 from camix.runs.folder import RunFolder
+from camix.runs.load import load_model, saved_predictions
 from camix.runs.model import Model
 from camix.runs.novelty import separation
 from camix.runs.ood import ood_inputs
-from camix.runs.summary import measured
+from camix.runs.summary import default_class_measures, measured
 from camix.runtime.progress import say
 from camix.tools.adaptation import evaluation
-from camix.tools.adaptation.adapt import run_adapter
+from camix.tools.adaptation.adapt import run_adapter, try_adapting
 from camix.tools.adaptation.describe import trials_table
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.calibration.label_check import check_labels
-from camix.tools.calibration.of_run import saved_predictions
 from camix.tools.calibration.score import describe
 from camix.tools.calibration.scorecard import decision_measures, scorecard, unfitted_rows
 from camix.tools.calibration.shift_test import FEWEST_INPUTS
@@ -41,7 +39,20 @@ from camix.tools.files.columns import Columns
 from camix.tools.files.inputs import read_labelled
 from camix.tools.predict.classifier import load
 
-FREE_KEYS = ("data.dir", "data.corruptions", "data.corruption_limit", "data.ood")
+
+def evaluate(folder: RunFolder, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    """What `camix evaluate` prints for --data, --ood, --calibration or --adapt: JSON, and text."""
+    calibration = Calibration.load(args.calibration) if args.calibration else None
+    if args.shift:
+        job = job_for_shift(folder, args)
+        found = try_adapting(folder, job.config, job.dataset, args.split, args.limit, calibration)
+        where = f"the {args.split} split, and {found['source']} corruptions of it"
+        return found, describe_trials(found["trials"], where)
+    if args.adapt:
+        return with_adaptation(folder, calibration, args)
+    if calibration:
+        return with_calibration(folder, calibration, args)
+    return as_it_is(folder, load_model(folder), args)
 
 
 def with_calibration(
@@ -177,10 +188,3 @@ def as_it_is(
         found |= {"ood": separation((logits, distances), theirs), "n_ood": len(others)}
         texts.append(describe_separation(found))
     return found, "\n\n".join(texts)
-
-
-def default_class_measures(predictions: Predictions, result: dict[str, Any]) -> dict[str, Any]:
-    """Of the probabilities that `predict` gives by default."""
-    if is_supported(result["temperature"], result["validation"]):
-        predictions = Temperature(result["temperature"]).apply(predictions)
-    return class_measures(predictions)

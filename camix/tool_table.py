@@ -14,6 +14,10 @@ from camix.errors import InputError
 TOOLS = {
     "reading image folders": "camix.tools.files.image_folders:read",
     "reading inputs from files": "camix.tools.files.inputs:read_files",
+    "evaluating new data or a calibration": "camix.tools.predict.new_data:evaluate",
+    "preparing to adapt": "camix.tools.adaptation.validation:batch_norm_baseline",
+    "trying adaptation": "camix.tools.adaptation.adapt:try_adapting",
+    "further commands": "camix.tools.commands:add_commands",
 }
 
 
