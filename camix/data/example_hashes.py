@@ -12,7 +12,6 @@ import numpy as np
 from camix.data import images
 from camix.data.image_files import ImageFiles
 from camix.data.source import EncodedImages
-from camix.metrics.intervals import in_context
 
 Inputs = EncodedImages | np.ndarray
 NOTHING = np.empty(0, np.uint64)
@@ -79,3 +78,25 @@ def union(*marks: np.ndarray) -> np.ndarray:
 def are_among(marks: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """Whether each example `[N]` has any of its `marks [N, C]` in `seen`."""
     return np.isin(marks, seen).sum(1) > 0
+
+
+def in_context(hashes: np.ndarray) -> np.ndarray:
+    """Hashes `[N, 2]` of each row with the 63 after it, and with those before, from `hashes [N]`.
+
+    Where independent examples can be equal, these tell the same examples from their like: in a
+    file that has grown or lost a row, too. A run of rows that occurs twice gets 0, for no hash.
+    """
+    after = scrambled(hashes)
+    for step in (1, 2, 4, 8, 16, 32):
+        after = scrambled(after) + np.roll(after, -step)
+    _, _, codes, counts = np.unique_all(after)
+    after[counts[codes] > 1] = 0
+    return np.column_stack([after, np.roll(after * np.uint64(3), 63)])
+
+
+def scrambled(values: np.ndarray) -> np.ndarray:
+    """Whole numbers as 64 bits that look random, by SplitMix64 (Steele et al., 2014)."""
+    x = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,8 +1,6 @@
-"""Top-label calibration: how often predictions of a given confidence are right.
+"""What runs under `jit`: the streaming `Evaluator`, ECE, and the fit of a temperature."""
 
-Metrics that stream: a state of constant size, updated a batch at a time.
-"""
-
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,9 +11,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from camix.errors import InputError
+from camix.metrics.predictions import checked_labels
 from camix.metrics.scores import brier_score, negative_log_likelihood
 
 BLOCK = 4096  # 4,096 multiples of 1/4,096, none above 1, fit float32's 24 bits exactly.
+SUM_TOLERANCE = 0.01  # How far from 1 a row of rounded probabilities may sum.
+# Without bounds, a validation set with no mistakes would drive the temperature to 0.
+LOWEST, HIGHEST = 0.05, 20.0
+_ROWS_PER_CALL = 8 * BLOCK
+
+State = TypeVar("State")
 
 
 class Sum(NamedTuple):
@@ -73,23 +78,19 @@ class Tally(NamedTuple):
     confidence: Sum
 
     @classmethod
-    def empty(cls, num_groups: int, dtype: Any = jnp.int32) -> "Tally":
-        """Counts are of `dtype`, which for weighted examples is a float."""
-        size, right = jnp.zeros((2, num_groups), dtype)
+    def empty(cls, num_groups: int) -> "Tally":
+        size, right = jnp.zeros((2, num_groups), jnp.int32)
         return cls(size, right, Sum.zeros(num_groups))
 
     def add(
-        self, groups: jax.Array, confidence: jax.Array, right: jax.Array, weights: jax.Array
+        self, groups: jax.Array, confidence: jax.Array, right: jax.Array, mask: jax.Array
     ) -> "Tally":
-        """Counts one block of examples. `weights` may be a mask, and those of 0 are left out."""
-        groups, weights = (
-            jnp.where(weights, groups, len(self.size)),
-            weights.astype(self.size.dtype),
-        )
+        """Counts one block of examples, but for those where `mask` is false."""
+        groups = jnp.where(mask, groups, len(self.size))
         return Tally(
-            self.size.at[groups].add(weights, mode="drop"),
-            self.right.at[groups].add(right * weights, mode="drop"),
-            self.confidence.plus_by_group(confidence * weights, groups),
+            self.size.at[groups].add(1, mode="drop"),
+            self.right.at[groups].add(right.astype(jnp.int32), mode="drop"),
+            self.confidence.plus_by_group(confidence, groups),
         )
 
     @property
@@ -102,15 +103,12 @@ class Tally(NamedTuple):
         return totals / (self.size + (self.size == 0))
 
 
-def expected_calibration_error(bins: Tally) -> jax.Array:
-    """ECE = Σₘ (nₘ / N) · |accuracyₘ − confidenceₘ| (https://arxiv.org/abs/1706.04599)."""
-    return abs(bins.excess).sum() / bins.size.sum()
+def expected_calibration_error(excess: Any, count: Any) -> Any:
+    """ECE = Σₘ (nₘ / N) · |accuracyₘ − confidenceₘ| (https://arxiv.org/abs/1706.04599).
 
-
-SUM_TOLERANCE = 0.01  # How far from 1 a row of rounded probabilities may sum.
-_ROWS_PER_CALL = 8 * BLOCK
-
-State = TypeVar("State")
+    Bin m's `excess` is nₘ · (confidenceₘ − accuracyₘ), and `count` is N. NumPy or JAX arrays.
+    """
+    return abs(excess).sum() / count
 
 
 class Evaluator(NamedTuple):
@@ -166,7 +164,7 @@ class Evaluator(NamedTuple):
             "accuracy": bins.right.sum() / count,
             "nll": nll,
             "brier": brier,
-            "ece": expected_calibration_error(bins),
+            "ece": expected_calibration_error(bins.excess, count),
             "confidence_gap": bins.excess.sum() / count,
             "bin_count": bins.size,
             "bin_accuracy": bins.mean(bins.right),
@@ -213,13 +211,13 @@ def _fold_blocks(add: Callable[..., State], state: State, *rows: jax.Array) -> S
 
 @jax.jit
 def _add_to_bins(bins: Tally, probs: jax.Array, labels: jax.Array) -> tuple[Tally, jax.Array]:
-    """The new bins, and which rows are sound."""
+    """The new bins, and which rows are valid."""
     probs = probs.astype(jnp.float32)
     confidence, predicted = top_label(probs)
-    sound = (jnp.abs(probs.sum(-1) - 1) <= SUM_TOLERANCE) & (probs.min(-1) >= 0)
-    sound &= (labels >= 0) & (labels < probs.shape[-1]) & (labels % 1 == 0)
+    is_valid = (jnp.abs(probs.sum(-1) - 1) <= SUM_TOLERANCE) & (probs.min(-1) >= 0)
+    is_valid &= _is_label(labels, probs.shape[-1])
     rows = confidence_bin(confidence, len(bins.size)), confidence, predicted == labels
-    return _fold_blocks(Tally.add, bins, *rows, jnp.ones(len(labels), bool)), sound
+    return _fold_blocks(Tally.add, bins, *rows, jnp.ones(len(labels), bool)), is_valid
 
 
 def ece(probs: ArrayLike, labels: ArrayLike, num_bins: int = 15) -> jax.Array:
@@ -240,14 +238,77 @@ def ece(probs: ArrayLike, labels: ArrayLike, num_bins: int = 15) -> jax.Array:
         )
     bins = Tally.empty(num_bins)
     if any(isinstance(x, jax.core.Tracer) for x in (rows, targets, bins.size)):
-        bins, sound = _add_to_bins(bins, rows, targets)
-        return jnp.where(sound.all(), expected_calibration_error(bins), jnp.nan)
+        bins, is_valid = _add_to_bins(bins, rows, targets)
+        return jnp.where(
+            is_valid.all(), expected_calibration_error(bins.excess, len(rows)), jnp.nan
+        )
     for start in range(0, len(rows), _ROWS_PER_CALL):
         chunk = slice(start, start + _ROWS_PER_CALL)
-        bins, sound = _add_to_bins(bins, rows[chunk], targets[chunk])
-        if len(unsound := np.flatnonzero(~np.asarray(sound))):
+        bins, is_valid = _add_to_bins(bins, rows[chunk], targets[chunk])
+        if len(invalid := np.flatnonzero(~np.asarray(is_valid))):
             raise InputError(
-                f"Row {start + unsound[0]} must hold probabilities that sum to 1 (apply softmax "
+                f"Row {start + invalid[0]} must hold probabilities that sum to 1 (apply softmax "
                 f"to logits) and have a label from 0 to {rows.shape[1] - 1}."
             )
-    return expected_calibration_error(bins)
+    return expected_calibration_error(bins.excess, len(rows))
+
+
+def fit_temperature(
+    logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+) -> jax.Array:
+    """The T in [0.05, 20] at which softmax(`logits [N, K]` / T) has the least NLL on `labels [N]`.
+
+    A T above 1 lowers confidence (Guo et al., 2017). For an ensemble, pass `ensemble_log_probs`.
+    A logit may be −∞; a row that gives its own label a probability of 0 is left out, since no T
+    changes that. A fit that ends on a bound warns. Labels outside 0 to K − 1 are refused; under
+    `jit` they make the result NaN. `weights [N]` says how much each row counts.
+
+    >>> logits = jnp.array([[2.0, 0.0]] * 4)
+    >>> print(f"{fit_temperature(logits, jnp.array([0, 0, 0, 1])):.4f}")
+    1.8205
+    """
+    rows, targets = jnp.asarray(logits, jnp.float32), jnp.asarray(labels)
+    if rows.ndim != 2 or targets.shape != rows.shape[:1] or not rows.size:
+        raise InputError(
+            "fit_temperature needs logits [N, K] and labels [N]; "
+            f"it got {rows.shape} and {targets.shape}."
+        )
+    temperature = _bisect(rows, targets, jnp.ones(len(rows)) if weights is None else weights)
+    if not isinstance(temperature, jax.core.Tracer):
+        checked_labels(np.asarray(targets), rows.shape[1])
+        if np.isnan(value := float(temperature)):
+            raise InputError("The logits hold NaN or +∞, or a row with no finite value.")
+        if is_on_a_bound(value):
+            warnings.warn(
+                f"The temperature ended on its bound, {value:.3g}, so it is no real optimum. The "
+                "examples are nearly all right or nearly all wrong; fit it on more of them.",
+                stacklevel=2,
+            )
+    return temperature
+
+
+def is_on_a_bound(temperature: float) -> bool:
+    """Whether a fitted temperature is at an end of its range."""
+    return not 1.001 * LOWEST < temperature < 0.999 * HIGHEST
+
+
+@jax.jit
+def _bisect(logits: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
+    """NLL is convex in 1/T, so the sign of its slope says on which side the optimum lies."""
+    own = jnp.take_along_axis(logits, labels.astype(jnp.int32)[:, None], axis=-1)
+    margins = jnp.where(jnp.isneginf(logits) | jnp.isneginf(own), 0, logits - own)
+    margins *= jnp.asarray(weights, jnp.float32)[:, None]
+    shifted = logits - logits.max(-1, keepdims=True)
+
+    def halve(_: int, bounds: jax.Array) -> jax.Array:
+        middle = jnp.sqrt(bounds.prod())
+        too_sharp = (jax.nn.softmax(shifted / middle) * margins).sum() > 0  # dNLL / d(1/T) > 0
+        return bounds.at[jnp.where(too_sharp, 0, 1)].set(middle)
+
+    is_valid = _is_label(labels, logits.shape[1]) & jnp.isfinite(logits.max(-1))
+    temperature = jax.lax.fori_loop(0, 26, halve, jnp.array([LOWEST, HIGHEST])).mean()
+    return jnp.where(is_valid.all(), temperature, jnp.nan)
+
+
+def _is_label(labels: jax.Array, classes: int) -> jax.Array:
+    return (labels >= 0) & (labels < classes) & (labels % 1 == 0)

@@ -1,8 +1,6 @@
-"""What weights and groups mean for chance: fewer independent examples than there are rows.
+"""Confidence intervals, which say how much of a result is chance. NumPy, in float64.
 
-How much of a figure is chance. NumPy, on the host, in float64.
-
-An interval here covers the figure that these fixed models would show on unlimited data from the
+An interval here covers the value that these fixed models would show on unlimited data from the
 same source. It heeds the examples' weights and groups. It does not cover variation between
 training seeds, which `with_seeds` adds.
 """
@@ -16,6 +14,13 @@ import scipy
 
 from camix.metrics.evaluator import confidence_bin
 from camix.metrics.predictions import Predictions
+
+DRAWS = 4000
+LEVEL = 0.95
+_TAILS = (1 - LEVEL) / 2, (1 + LEVEL) / 2
+_Z = scipy.special.ndtri(_TAILS[1])
+_WITHIN_NOISE = 1.5  # In standard errors.
+_FEW = 3  # With at most so many of the rarer outcome, a normal approximation fails.
 
 
 def units(predictions: Predictions) -> np.ndarray:
@@ -73,36 +78,6 @@ def independent_sample(predictions: Predictions) -> Predictions:
     winners = race[np.unique(unit[race], return_index=True)[1]]
     kept = predictions.take(np.sort(winners[generator.uniform(size=len(mass)) < mass / mass.max()]))
     return Predictions(kept.labels, kept.class_names, kept.scores, kept.are_logits, kept.top)
-
-
-def in_context(marks: np.ndarray) -> np.ndarray:
-    """Marks `[N, 2]` of each row with the 63 after it, and with those before, from `marks [N]`.
-
-    Where independent examples can be equal, these tell the same examples from their like: in a
-    file that has grown or lost a row, too. A run of rows that occurs twice gets 0, or no mark.
-    """
-    after = scrambled(marks)
-    for step in (1, 2, 4, 8, 16, 32):
-        after = scrambled(after) + np.roll(after, -step)
-    _, _, codes, counts = np.unique_all(after)
-    after[counts[codes] > 1] = 0
-    return np.column_stack([after, np.roll(after * np.uint64(3), 63)])
-
-
-def scrambled(values: np.ndarray) -> np.ndarray:
-    """Whole numbers as 64 bits that look random, by SplitMix64 (Steele et al., 2014)."""
-    x = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
-
-
-DRAWS = 4000
-LEVEL = 0.95
-_TAILS = (1 - LEVEL) / 2, (1 + LEVEL) / 2
-_Z = scipy.special.ndtri(_TAILS[1])
-_WITHIN_NOISE = 1.5  # In standard errors.
-_FEW = 3  # With at most so many of the rarer outcome, a normal approximation fails.
 
 
 class Estimate(NamedTuple):
@@ -167,7 +142,7 @@ def _draws(covariance: np.ndarray) -> np.ndarray:
 
 
 def _bin_gaps(models: Sequence[Predictions], num_bins: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each model's bins' shares of its mean gap, side by side, and their covariance."""
+    """Each model's bins' contributions to its mean gap, side by side, and their covariance."""
     first, count = models[0], len(models[0])
     shape, starts = (count, num_bins), np.arange(count + 1)
     columns = [(m.gaps, confidence_bin(m.confidence, num_bins), starts) for m in models]
@@ -230,12 +205,12 @@ def accuracy_interval(accuracy: float, count: float) -> Estimate:
 
 
 def share_interval(predictions: Predictions, holds: np.ndarray) -> Estimate:
-    """The share of the examples for which `holds [N]` is true, with its 95% interval."""
+    """The fraction of the examples for which `holds [N]` is true, with its 95% interval."""
     return accuracy_interval(predictions.mean(holds), effective_count(predictions, holds))
 
 
 def effective_count(predictions: Predictions, holds: np.ndarray) -> float:
-    """How many independent examples would tell the share that `holds [N]` as well as these do.
+    """How many independent examples would tell the fraction that `holds [N]` as well as these do.
 
     That follows Korn and Graubard (1998). Where few units show the rarer outcome, its spread is
     not known, and each group counts as one example.
@@ -272,7 +247,7 @@ def gap_interval(predictions: Predictions) -> Estimate:
 
 
 def with_seeds(estimate: Estimate, of_seeds: np.ndarray) -> Estimate:
-    """Widens an interval over examples by Student's over the figure's values `[seeds]`.
+    """Widens an interval over examples by Student's over the metric's values `[seeds]`.
 
     The two half-widths add in quadrature. One seed adds nothing.
     """
@@ -291,7 +266,7 @@ def _exact_interval(share: float, count: float) -> Estimate:
 
 
 def _reach(predictions: Predictions) -> float:
-    """Student's half-width, in units of the standard error that `sampling.influences` give."""
+    """Student's half-width, in units of the standard error that `influences` give."""
     freedom = max(equal_units(predictions) - 1, 1)
     return float(scipy.special.stdtrit(freedom, _TAILS[1]) * np.sqrt(1 + 1 / freedom))
 

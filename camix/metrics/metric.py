@@ -1,7 +1,4 @@
-"""Selective prediction: the error among the predictions that are confident enough to accept.
-
-A metric is a number from predictions that knows which way is better. Here are the built-in.
-"""
+"""`Metric`, a measure of predictions that knows which way is better; and the built-in ones."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -42,7 +39,7 @@ def aurc(predictions: Predictions) -> float:
 
 
 def augrc(predictions: Predictions) -> float:
-    """As `aurc`, with the errors as a share of all examples.
+    """As `aurc`, with the errors as a fraction of all examples.
 
     It is (1 / N) Σᵢ eᵢ / N (Traub et al., 2024, https://arxiv.org/abs/2407.01032).
     """

@@ -1,7 +1,4 @@
-"""What made a set of predictions, as a file that camix writes says in its column `made_by`.
-
-The one type that all analysis takes, whether it came from a run or another framework's file.
-"""
+"""The one type that all analysis takes, whether it came from a run or another framework's file."""
 
 import dataclasses
 import functools
@@ -20,11 +17,12 @@ from camix.metrics.scores import average_logs, average_members, log_softmax
 
 COLUMN = "made_by"
 RAW, SCALED = "none", "temperature"
+_VALUES_PER_CHUNK = 2**20
 _TEXT = re.compile(r"\s*camix\s+\S+\s+model=(\w*)\s+calibration=(\w*)\s*")
 
 
 class Origin(NamedTuple):
-    """Each field is empty where it is not known.
+    """What made a set of predictions. Each field is empty where it is not known.
 
     Attributes:
         model: a digest of the run's weights.
@@ -73,9 +71,6 @@ def origin_of(scores: Any) -> Origin:
     """That of an array which was `noted`, or of a slice of one. A copy's is unknown."""
     owner = scores.base if isinstance(scores, np.ndarray) and scores.base is not None else scores
     return _of_arrays.get(id(owner), Origin())
-
-
-_VALUES_PER_CHUNK = 2**20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,35 +1,16 @@
-"""Calibration errors of saved predictions: the evaluator's `Tally`, in float64 and on the CPU.
+"""Measures of saved predictions by confidence bin and by class. NumPy, in float64."""
 
-The temperature that minimises NLL (Guo et al., 2017).
-"""
+from typing import Any, NamedTuple
 
-import contextlib
-import warnings
-from typing import NamedTuple
-
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
-from camix.errors import InputError
-from camix.metrics.evaluator import BLOCK, Tally, confidence_bin, expected_calibration_error
-from camix.metrics.predictions import Predictions, checked_labels
+from camix.metrics import intervals
+from camix.metrics.evaluator import BLOCK, confidence_bin, expected_calibration_error
+from camix.metrics.predictions import Predictions
+from camix.metrics.scores import auroc
 
-_add = jax.jit(lambda size, *rows: Tally.empty(size, np.float64).add(*rows), static_argnums=0)
-
-
-def tally(predictions: Predictions, groups: np.ndarray, size: int) -> Tally:
-    """The examples of each of `size` `groups [N]`, by their weights, as NumPy arrays."""
-    weights = np.ones(len(groups)) if predictions.weights is None else predictions.weights
-    # Padded to a power of two, with weights of 0, so that few lengths are ever compiled.
-    padding = 0, max(BLOCK, 1 << (len(groups) - 1).bit_length()) - len(groups)
-    columns = groups, predictions.confidence, predictions.right, weights
-    with jax.enable_x64(), contextlib.ExitStack() as stack:
-        if "cpu" in (jax.config.values["jax_platforms"] or "cpu"):  # A TPU has no float64.
-            stack.enter_context(jax.default_device("cpu"))
-        groups, *values = (np.pad(x, padding) for x in columns)
-        return jax.device_get(_add(size, np.int32(groups), *map(np.float64, values)))
+# The ways to write a negative class and a positive one.
+YES_AND_NO = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive")]
 
 
 def equal_mass_bins(
@@ -55,9 +36,11 @@ class Reliability(NamedTuple):
 def reliability(predictions: Predictions, num_bins: int = 15) -> Reliability:
     """The reliability diagram, as three arrays `[num_bins]`."""
     bins = confidence_bin(predictions.confidence, num_bins)
-    found = tally(predictions, bins, num_bins)
-    means = found.mean(found.right), found.mean(found.confidence.value)
-    return Reliability(np.bincount(bins, minlength=num_bins), *map(np.asarray, means))
+    return Reliability(
+        np.bincount(bins, minlength=num_bins),
+        bin_means(predictions, bins, predictions.right, num_bins),
+        bin_means(predictions, bins, predictions.confidence, num_bins),
+    )
 
 
 def bin_means(
@@ -70,8 +53,8 @@ def bin_means(
 
 def class_gaps(predictions: Predictions) -> np.ndarray:
     """Mean confidence minus accuracy of each true class, `[K]`; 0 for one with no examples."""
-    classes = tally(predictions, predictions.labels, len(predictions.class_names))
-    return np.asarray(classes.mean(classes.excess))
+    classes = len(predictions.class_names)
+    return bin_means(predictions, predictions.labels, predictions.gaps, classes)
 
 
 def binned_error(predictions: Predictions, num_bins: int = 15, equal_mass: bool = False) -> float:
@@ -80,7 +63,8 @@ def binned_error(predictions: Predictions, num_bins: int = 15, equal_mass: bool 
         bins = equal_mass_bins(predictions.confidence, num_bins, predictions.weights)
     else:
         bins = confidence_bin(predictions.confidence, num_bins)
-    return float(expected_calibration_error(tally(predictions, bins, num_bins)))
+    excess = predictions.totals(bins, predictions.gaps)
+    return float(expected_calibration_error(excess, len(predictions)))
 
 
 def classwise_error(predictions: Predictions, num_bins: int = 15) -> float:
@@ -97,66 +81,80 @@ def classwise_error(predictions: Predictions, num_bins: int = 15) -> float:
         errors = probs - is_label if weights is None else (probs - is_label) * weights[rows, None]
         gaps += np.bincount(cells.ravel(), errors.ravel(), len(gaps))
     total = len(predictions) if weights is None else weights.sum()
-    return float(np.abs(gaps).sum() / len(classes) / total)
+    return float(expected_calibration_error(gaps, total) / len(classes))
 
 
-# Without bounds, a validation set with no mistakes would drive the temperature to 0.
-LOWEST, HIGHEST = 0.05, 20.0
+def class_measures(
+    predictions: Predictions, num_bins: int = 15, positive: str = ""
+) -> dict[str, Any]:
+    """The entry "classes"; and for two classes "positive", which is the one so named, if any is."""
+    found: dict[str, Any] = {"classes": by_class(predictions)}
+    if len(names := predictions.class_names) == 2:
+        place = names.index(positive) if positive in names else positive_class(predictions)
+        found["positive"] = positive_curve(predictions, place, num_bins)
+    return found
 
 
-def fit_temperature(
-    logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
-) -> jax.Array:
-    """The T in [0.05, 20] at which softmax(`logits [N, K]` / T) has the least NLL on `labels [N]`.
+def by_class(
+    predictions: Predictions, is_covered: np.ndarray | None = None
+) -> list[dict[str, Any]]:
+    """Each class's count, recall and precision, and the fraction of it that `is_covered`.
 
-    A T above 1 lowers confidence (Guo et al., 2017). For an ensemble, pass `ensemble_log_probs`.
-    A logit may be −∞; a row that gives its own label a probability of 0 is left out, since no T
-    changes that. A fit that ends on a bound warns. Labels outside 0 to K − 1 are refused; under
-    `jit` they make the result NaN. `weights [N]` says how much each row counts.
-
-    >>> logits = jnp.array([[2.0, 0.0]] * 4)
-    >>> print(f"{fit_temperature(logits, jnp.array([0, 0, 0, 1])):.4f}")
-    1.8205
+    A rate of no examples is None.
     """
-    rows, targets = jnp.asarray(logits, jnp.float32), jnp.asarray(labels)
-    if rows.ndim != 2 or targets.shape != rows.shape[:1] or not rows.size:
-        raise InputError(
-            "fit_temperature needs logits [N, K] and labels [N]; "
-            f"it got {rows.shape} and {targets.shape}."
-        )
-    temperature = _bisect(rows, targets, jnp.ones(len(rows)) if weights is None else weights)
-    if not isinstance(temperature, jax.core.Tracer):
-        checked_labels(np.asarray(targets), rows.shape[1])
-        if np.isnan(value := float(temperature)):
-            raise InputError("The logits hold NaN or +∞, or a row with no finite value.")
-        if is_on_a_bound(value):
-            warnings.warn(
-                f"The temperature ended on its bound, {value:.3g}, so it is no real optimum. The "
-                "examples are nearly all right or nearly all wrong; fit it on more of them.",
-                stacklevel=2,
-            )
-    return temperature
+    labels, size = predictions.labels, len(predictions.class_names)
+
+    def rates(classes: np.ndarray, values: np.ndarray) -> list[float | None]:
+        means = bin_means(predictions, classes, values, size).tolist()
+        counts = np.bincount(classes, minlength=size)
+        return [mean if count else None for mean, count in zip(means, counts, strict=True)]
+
+    columns = {
+        "class": predictions.class_names,
+        "count": np.bincount(labels, minlength=size).tolist(),
+        "recall": rates(labels, predictions.right),
+        "precision": rates(predictions.predicted, predictions.right),
+    }
+    if is_covered is not None:
+        columns["coverage"] = rates(labels, is_covered)
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def is_on_a_bound(temperature: float) -> bool:
-    """Whether a fitted temperature is at an end of its range."""
-    return not 1.001 * LOWEST < temperature < 0.999 * HIGHEST
+def positive_class(predictions: Predictions) -> int:
+    """Of two classes, the one called 1, true, yes or positive; or else the rarer."""
+    names = [name.casefold() for name in predictions.class_names]
+    for pair in YES_AND_NO:
+        if set(names) == set(pair):
+            return names.index(pair[1])
+    return int(predictions.mean(predictions.labels) <= 0.5)
 
 
-@jax.jit
-def _bisect(logits: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
-    """NLL is convex in 1/T, so the sign of its slope says on which side the optimum lies."""
-    own = jnp.take_along_axis(logits, labels.astype(jnp.int32)[:, None], axis=-1)
-    margins = jnp.where(jnp.isneginf(logits) | jnp.isneginf(own), 0, logits - own)
-    margins *= jnp.asarray(weights, jnp.float32)[:, None]
-    shifted = logits - logits.max(-1, keepdims=True)
+def positive_curve(predictions: Predictions, positive: int, num_bins: int) -> dict[str, Any]:
+    """How one of two classes' probability compares with its rate, in bins of equal mass.
 
-    def halve(_: int, bounds: jax.Array) -> jax.Array:
-        middle = jnp.sqrt(bounds.prod())
-        too_sharp = (jax.nn.softmax(shifted / middle) * margins).sum() > 0  # dNLL / d(1/T) > 0
-        return bounds.at[jnp.where(too_sharp, 0, 1)].set(middle)
-
-    sound = (labels >= 0) & (labels < logits.shape[1]) & (labels % 1 == 0)
-    sound &= jnp.isfinite(logits.max(-1))
-    temperature = jax.lax.fori_loop(0, 26, halve, jnp.array([LOWEST, HIGHEST])).mean()
-    return jnp.where(sound.all(), temperature, jnp.nan)
+    Where that class is rare, the top label is nearly always the other one, and says little.
+    """
+    if predictions.scores is None:
+        is_predicted, confidence = predictions.predicted == positive, predictions.confidence
+        probability = np.where(is_predicted, confidence, 1 - confidence)
+    else:
+        probability = predictions.probs[:, positive]
+    is_positive = predictions.labels == positive
+    edges = equal_mass_bins(probability, num_bins, predictions.weights)
+    _, bins, counts = np.unique(edges, return_inverse=True, return_counts=True)
+    rate = intervals.share_interval(predictions, is_positive)
+    expected = predictions.mean(probability)
+    sides = ~is_positive, is_positive
+    scores = [probability[side] for side in sides]
+    weights = None if predictions.weights is None else [predictions.weights[side] for side in sides]
+    return {
+        "class": predictions.class_names[positive],
+        "observed": rate.value,
+        "expected": expected,
+        "observed_over_expected": rate.value / expected if expected else None,
+        "observed_over_expected_interval": [x / expected for x in rate[1:]] if expected else None,
+        "auroc": auroc(scores[0], scores[1], weights) if all(map(len, scores)) else None,
+        "bin_count": counts.tolist(),
+        "bin_observed": bin_means(predictions, bins, is_positive, len(counts)).tolist(),
+        "bin_expected": bin_means(predictions, bins, probability, len(counts)).tolist(),
+    }

@@ -1,11 +1,10 @@
-"""The proper scores of each example. They take NumPy or JAX arrays, and return the same kind.
+"""Scores of each example, on plain arrays: proper scores, diversity, and OOD detection.
 
-An ensemble's prediction, and how much its members differ. NumPy or JAX arrays.
-
-Scores that are higher for an input unlike the training data, and how well they separate.
+Those that are annotated `Any` take NumPy or JAX arrays, and return the same kind.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import chex
@@ -14,6 +13,8 @@ import numpy as np
 import scipy.special
 
 PROBABILITY_FLOOR = 1e-12  # Keeps NLL finite where the label's probability is given as 0.
+NEIGHBOURS = 5
+_VALUES_PER_CHUNK = 2**22
 
 
 def log_softmax(logits: Any) -> Any:
@@ -83,7 +84,7 @@ def ensemble_log_probs(logits: Any) -> Any:
 
 
 def disagreement(logits: Any) -> Any:
-    """The share `[N]` of pairs of members that name different classes, from `logits [M, N, K]`.
+    """The fraction `[N]` of pairs of members that name different classes, from `logits [M, N, K]`.
 
     It is Σᵢⱼ 1(argmax zᵢ ≠ argmax zⱼ) / (M (M − 1)), from 0 to 1, and is 0 for a single network
     (Fort et al., 2019, https://arxiv.org/abs/1912.02757).
@@ -121,12 +122,8 @@ def _ordered_pairs(members: int) -> int:
     return max(members * (members - 1), 1)
 
 
-NEIGHBOURS = 5
-_VALUES_PER_CHUNK = 2**22
-
-
 def uncertainty_scores(logits: np.ndarray) -> dict[str, np.ndarray]:
-    """Four scores, each `[N]`, from the members' `logits [M, N, K]`.
+    """Four OOD scores, each `[N]`, from the members' `logits [M, N, K]`.
 
     For the mean p of the members' probabilities pᵢ, they are −maxₖ pₖ; the entropy H(p);
     H(p) − meanᵢ H(pᵢ); and the members' mean energy, −log Σ exp(logits) (Liu et al., 2020,
@@ -164,12 +161,21 @@ def unit_length(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
-def auroc(familiar: np.ndarray, strangers: np.ndarray) -> float:
-    """The chance that one of `strangers [n]` scores above one of `familiar [N]`. A tie is half."""
-    ranks = (np.searchsorted(np.sort(familiar), strangers, side) for side in ("left", "right"))  # type: ignore[call-overload]
-    return float(np.mean(sum(ranks)) / 2 / len(familiar))
+def auroc(
+    negatives: np.ndarray, positives: np.ndarray, weights: Sequence[np.ndarray] | None = None
+) -> float:
+    """The chance that one of `positives [n]` scores above one of `negatives [N]`. A tie is half.
+
+    `weights` has those of the negatives, and then those of the positives.
+    """
+    levels = np.union1d(negatives, positives)
+    below, above = (
+        np.bincount(levels.searchsorted(scores), own, len(levels))
+        for scores, own in zip((negatives, positives), weights or (None, None), strict=True)
+    )
+    return float(above @ (below.cumsum() - below / 2) / below.sum() / above.sum())
 
 
-def fpr95(familiar: np.ndarray, strangers: np.ndarray) -> float:
-    """The share of `strangers [n]` accepted by the threshold that accepts 95% of `familiar [N]`."""
-    return float(np.mean(strangers <= np.quantile(familiar, 0.95, method="inverted_cdf")))
+def fpr95(in_distribution: np.ndarray, ood: np.ndarray) -> float:
+    """The fraction of `ood [n]` below the threshold that accepts 95% of `in_distribution [N]`."""
+    return float(np.mean(ood <= np.quantile(in_distribution, 0.95, method="inverted_cdf")))

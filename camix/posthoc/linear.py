@@ -24,7 +24,7 @@ class Vector(Scaling):
     """A factor and an offset for each class, on top of a temperature.
 
     The logits are (1 + d) ∘ u + b (Berta et al., 2025, https://arxiv.org/abs/2511.03685). u is the
-    log of the temperature-scaled probabilities, with the share `smoothing` = 1 / (n + 1) spread
+    log of the temperature-scaled probabilities, with the mass `smoothing` = 1 / (n + 1) spread
     evenly. The fit minimises NLL + (K / n)(‖b‖² + ‖d‖²), so on few examples it stays near the
     temperature. It can change the predicted class.
     """
@@ -37,27 +37,27 @@ class Vector(Scaling):
     def fit(self, predictions: Predictions) -> Self:
         """The weights with the least penalised NLL on `predictions`, by L-BFGS."""
         count, classes = len(predictions), len(predictions.class_names)
-        evidence, shares = intervals.equal_units(predictions), _shares(predictions)
+        evidence, masses = intervals.equal_units(predictions), _normalised_weights(predictions)
         penalties = np.vstack([self._penalties(classes), np.full(classes, classes)]) / evidence
         with quietly():
             start = type(self)(Temperature().fit(predictions).temperature, 1 / (evidence + 1))
         step = max(_VALUES_PER_CHUNK // classes, 1)
         rows = [slice(first, first + step) for first in range(0, count, step)]
         log_probs, all_labels = predictions.log_probs, predictions.labels
-        chunks = [(start._inputs(log_probs[r]), all_labels[r], shares[r]) for r in rows]
+        chunks = [(start._inputs(log_probs[r]), all_labels[r], masses[r]) for r in rows]
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
             values = flat.reshape(penalties.shape)
             loss, slope = (penalties * values**2).sum(), 2 * penalties * values
             own = values.astype(chunks[0][0].dtype)
-            for u, labels, share in chunks:
+            for u, labels, mass in chunks:
                 logits, at_label = u + self._product(u, own[:-1]) + own[-1], (range(len(u)), labels)
                 logits -= logits.max(-1, keepdims=True)
                 errors = np.exp(logits)
                 totals = errors.sum(-1)
-                loss += share @ (np.log(totals) - logits[at_label])
-                errors *= (share / totals).astype(errors.dtype)[:, None]
-                errors[at_label] -= share
+                loss += mass @ (np.log(totals) - logits[at_label])
+                errors *= (mass / totals).astype(errors.dtype)[:, None]
+                errors[at_label] -= mass
                 slope += np.vstack([self._slope(u, errors), errors.sum(0)])
             return loss, slope.ravel()
 
@@ -128,17 +128,17 @@ class Platt(Scaling):
         odds, labels = _log_odds(predictions.log_probs.astype(np.float64))[:, 0], predictions.labels
         negatives, positives = np.bincount(labels, minlength=2)
         targets = np.where(labels, (positives + 1) / (positives + 2), 1 / (negatives + 2))
-        shares = _shares(predictions)
+        masses = _normalised_weights(predictions)
         if predictions.weights is not None:  # The pull on each class stays one example's worth.
-            mass = np.bincount(labels, shares, 2)
+            mass = np.bincount(labels, masses, 2)
             pull = (mass / np.maximum([negatives, positives], 1))[mass > 0].min()
             targets = np.where(labels, 1 - pull / (mass[1] + 2 * pull), pull / (mass[0] + 2 * pull))
 
         def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
             logits = values[0] * odds + values[1]
             errors = scipy.special.expit(logits) - targets
-            loss = shares @ (np.logaddexp(0, logits) - targets * logits)
-            return loss, np.array([shares @ (errors * odds), shares @ errors])
+            loss = masses @ (np.logaddexp(0, logits) - targets * logits)
+            return loss, np.array([masses @ (errors * odds), masses @ errors])
 
         sizes = np.array([1 / max(np.abs(odds).max(), 1), 1])
         return type(self)(*_minimise(objective, sizes, tolerance=1e-14).tolist())
@@ -148,8 +148,8 @@ class Platt(Scaling):
         return (self.slope * _log_odds(log_probs) + self.offset) * np.array([0, 1], log_probs.dtype)
 
 
-def _shares(predictions: Predictions) -> np.ndarray:
-    """Each example's share `[N]` of the whole weight."""
+def _normalised_weights(predictions: Predictions) -> np.ndarray:
+    """The examples' weights `[N]`, scaled to sum to 1."""
     return predictions.totals(np.arange(len(predictions))) / len(predictions)
 
 

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+from camix.metrics.evaluator import fit_temperature, is_on_a_bound
 from camix.metrics.predictions import Predictions
-from camix.metrics.reliability import fit_temperature, is_on_a_bound
 from camix.metrics.scores import log_softmax
 from camix.posthoc.calibrator import Scaling
 
@@ -22,7 +22,7 @@ class Temperature(Scaling):
     """Divides the log of the ensemble's mean probabilities by one number, fitted to NLL.
 
     It gives softmax(log p / T), which changes confidence and never the predicted class (Guo et al.,
-    2017, https://arxiv.org/abs/1706.04599). The share `smoothing` is then spread evenly over the
+    2017, https://arxiv.org/abs/1706.04599). The mass `smoothing` is then spread evenly over the
     classes.
 
     >>> sharp = Predictions.from_probs([[0.9, 0.1]] * 4, labels=[0, 0, 0, 1])
@@ -77,7 +77,7 @@ def is_supported(temperature: float, validation: Mapping[str, Any]) -> bool:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Meanwhile a temperature may end on its bound without a warning, as in a trial it may."""
+    """Silences the warning of a temperature on its bound, for fits that are only intermediate."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The temperature ended on its bound")
         yield

@@ -16,10 +16,9 @@ from camix.data.image_files import ImageFiles
 from camix.data.image_statistics import FeatureSummary, looks_of
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.metrics.classes import class_measures
 from camix.metrics.intervals import effective_count
 from camix.metrics.metric import METRICS, measure
-from camix.metrics.reliability import class_gaps, reliability
+from camix.metrics.reliability import class_gaps, class_measures, reliability
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import is_supported
 from camix.runs.learner import Predict

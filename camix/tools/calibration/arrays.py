@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from camix.errors import InputError
-from camix.metrics.classes import YES_AND_NO
 from camix.metrics.evaluator import SUM_TOLERANCE
 from camix.metrics.predictions import RAW, Origin, Predictions, origin_of
+from camix.metrics.reliability import YES_AND_NO
 
 MARKS = ("probabilit(?:y|ies)|proba|probs?|p", "softmax|scores?", "prediction|pred", "logits?")
 _FIRST = r"\W*(?:y_?)?(?:pred_)?(?:{0})(?:[\s_.:]+(-[\d.]+)|[\s_.:-]+(.+)|\((.+)\)|\[(.+)\]|(\d+))"

@@ -13,10 +13,10 @@ from camix import plugins
 from camix.errors import InputError
 from camix.files import OutputFiles, as_path, format_of
 from camix.metrics import Predictions
-from camix.metrics.classes import class_measures
 from camix.metrics.intervals import share_interval
 from camix.metrics.metric import METRICS
 from camix.metrics.predictions import Origin
+from camix.metrics.reliability import class_measures
 from camix.plugins.sources import UntrustedCode
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import FEWEST_EXAMPLES

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from camix.metrics.intervals import in_context, scrambled
+from camix.data.example_hashes import in_context, scrambled
 from camix.metrics.predictions import RAW, Predictions, model_digest
 from camix.tools.calibration.guarantees import SCORES
 

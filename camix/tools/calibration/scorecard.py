@@ -8,10 +8,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from camix.errors import InputError
-from camix.metrics import Metric, Predictions, classes, intervals, reliability
-from camix.metrics.classes import class_measures
+from camix.metrics import Metric, Predictions, intervals, reliability
 from camix.metrics.metric import METRICS
 from camix.metrics.predictions import checked_labels
+from camix.metrics.reliability import class_measures
 from camix.runtime.progress import say
 from camix.tools.calibration.arrays import checked_predictions
 from camix.tools.calibration.calibration import Calibration
@@ -102,7 +102,7 @@ def decision_measures(calibration: Calibration, calibrated: Predictions) -> dict
         sets = calibration.sets.apply(calibrated.probs)
         is_covered = sets[np.arange(len(sets)), calibrated.labels]
         found["coverage"], found["set_size"] = map(calibrated.mean, (is_covered, sets.sum(1)))
-        found["classes"] = classes.by_class(calibrated, is_covered)
+        found["classes"] = reliability.by_class(calibrated, is_covered)
     if calibration.abstention:
         accepted = ~calibration.abstention.apply(calibrated.confidence)
         found["accepted"] = calibrated.mean(accepted)

@@ -13,8 +13,8 @@ import pandas as pd
 
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.metrics.classes import YES_AND_NO
 from camix.metrics.evaluator import SUM_TOLERANCE
+from camix.metrics.reliability import YES_AND_NO
 from camix.tools.files import tables
 from camix.tools.files.columns import canonical, is_number, plain, respelt
 from camix.tools.files.reading import Labels, Reading, shortened

@@ -14,11 +14,7 @@ from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.plugins import chosen
 from camix.report.formats import printable
-from camix.report.run import (
-    describe_classes,
-    describe_new_data,
-    describe_separation,
-)
+from camix.report.run import describe_classes, describe_new_data, describe_separation
 from camix.runs.exposure import dataset_of, familiar_of, uses_of
 from camix.runs.folder import RunFolder
 from camix.runs.load import load_model, saved_predictions
