@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy.special
 
-from camix.data.groups import one_of_each
+from camix.data.splits import one_of_each
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.tools.adaptation.given import check_is_random

@@ -12,7 +12,8 @@ from camix.errors import InputError
 
 # What each tool is for, and where it is.
 TOOLS = {
-    "reading image folders": "camix.tools.files.image_folders:read",
+    "reading your own data": "camix.tools.files.inputs:read_data",
+    "reading arrays from Python": "camix.tools.files.npz:as_source",
     "reading inputs from files": "camix.tools.files.inputs:read_files",
     "evaluating new data or a calibration": "camix.tools.predict.new_data:evaluate",
     "preparing to adapt": "camix.tools.adaptation.validation:batch_norm_baseline",

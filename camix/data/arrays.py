@@ -1,21 +1,11 @@
-"""The largest inputs that camix accepts. Each is checked before the memory is allocated.
-
-Reads `.npy` and `.npz` files, and checks inputs and labels. Nothing is unpickled.
-"""
-
-import contextlib
-import math
-import zipfile
-import zlib
-from collections.abc import Iterator
-from pathlib import Path
-from typing import IO
+"""The form and the size that arrays of inputs and labels must have."""
 
 import numpy as np
 
 from camix.errors import InputError
 from camix.runtime import resources
 
+# The largest inputs that camix accepts. Each is checked before the memory is allocated.
 ARRAY_BYTES = 16 * 2**30
 TABLE_BYTES = 4 * 2**30
 IMAGE_PIXELS = 160_000_000
@@ -30,65 +20,6 @@ def check_bytes(what: str, size: int, limit: int, remedy: str) -> None:
             f"the limit is {limit / 2**30:g} GiB. {remedy}"
         )
     resources.check_fits(what, size, remedy)
-
-
-def list_arrays(path: Path) -> list[str]:
-    """The names of the arrays in an `.npz` file."""
-    with _opened(path) as archive:
-        return [name.removesuffix(".npy") for name in archive.namelist()]
-
-
-def read_arrays(path: Path, wanted: list[str]) -> dict[str, np.ndarray]:
-    """Those of the `wanted` arrays that an `.npz` file has, whatever their letter case."""
-    with _opened(path) as archive:
-        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-        members = {name.lower(): member for name, member in members.items()} | members
-        if set(wanted).isdisjoint(members):
-            raise InputError(
-                f"{path} has none of the arrays that camix reads, such as "
-                f"{', '.join(wanted[:4])}. It has: {', '.join(list_arrays(path))}."
-            )
-        found = filter(members.__contains__, dict.fromkeys(wanted))
-        return {n: read_array(archive.open(members[n]), f"{n} in {path}") for n in found}
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
-    check_is_no_table(path)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except (OSError, zipfile.BadZipFile) as error:
-        raise InputError(f"Cannot read {path} as an .npz file: {error}") from error
-
-
-def check_is_no_table(path: Path) -> None:
-    """Refuses a table of features, where images or arrays are wanted."""
-    if path.suffix.lower() in (".csv", ".tsv", ".txt", ".parquet", ".jsonl", ".xlsx", ".xls"):
-        raise InputError(
-            f"{path} is a table, and camix takes rows of features from an .npz file. Make one with "
-            "table = pandas.read_csv(FILE); y = table.pop('label').tolist(); "
-            "numpy.savez('data.npz', x=table.to_numpy(float), y=y), leaving out y for `predict`. "
-            "If the table names image files, give their folder instead."
-        )
-
-
-def read_array(file: IO[bytes], name: str) -> np.ndarray:
-    """An `.npy` stream's array, once its header shows that it is within the limit."""
-    npy = np.lib.format
-    try:
-        with file:
-            is_first_version = npy.read_magic(file) == (1, 0)
-            header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-            shape, _, dtype = header(file)
-            if dtype.hasobject:
-                raise ValueError("it holds Python objects. Save numbers, or names with astype(str)")
-            size = math.prod(shape) * dtype.itemsize
-            check_bytes("it", size, ARRAY_BYTES, "Use a part of it")
-            file.seek(0)
-            return npy.read_array(file, allow_pickle=False)
-    except (ValueError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {name}: {error}.") from error
 
 
 def as_inputs(array: np.ndarray, name: str) -> np.ndarray:
@@ -125,8 +56,8 @@ def volumes(name: str, array: np.ndarray) -> InputError:
 
 def as_labels(array: np.ndarray, name: str) -> np.ndarray:
     """Labels `[N]`, as int64 or text."""
-    is_marks = array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all()
-    if is_marks and (several := array.sum(1) != 1).any():
+    is_indicator = array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all()
+    if is_indicator and (several := array.sum(1) != 1).any():
         raise InputError(
             f"{name} holds multi-label targets: row {several.argmax()} does not mark exactly one "
             "class. camix gives each example one class; choose one column as the label."

@@ -1,14 +1,12 @@
-"""The order of an epoch, and batches of images that are decoded as they are needed.
+"""The order of an epoch, and batches of images that are decoded ahead of their use.
 
-Decodes a stream of images ahead of its use, in a worker process for each core.
-
-Threads would not do: each image takes about 0.4 ms of Python, under one lock. The workers are
-loky's. Unlike grain's, they stay from one epoch to the next, and do not run the user's script anew.
+A worker process for each core decodes them. Threads would not do: each image takes about 0.4 ms of
+Python, under one lock. The workers are loky's. Unlike grain's, they stay from one epoch to the
+next, and do not run the user's script anew.
 """
 
 import contextlib
 import functools
-import io
 import math
 import os
 import signal
@@ -25,6 +23,11 @@ from joblib.externals import loky
 from camix.data import images
 from camix.data.images import Framing
 from camix.data.source import EncodedImages
+
+Task = Callable[[], np.ndarray]  # Gives one image. It is pickled.
+FEWEST_FOR_WORKERS = 1000  # Fewer images are done in threads before the workers would have started.
+_CHUNK = 16  # Images in one message.
+_IDLE_SECONDS = 60  # Then a worker ends.
 
 
 def epoch_order(seed: int, epoch: int, examples: int, streams: int, batch_size: int) -> np.ndarray:
@@ -52,7 +55,7 @@ def training_batches(
         step, stream, row = np.unravel_index(position, ids.shape)
         example = int(ids[step, stream, row])
         entropy = [seed, epoch, int(stream), example]
-        return functools.partial(_cropped, *file(encoded, example), framing, entropy)
+        return functools.partial(_cropped, *encoded.file(example), framing, entropy)
 
     for batch in ahead(task, ids.size, ids[0].size):
         yield batch.reshape(*ids.shape[1:], *framing.shape)
@@ -69,7 +72,7 @@ def evaluation_batches(
         index = ids.flat[position]
         if isinstance(inputs, np.ndarray):
             return functools.partial(images.framed, inputs[index : index + 1], 0, framing)
-        return functools.partial(_framed, *file(inputs, index), framing)
+        return functools.partial(_framed, *inputs.file(index), framing)
 
     return ahead(task, ids.size, ids.shape[1])
 
@@ -81,12 +84,6 @@ def _cropped(file: Any, name: str, framing: Framing, entropy: list[int]) -> np.n
 
 def _framed(file: Any, name: str, framing: Framing) -> np.ndarray:
     return images.frame(images.decode(file, name, framing.pixel_range), framing)
-
-
-Task = Callable[[], np.ndarray]  # Gives one image. It is pickled.
-FEWEST_FOR_WORKERS = 1000  # Fewer images are done in threads before the workers would have started.
-_CHUNK = 16  # Images in one message.
-_IDLE_SECONDS = 60  # Then a worker ends.
 
 
 def ahead(task: Callable[[int], Task], count: int, batch_size: int) -> Iterator[np.ndarray]:
@@ -113,12 +110,6 @@ def ahead(task: Callable[[int], Task], count: int, batch_size: int) -> Iterator[
     chunks = grain.MapDataset.range(math.ceil(count / size)).map(chunk).to_iter_dataset(options)
     each = (image for found in chunks for image in found)
     return (np.stack([next(each) for _ in range(batch_size)]) for _ in range(count // batch_size))
-
-
-def file(images: EncodedImages, index: int) -> tuple[str | io.BytesIO, str]:
-    """`images.file`, with a path or bytes that another process can be sent."""
-    found, name = images.file(index)
-    return found if isinstance(found, str | io.BytesIO) else io.BytesIO(found.read()), name
 
 
 def _do(tasks: list[Task]) -> np.ndarray:

@@ -10,11 +10,12 @@ import numpy as np
 
 from camix.data.corruptions import SEVERITIES, TYPES, corrupt
 from camix.data.dataset import Dataset
+from camix.data.image_files import read_class_folders
+from camix.data.images import are_pictures
 from camix.data.source import Split
 from camix.data.sources.download import data_directory
 from camix.data.splits import stratified_order
 from camix.errors import InputError
-from camix.tools.files import image_folders
 
 Choose = Callable[[np.ndarray], np.ndarray]  # From a set's labels [N], the rows [n] to take.
 _Whole = Callable[[str, int], Split]  # From a corruption's name and severity.
@@ -102,8 +103,7 @@ def _to_corrupt(dataset: Dataset, split: str) -> _Whole:
     clean = clean_set(dataset, split)
     images: Any = clean.inputs
     is_array = isinstance(images, np.ndarray)
-    is_image = is_array and images.dtype == np.uint8 and images.shape[-1] in (1, 3)
-    if not is_image or max(images.shape[1:]) > LARGEST_GENERATED_SIDE:
+    if not (is_array and are_pictures(images)) or max(images.shape[1:]) > LARGEST_GENERATED_SIDE:
         found = f"{images.dtype} {list(images.shape[1:])}" if is_array else "read from its files"
         raise InputError(
             "Corruptions can be generated for grey or RGB uint8 images in memory, of up to "
@@ -151,6 +151,6 @@ def _class_folders(root: Path, dataset: Dataset) -> _Whole:
     for name in TYPES:
         for severity in SEVERITIES:
             folder(name, severity)
-    return lambda name, severity: image_folders.read_split(
+    return lambda name, severity: read_class_folders(
         folder(name, severity), dataset.info.class_names
     )

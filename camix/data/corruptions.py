@@ -3,8 +3,6 @@
 Each takes a generator, float32 images `[N, H, W, C]` in [0, 1] and the published constants for
 32×32 pixels. The published generator is unseeded and its frost is cut from photographs, so these
 follow its definitions without equalling its files.
-
-The filters that corruptions are made of, on float32 images `[N, H, W, C]` in [0, 1].
 """
 
 import io
@@ -30,9 +28,9 @@ def shot_noise(rng: Generator, x: np.ndarray, photons: float) -> np.ndarray:
     return rng.poisson(x * photons) / photons
 
 
-def impulse_noise(rng: Generator, x: np.ndarray, share: float) -> np.ndarray:
+def impulse_noise(rng: Generator, x: np.ndarray, fraction: float) -> np.ndarray:
     draw = rng.random(x.shape, np.float32)
-    return np.where(draw < share, draw < share / 2, x)
+    return np.where(draw < fraction, draw < fraction / 2, x)
 
 
 def defocus_blur(rng: Generator, x: np.ndarray, radius: float, alias: float) -> np.ndarray:
@@ -98,10 +96,10 @@ def contrast(rng: Generator, x: np.ndarray, factor: float) -> np.ndarray:
     return mean + factor * (x - mean)
 
 
-def elastic_transform(rng: Generator, x: np.ndarray, *shares: float) -> np.ndarray:
-    """A random affine map after a smooth random displacement; lengths are shares of the side."""
+def elastic_transform(rng: Generator, x: np.ndarray, *lengths: float) -> np.ndarray:
+    """A random affine map after a smooth random displacement. `lengths` are in image sides."""
     count, height, width, _ = x.shape
-    alpha, sigma, affine = np.multiply(shares, min(height, width))
+    alpha, sigma, affine = np.multiply(lengths, min(height, width))
     noise = rng.uniform(-1, 1, (2, count, height, width))
     field = scipy.ndimage.gaussian_filter(noise, sigma, truncate=3, axes=(2, 3))
     points = np.mgrid[:height, :width][:, None] + alpha * field
@@ -184,6 +182,9 @@ def corrupt(images: np.ndarray, name: str, severity: int) -> np.ndarray:
     with ThreadPoolExecutor(min(joblib.cpu_count(), 8)) as pool:
         list(pool.map(fill, range(0, len(images), _CHUNK)))
     return corrupted
+
+
+# The filters that the corruptions are made of.
 
 
 def blur(x: np.ndarray, sigma: float) -> np.ndarray:

@@ -1,7 +1,4 @@
-"""Features on disk, by their image's digest. A cache never changes a result or stops a run.
-
-A pretrained model's features of images, computed once and kept by the image's contents.
-"""
+"""A pretrained model's features of images, computed once and cached by each image's digest."""
 
 import contextlib
 import dataclasses
@@ -29,9 +26,16 @@ from camix.models.pretrained.weights import Features, Pretrained
 from camix.runtime import progress
 from camix.runtime.devices import Devices
 
+Images = EncodedImages | np.ndarray
+_VERSION = 2  # Raise it with any change to the features of the same file, or to their cache.
+_IMAGES_FOR_A_CORE, _IMAGES_FOR_AN_ACCELERATOR = 4, 64
+
 
 class FeatureCache:
-    """One SQLite file. Each row has a checksum, and one that fails it counts as absent."""
+    """One SQLite file, which never changes a result or stops a run.
+
+    Each row has a checksum, and one that fails it counts as absent.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self._has_failed = path, False
@@ -71,11 +75,6 @@ class FeatureCache:
             if type(error) is sqlite3.DatabaseError:  # The file is damaged, so it starts anew.
                 self.path.unlink(missing_ok=True)
             raise
-
-
-Images = EncodedImages | np.ndarray
-_VERSION = 2  # Raise it with any change to the features of the same file, or to their cache.
-_IMAGES_FOR_A_CORE, _IMAGES_FOR_AN_ACCELERATOR = 4, 64
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,9 +1,9 @@
-"""Image files on disk: finding them, and telling whether they have changed."""
+"""Image files on disk: finding them, labelling them by folder, and hashing them."""
 
 import functools
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from camix.data import images
-from camix.data.source import EncodedImages
+from camix.data.source import EncodedImages, Split
 from camix.errors import InputError
 from camix.runtime import hosts
 
@@ -72,6 +72,31 @@ def find_images(root: Path) -> tuple[list[str], int]:
     return pictures, len(names) - len(pictures)
 
 
+def read_class_folders(root: Path, class_names: Sequence[str]) -> Split:
+    """The images in `root`'s class folders, which may be some of `class_names`."""
+    if not (classes := folder_classes(root, find_images(root)[0], class_names)):
+        raise InputError(f"{root} holds no images in class folders. Sort them by class.")
+    return labelled_files(root, classes, class_names)
+
+
+def folder_classes(root: Path, names: Iterable[str], class_names: Sequence[str]) -> dict[str, str]:
+    """The class of each of the images that is in a class folder, by its path from `root`."""
+    if others := sorted(set(subfolders(root)) - set(class_names)):
+        raise InputError(f"{root / others[0]} is no class of the training set. Rename or move it.")
+    return {name: name.partition(os.sep)[0] for name in names if os.sep in name}
+
+
+def labelled_files(root: Path, classes: Mapping[str, str], class_names: Sequence[str]) -> Split:
+    """The images below `root` that have `classes`, in the order of their labels and then paths."""
+    label_of = {name: label for label, name in enumerate(class_names)}
+    for image, name in classes.items():
+        if name not in label_of:
+            raise InputError(f"{root / image} is given the class {name!r}, which training lacks.")
+    names = sorted(classes, key=lambda image: (label_of[classes[image]], os.fsencode(image)))
+    labels = np.array([label_of[classes[image]] for image in names], np.int32)
+    return Split(ImageFiles(root, names), labels)
+
+
 def subfolders(root: Path) -> list[str]:
     """The names of the visible folders in `root`, in order."""
     with os.scandir(root) as entries:
@@ -98,7 +123,7 @@ def _suffixes() -> tuple[str, ...]:
 def survey(files: ImageFiles) -> np.ndarray:
     """The SHA-256 of each file, as uint8 `[N, 32]`. All of them must be readable.
 
-    Each host reads its share. A large set's answer is cached until a name, size or time changes.
+    Each host reads its part. A large set's answer is cached until a name, size or time changes.
     """
 
     def digests(rows: range) -> np.ndarray:

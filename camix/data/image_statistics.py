@@ -1,8 +1,6 @@
-"""A few numbers that say how an input looks, whatever it shows, to notice when inputs change.
+"""Low-level statistics of inputs, such as brightness and noise, to detect covariate shift.
 
-Tests of whether new inputs have the mean *signs* that earlier ones had.
-
-Signs are any D numbers that describe an input, such as its brightness or the confidence in it.
+A `FeatureSummary` tests whether new inputs have the same mean statistics as earlier ones.
 """
 
 import dataclasses
@@ -15,12 +13,13 @@ from camix.data import batches
 from camix.data.images import Framing
 from camix.data.source import EncodedImages
 
-_BANDS = np.array([0, 1 / 16, 1 / 4, 1 / 2])  # Where each starts, as a share of the frequencies.
+_BANDS = np.array([0, 1 / 16, 1 / 4, 1 / 2])  # Where each starts, as a fraction of the frequencies.
 _DIRECTIONS = 24
 _AT_A_TIME = 64
+_FEWEST_OF_A_CLASS = 3  # The mean of fewer would give an example away.
 
 
-def looks_of(inputs: np.ndarray | EncodedImages, framing: Framing) -> np.ndarray:
+def statistics_of(inputs: np.ndarray | EncodedImages, framing: Framing) -> np.ndarray:
     """Float32 `[N, D]` for images or rows of features, as a network takes them."""
     ids = np.resize(np.arange(len(inputs)), (-(-len(inputs) // _AT_A_TIME), _AT_A_TIME))
     describe = _of_images if len(framing.shape) == 3 else _of_rows
@@ -54,12 +53,11 @@ def _of_rows(rows: np.ndarray) -> np.ndarray:
     return np.column_stack([rows, size])
 
 
-_FEWEST_OF_A_CLASS = 3  # The mean of fewer would give an example away.
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class FeatureSummary:
-    """A summary of some examples' signs, from which no example can be read.
+    """The moments of D numbers that describe each example, from which no example can be read.
+
+    The numbers are image statistics, or measures of a model's confidence.
 
     Attributes:
         sizes: how many examples `[K]` each class has.
@@ -74,12 +72,12 @@ class FeatureSummary:
     covariance: Any
 
     @classmethod
-    def of(cls, signs: np.ndarray, memberships: np.ndarray) -> "FeatureSummary":
-        """From `signs [N, D]`, and the share `[N, K]` with which each example is of each class."""
-        sizes, mean = memberships.sum(0, dtype=float), signs.mean(0, dtype=float)
-        means = memberships.T @ (signs - mean) / np.maximum(sizes, 1)[:, None]
+    def of(cls, features: np.ndarray, memberships: np.ndarray) -> "FeatureSummary":
+        """From `features [N, D]`, and each example's probabilities `[N, K]` of the classes."""
+        sizes, mean = memberships.sum(0, dtype=float), features.mean(0, dtype=float)
+        means = memberships.T @ (features - mean) / np.maximum(sizes, 1)[:, None]
         means[sizes < _FEWEST_OF_A_CLASS] = 0
-        return cls(sizes, mean + means, mean, np.cov(signs.T, bias=True))
+        return cls(sizes, mean + means, mean, np.cov(features.T, bias=True))
 
     def in_order(self, order: np.ndarray) -> "FeatureSummary":
         """With the classes at the places `order [K]`."""
@@ -87,25 +85,25 @@ class FeatureSummary:
             self.sizes[order], self.class_means[order], self.mean, self.covariance
         )
 
-    def chance_of(self, signs: np.ndarray) -> float:
-        """The p-value that `signs [N, D]` have the same mean: Hotelling's two-sample test.
+    def chance_of(self, features: np.ndarray) -> float:
+        """The p-value that `features [N, D]` have the same mean: Hotelling's two-sample test.
 
         It whitens by both samples together, so that a few outliers cannot sway it.
         """
-        old, new, gap = self.sizes.sum(), len(signs), signs.mean(0, dtype=float) - self.mean
+        old, new, gap = self.sizes.sum(), len(features), features.mean(0, dtype=float) - self.mean
         between = old * new / (old + new) * np.outer(gap, gap)
-        axes = _whitening(old * self.covariance + new * np.cov(signs.T, bias=True) + between)
+        axes = _whitening(old * self.covariance + new * np.cov(features.T, bias=True) + between)
         explained, rank = np.trace(axes.T @ between @ axes), axes.shape[1]
         if not 0 < rank < old + new - 1:
             return 1.0
         shape = rank / 2, (old + new - rank - 1) / 2
         return float(scipy.special.betaincc(*shape, np.clip(explained, 0, 1)))
 
-    def chance_as_mixture(self, signs: np.ndarray, shares: np.ndarray) -> float:
-        """A rough p-value that `signs [N, D]` are those of the classes in these `shares [K]`."""
-        noise = np.square(shares) @ (1 / np.maximum(self.sizes, 1)) + 1 / len(signs)
-        axes = _whitening(noise * (self.covariance + np.cov(signs.T)) / 2)
-        distance = np.square((signs.mean(0) - shares @ self.class_means) @ axes).sum()
+    def chance_as_mixture(self, features: np.ndarray, priors: np.ndarray) -> float:
+        """A rough p-value that `features [N, D]` come from the classes with these `priors [K]`."""
+        noise = np.square(priors) @ (1 / np.maximum(self.sizes, 1)) + 1 / len(features)
+        axes = _whitening(noise * (self.covariance + np.cov(features.T)) / 2)
+        distance = np.square((features.mean(0) - priors @ self.class_means) @ axes).sum()
         return float(scipy.special.chdtrc(max(axes.shape[1], 1), distance))
 
 

@@ -1,11 +1,8 @@
-"""16-bit images. Scans and microscopes use a narrow part of that range, which would look black.
-
-Decodes and resizes images with Pillow.
-"""
+"""Decodes, resizes and crops images with Pillow."""
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
@@ -17,55 +14,6 @@ from camix.data import arrays
 from camix.data.source import EncodedImages
 from camix.errors import InputError
 
-FULL_RANGE = (0, 65535)
-_OUTLIERS = 1e-4  # The share of pixels at each end that may be clipped, such as hot pixels.
-
-
-def pixels(image: Image.Image, file: str | IO[bytes]) -> np.ndarray | None:
-    """The upright pixels, uint16 `[H, W]` or `[H, W, 3]`, of an image just opened from `file`.
-
-    None if it is not a 16-bit image; then nothing has been decoded.
-    """
-    # Pillow opens a 16-bit PGM as "I".
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        return np.asarray(ImageOps.exif_transpose(image)).astype(np.uint16)
-    tiles = getattr(image, "tile", [])
-    if not tiles or not _layout(tiles[0]).startswith("RGB;16"):
-        return None
-    # Of 16-bit colour, Pillow keeps each high byte. Told the other byte order, it keeps the low.
-    swapped = "RGB;16L" if _layout(tiles[0]) == "RGB;16B" else "RGB;16B"
-    high = np.asarray(ImageOps.exif_transpose(image)).astype(np.uint16)
-    with Image.open(file) as again:
-        again.tile = [_with_layout(tile, swapped) for tile in again.tile]
-        return high << 8 | np.asarray(ImageOps.exif_transpose(again))
-
-
-def range_of(counts: np.ndarray | int) -> tuple[int, int]:
-    """Black and white for a set with these `counts [65536]` of each level, or with 0 for none."""
-    if not np.any(counts):
-        return FULL_RANGE
-    shares = np.cumsum(counts) / np.sum(counts)
-    low, high = map(int, np.searchsorted(shares, [_OUTLIERS, 1 - _OUTLIERS]))
-    if high <= 255:
-        return 0, 255
-    return FULL_RANGE if high - low >= 2**15 else (low, high)
-
-
-def to_eight_bits(deep: np.ndarray, pixel_range: tuple[int, int]) -> Image.Image:
-    """uint16 `[H, W]` or `[H, W, 3]` as an image whose 256 levels divide `pixel_range` evenly."""
-    low, high = pixel_range
-    levels = (deep.clip(low, high).astype(np.int32) - low) * 256 // (high - low + 1)
-    return Image.fromarray(levels.astype(np.uint8))
-
-
-def _layout(tile: Any) -> str:
-    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
-
-
-def _with_layout(tile: Any, layout: str) -> Any:
-    return tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
-
-
 with contextlib.suppress(ImportError):  # The extra `heic`.
     import pillow_heif
 
@@ -74,7 +22,9 @@ with contextlib.suppress(ImportError):  # The extra `heic`.
 HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 LARGEST_DEFAULT_SIDE = 64
 CENTRAL_SHARE = 224 / 256  # Of the shorter side: ImageNet's crop for evaluation.
-MOST_NAMED = 50
+FULL_RANGE = (0, 65535)  # Black and white in a 16-bit file, unless its set uses fewer levels.
+MOST_NAMED = 50  # Of a set's unreadable images.
+_OUTLIERS = 1e-4  # The fraction of 16-bit pixels at each end that may be clipped, as hot ones are.
 _LONGEST_SHAPE = 16  # Of a longer strip, only so many times its width is resized.
 
 
@@ -106,18 +56,50 @@ class UnreadableImages(InputError):
 def decode(
     file: str | IO[bytes], name: str, pixel_range: tuple[int, int] = FULL_RANGE
 ) -> Image.Image:
-    """The image upright and in RGB, with any transparency over white."""
+    """The image upright and in RGB, with any transparency over white.
+
+    Of a 16-bit image, the 256 levels divide `pixel_range` evenly.
+    """
     with opened(file, name) as original:
-        if (deep := pixels(original, file)) is None:
+        if (deep := _deep_pixels(original, file)) is None:
             image = ImageOps.exif_transpose(original)
         else:
-            image = to_eight_bits(deep, pixel_range)
+            low, high = pixel_range
+            levels = (deep.clip(low, high).astype(np.int32) - low) * 256 // (high - low + 1)
+            image = Image.fromarray(levels.astype(np.uint8))
         if image.mode in ("I", "F"):
             raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def _deep_pixels(image: Image.Image, file: str | IO[bytes]) -> np.ndarray | None:
+    """The upright pixels, uint16 `[H, W]` or `[H, W, 3]`, of an image just opened from `file`.
+
+    None if it is not a 16-bit image; then nothing has been decoded.
+    """
+    # Pillow opens a 16-bit PGM as "I".
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        return np.asarray(ImageOps.exif_transpose(image)).astype(np.uint16)
+    tiles = getattr(image, "tile", [])
+    if not tiles or not _raw_mode(tiles[0]).startswith("RGB;16"):
+        return None
+    # Of 16-bit colour, Pillow keeps each high byte. Told the other byte order, it keeps the low.
+    swapped = "RGB;16L" if _raw_mode(tiles[0]) == "RGB;16B" else "RGB;16B"
+    high = np.asarray(ImageOps.exif_transpose(image)).astype(np.uint16)
+    with Image.open(file) as again:
+        again.tile = [_with_raw_mode(tile, swapped) for tile in again.tile]
+        return high << 8 | np.asarray(ImageOps.exif_transpose(again))
+
+
+def _raw_mode(tile: Any) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
+
+
+def _with_raw_mode(tile: Any, mode: str) -> Any:
+    return tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
 
 
 @contextlib.contextmanager
@@ -158,27 +140,20 @@ def unreadable(images: EncodedImages) -> dict[int, str]:
     return {index: x for index, x in enumerate(on_every_core(fault, len(images))) if x}
 
 
-def check_readable(sets: Sequence[EncodedImages]) -> None:
-    """Decodes every image, and names all that fail at once."""
-    faults = [message for each in sets for message in unreadable(each).values()]
-    if faults:
-        more = (
-            [f"So it is with {len(faults) - MOST_NAMED:,} more."]
-            if len(faults) > MOST_NAMED
-            else []
-        )
-        advice = f"Replace or remove {'it' if len(faults) == 1 else f'these {len(faults):,}'}."
-        raise UnreadableImages("\n".join([*faults[:MOST_NAMED], *more, advice]))
-
-
 @contextlib.contextmanager
 def naming_all_unreadable(*inputs: EncodedImages | np.ndarray) -> Iterator[None]:
     """If an image among `inputs` turns out unreadable, the error names every such image."""
     try:
         yield
-    except UnreadableImage:
-        check_readable([each for each in inputs if isinstance(each, EncodedImages)])
-        raise
+    except UnreadableImage as error:
+        sets = (each for each in inputs if isinstance(each, EncodedImages))
+        if not (faults := [message for each in sets for message in unreadable(each).values()]):
+            raise
+        lines = faults[:MOST_NAMED]
+        if len(faults) > MOST_NAMED:
+            lines.append(f"So it is with {len(faults) - MOST_NAMED:,} more.")
+        lines.append(f"Replace or remove {'it' if len(faults) == 1 else f'these {len(faults):,}'}.")
+        raise UnreadableImages("\n".join(lines)) from error
 
 
 def on_every_core(function: Callable[[int], Any], count: int) -> Iterator[Any]:
@@ -189,16 +164,26 @@ def on_every_core(function: Callable[[int], Any], count: int) -> Iterator[Any]:
 
 
 def find_pixel_range(images: EncodedImages) -> tuple[int, int]:
-    """Black and white for the set's 16-bit files, from up to 500 evenly spaced images."""
+    """Black and white for the set's 16-bit files, from up to 500 evenly spaced images.
+
+    Scans and microscopes use a narrow part of the full range, which would look black.
+    """
 
     def count_levels(index: int) -> Any:
         file, name = images.file(sample[index])
         with opened(file, name) as image:
-            deep = pixels(image, file)
+            deep = _deep_pixels(image, file)
         return 0 if deep is None else np.bincount(deep.ravel(), minlength=2**16)
 
     sample = _evenly_spaced(len(images), 500)
-    return range_of(sum(on_every_core(count_levels, len(sample))))
+    counts = sum(on_every_core(count_levels, len(sample)))
+    if not np.any(counts):
+        return FULL_RANGE
+    cumulative = np.cumsum(counts) / np.sum(counts)
+    low, high = map(int, np.searchsorted(cumulative, [_OUTLIERS, 1 - _OUTLIERS]))
+    if high <= 255:
+        return 0, 255
+    return FULL_RANGE if high - low >= 2**15 else (low, high)
 
 
 def typical_shape(images: EncodedImages) -> tuple[int, int, int]:
@@ -252,6 +237,11 @@ def random_resized_crop(
             box = (left, top, left + width, top + height)
             return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR, box))
     return fit(image, shape)
+
+
+def are_pictures(array: np.ndarray) -> bool:
+    """Whether an array holds grey or RGB uint8 images, which Pillow can resize."""
+    return array.dtype == np.uint8 and array.shape[-1] in (1, 3)
 
 
 def framed(images: EncodedImages | np.ndarray, index: int, framing: Framing) -> np.ndarray:

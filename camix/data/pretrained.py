@@ -1,26 +1,36 @@
-"""A data set for a pretrained model: split with copies kept together, as features or as images.
+"""A data set for a pretrained model, as its features or as images.
 
-Finds copies and near-copies among images, from a pretrained model's features of them.
+The model's features also find near-duplicates, which are then kept in one split.
 """
 
 import dataclasses
 import hashlib
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import scipy.sparse
-import scipy.sparse.csgraph
+import scipy
 
 from camix import plugins
-from camix.data import arrays, example_hashes, image_files, images, leaks, splits
-from camix.data.dataset import Dataset, check_not_empty, describe, is_published, read_source
+from camix.data import arrays, example_hashes, images, splits
+from camix.data.dataset import (
+    Dataset,
+    describe,
+    held_out_of,
+    is_published,
+    pixel_range_of,
+    read_source,
+)
 from camix.data.encoder import Encoder
-from camix.data.leaks import Ids, Pool
-from camix.data.source import EncodedImages, Source, Split
+from camix.data.leaks import Pool, check_not_empty
+from camix.data.source import EncodedImages
 from camix.errors import InputError
 from camix.models.pretrained.weights import Pretrained
+
+MOST_SEARCHED = 100_000  # The search for near-duplicates compares every pair.
+_SAME, _BURST, _NEAR = 0.01, 0.06, 0.15  # The distances of `group_copies`.
+_VALUES_PER_CHUNK = 2**22
 
 
 def load_for_model(
@@ -44,98 +54,97 @@ def load_for_model(
     """
     source, folds = read_source(name, **keys), folds * is_frozen
     _check_are_images(source.train.inputs, plugins.short_name(name), stream and not is_frozen)
-    given = {part: own for part in ("validation", "test") if (own := getattr(source, part))}
+    given = held_out_of(source)
     if folds and (spare := given.pop("validation", None)) and not keys.get("holdout"):
         given["holdout"] = spare
     # Validation is drawn last, so that test and holdout are the same however the model is used.
-    share = 0 if folds else keys.get("validation", 0.05)
-    keys["validation"] = 0
-    made = splits.choose(source.train.labels, given, **keys)
-    check_not_empty(name, made)
-    pool = Pool.of(source, made, given)
-    trusts_given = trusts_given or is_published(name)
+    validation = 0 if folds else keys.get("validation", 0.05)
+    pool = Pool(name, source.train, given, **keys | {"validation": 0})
 
-    with images.naming_all_unreadable(*(split.inputs for split in pool.parts)):
-        if not pixel_range and isinstance(source.train.inputs, image_files.ImageFiles):
-            pixel_range = images.find_pixel_range(source.train.take(made["train"]).inputs)  # type: ignore[arg-type]
-        encoder = Encoder(model, image_size, pixel_range or images.FULL_RANGE)
-        features, contents, likeness, digest = _look_at(encoder, pool, is_frozen)
-        if trusts_given:
+    with images.naming_all_unreadable(*(part.inputs for part in pool.parts)):
+        encoder = Encoder(model, image_size, pixel_range or pixel_range_of(pool))
+        digests = [example_hashes.content_digests(part.inputs) for part in pool.parts]
+        likeness = np.concatenate([*map(example_hashes.of_digests, digests)])
+        hashes = example_hashes.of_examples(likeness, pool.group_hashes)
+        searches = len(pool.labels) <= MOST_SEARCHED
+        features = _features(encoder, pool, digests) if searches or is_frozen else []
+        if searches:
+            counts = np.bincount(pool.labels)
+            class_size = int(np.median(counts[counts > 0]))
+            likeness = group_copies(np.concatenate(features), class_size).astype(np.uint64) + 1
+        if trusts_given or is_published(name):
             likeness[len(pool.parts[0]) :] = 0
-        known = example_hashes.of_examples(contents, pool.group_marks)
-        is_seen = example_hashes.are_among(known, example_hashes.of_bytes(earlier))
-        links = leaks.links_of(likeness, pool.group_marks, copies)
-        found = pool.separate(links, known, earlier, steered)
-        tested = b"".join(found.ids[part].tobytes() + b"," for part in made)
-        rest = found.ids["train"]
-        inner = splits.choose(pool.labels[rest], {"test", *given}, share)
-        must_train = np.isin(found.groups[rest], found.groups[is_seen])
-        inner = splits.keep_together(inner, found.groups[rest], pool.labels[rest], must_train)
-        own = {part: found.ids[part] for part in made} | {k: rest[x] for k, x in inner.items()}
-        ids = own | {part: found.ids[part] for part in given}
+        groups = example_hashes.group_numbers(likeness, pool.group_hashes, copies)
+        pool.separate(groups, hashes, earlier, steered)
+        fingerprint = _fingerprint(pool, digests)
+        _draw_validation(pool, validation)
+        ids = pool.made | pool.ids
         check_not_empty(name, ids)
-        originals = pool.splits({"test": ids["test"]}, found)["test"].inputs
+
+        shape, inputs = encoder.framing.shape, None
         if is_frozen:
-            pool, source = (
-                pool.with_inputs(features),
-                dataclasses.replace(source, mean=None, std=None),
-            )
+            shape, inputs = features[0].shape[1:], features
+            source = dataclasses.replace(source, mean=None, std=None)
         elif not stream:
-            pool = pool.in_memory(encoder.framing)
-        parts = pool.splits(ids, found)
-        shape = features[0].shape[1:] if is_frozen else encoder.framing.shape
+            inputs = [images.to_array(part.inputs, encoder.framing) for part in pool.parts]
+        parts = {part: pool.split(part, inputs) for part in ids}
         info = describe(source, parts, images.Framing(shape, pixel_range=encoder.pixel_range))
 
-    train, fold_of = parts.pop("train"), None
+    train, fold_of, notes = parts.pop("train"), None, [source.reading]
+    if aside := " and ".join(part for part in pool.made if part != "train"):
+        notes.append(f"Examples for {aside} are set aside from train.")
     if folds:
-        fold_of = splits.deal_folds(found.groups[ids["train"]], train.labels, folds)
+        fold_of = splits.deal_folds(groups[ids["train"]], train.labels, folds)
         _warn_of_lone_classes(fold_of, train.labels, info.class_names)
         parts = {"validation": train, **parts}
-    if pool.group_marks.any():  # They decide the folds and the validation split too.
-        tested += pool.group_marks.tobytes()
-    info = dataclasses.replace(info, fingerprint=hashlib.sha256(digest + tested).hexdigest()[:16])
-    sentences = [source.reading, *_sentences(source, given, own, folds), *found.sentences]
-    reading, resize = " ".join(filter(None, sentences)), encoder.framing.resize
-    example_marks = {part: known[rows] for part, rows in ids.items()}
-    return Dataset(train, parts, info, reading, originals, resize, fold_of, example_marks)
+        notes.append(f"Validation is by {folds} folds of train.")
+    if folds and source.validation:
+        use = "serve as the holdout" if "holdout" in given else "are unused"
+        notes.append(f"The validation images {use}.")
+    return Dataset(
+        train,
+        parts,
+        dataclasses.replace(info, fingerprint=fingerprint),
+        reading=" ".join([*notes, *pool.notes]).strip(),
+        originals=pool.split("test").inputs,
+        resize=encoder.framing.resize,
+        folds=fold_of,
+        hashes={part: hashes[rows] for part, rows in ids.items()},
+    )
 
 
-class _Looked(NamedTuple):
-    """What the pretrained model makes of a pool's N images."""
+def _features(encoder: Encoder, pool: Pool, digests: list[list[bytes]]) -> list[np.ndarray]:
+    """Of each of the pool's parts, whose images have these `digests`."""
+    count = len(pool.labels)
+    size = 2 * 4 * encoder.model.layout.features * count
+    what = f"The features of {count:,} images"
+    arrays.check_bytes(what, size, arrays.ARRAY_BYTES, "Set data.train_limit.")
+    return [encoder.features(x.inputs, own) for x, own in zip(pool.parts, digests, strict=True)]
 
-    features: list[np.ndarray]  # Of each part, unless nothing needs them.
-    contents: np.ndarray  # The marks [N] of the images themselves.
-    likeness: np.ndarray  # A number [N] above 0, which copies and near-copies share.
-    digest: bytes  # Of the images too, since features round differently on each host.
+
+def _fingerprint(pool: Pool, digests: list[list[bytes]]) -> str:
+    """Of the images and their splits, and not of features, which round differently on each host."""
+    examples = hashlib.sha256()
+    for part, own in zip(pool.parts, digests, strict=True):
+        examples.update(b"".join(own) + part.labels.tobytes())
+    drawn = b"".join(ids.tobytes() + b"," for ids in pool.made.values())
+    if pool.group_hashes.any():  # They decide the folds and the validation split too.
+        drawn += pool.group_hashes.tobytes()
+    return hashlib.sha256(examples.digest() + drawn).hexdigest()[:16]
 
 
-def _look_at(encoder: Encoder, pool: Pool, needs_features: bool) -> _Looked:
-    digests = [example_hashes.content_digests(split.inputs) for split in pool.parts]
-    whole = hashlib.sha256()
-    for split, own in zip(pool.parts, digests, strict=True):
-        whole.update(b"".join(own) + split.labels.tobytes())
-    count, features = len(pool.labels), []
-    contents = np.concatenate([*map(example_hashes.of_digests, digests)])
-    searches = count <= MOST_SEARCHED
-    if searches or needs_features:
-        size = 2 * 4 * encoder.model.layout.features * count
-        what = f"The features of {count:,} images"
-        arrays.check_bytes(what, size, arrays.ARRAY_BYTES, "Set data.train_limit.")
-        features = [
-            encoder.features(x.inputs, own) for x, own in zip(pool.parts, digests, strict=True)
-        ]
-    likeness = contents.copy()
-    if searches:
-        counts = np.bincount(pool.labels)
-        class_size = int(np.median(counts[counts > 0]))
-        likeness = group_copies(np.concatenate(features), class_size).astype(np.uint64) + 1
-    return _Looked(features, contents, likeness, whole.digest())
+def _draw_validation(pool: Pool, fraction: float) -> None:
+    """From the training split, by whole groups, unless the data gives its own."""
+    rest = pool.ids["train"]
+    drawn = splits.choose(pool.labels[rest], {"test", *pool.given}, fraction)
+    drawn = splits.keep_together(drawn, pool.groups[rest], pool.labels[rest], pool.is_seen[rest])
+    pool.ids |= {part: rest[ids] for part, ids in drawn.items()}
 
 
 def _check_are_images(inputs: Any, name: str, streams: bool) -> None:
     if isinstance(inputs, EncodedImages):
         return
-    if inputs.dtype != np.uint8 or inputs.shape[-1] not in (1, 3):
+    if not images.are_pictures(inputs):
         raise InputError(
             "A pretrained model takes image files, or grey or RGB images of whole numbers from 0 "
             f"to 255; {name} is {inputs.dtype} {list(inputs.shape)}. Convert it, or use another "
@@ -154,22 +163,6 @@ def _warn_of_lone_classes(folds: np.ndarray, labels: np.ndarray, names: Sequence
             "accuracy and raises the temperature. Add images of them.",
             stacklevel=1,
         )
-
-
-def _sentences(source: Source, given: Mapping[str, Split], made: Ids, folds: int) -> list[str]:
-    use = "serve as the holdout" if "holdout" in given else "are unused"
-    aside = " and ".join(part for part in made if part != "train")
-    sentences = {
-        f"Examples for {aside} are set aside from train.": aside,
-        f"Validation is by {folds} folds of train.": folds,
-        f"The validation images {use}.": folds and source.validation,
-    }
-    return [sentence for sentence, holds in sentences.items() if holds]
-
-
-MOST_SEARCHED = 100_000  # The search compares every pair.
-_SAME, _BURST, _NEAR = 0.01, 0.06, 0.15
-_VALUES_PER_CHUNK = 2**22
 
 
 def group_copies(features: np.ndarray, class_size: int) -> np.ndarray:

@@ -1,11 +1,17 @@
-"""What a reader returns."""
+"""What a data set's reader returns, and the checks on it."""
 
 import abc
 import dataclasses
+import io
+import re
 from collections.abc import Sequence
-from typing import IO
 
 import numpy as np
+
+from camix.data import arrays
+from camix.errors import InputError
+
+NONE = "none"  # In place of the name of a column of groups or weights: there is no such column.
 
 
 class EncodedImages(abc.ABC):
@@ -15,8 +21,8 @@ class EncodedImages(abc.ABC):
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def file(self, index: int) -> tuple[str | IO[bytes], str]:
-        """An image's path or its open bytes, and what to call it in a message."""
+    def file(self, index: int) -> tuple[str | io.BytesIO, str]:
+        """An image's path or its bytes, and what to call it in a message."""
 
     @abc.abstractmethod
     def take(self, indices: np.ndarray) -> "EncodedImages":
@@ -72,3 +78,47 @@ class Source:
     std: Sequence[float] | None = None
     reading: str = ""
     grouped_by: str | None = dataclasses.field(default=None, kw_only=True)
+
+
+def splits_of(source: Source) -> dict[str, Split]:
+    """The splits that `source` has, by name."""
+    splits = {"train": source.train, "validation": source.validation, "test": source.test}
+    return {part: split for part, split in splits.items() if split is not None}
+
+
+def checked(source: Source, name: str, group_column: str = "") -> Source:
+    """The source with its arrays in standard form, whoever wrote its reader."""
+    if not isinstance(source, Source):
+        raise InputError(f"{name} must return a camix.data.Source, not {type(source).__name__}.")
+    classes = len(source.class_names)
+    if not 2 <= classes <= arrays.CLASSES:
+        raise InputError(f"{name} must have 2 to {arrays.CLASSES:,} classes; it has {classes:,}.")
+    parts, forms = {}, {}
+    for part, split in splits_of(source).items():
+        where = f"the {part} split of {name}"
+        inputs, labels = split.inputs, arrays.as_labels(np.asarray(split.labels), where)
+        if not isinstance(inputs, EncodedImages):
+            inputs = arrays.as_inputs(np.asarray(inputs), where)
+            forms[part] = f"{inputs.dtype} {list(inputs.shape[1:])}"
+        if len(inputs) != len(labels):
+            raise InputError(f"There are {len(inputs)} inputs but {len(labels)} labels in {where}.")
+        if labels.dtype.kind != "i" or labels.min() < 0 or labels.max() >= classes:
+            raise InputError(f"The labels in {where} must be numbers from 0 to {classes - 1}.")
+        groups = None if group_column == NONE else split.groups
+        if groups is not None and (groups := np.ravel(groups)).shape != labels.shape:
+            raise InputError(f"There are {len(groups)} groups but {len(labels)} labels in {where}.")
+        parts[part] = Split(inputs, labels.astype(np.int32), groups=groups)
+    is_other = plain(source.grouped_by or group_column) not in plain(group_column)
+    if group_column not in ("", NONE) and (parts["train"].groups is None or is_other):
+        raise InputError(
+            f"{name} has no {group_column!r}, which data.group_column names. Among arrays from "
+            "Python, call the groups `groups`."
+        )
+    if len(set(forms.values())) > 1:
+        raise InputError(f"The inputs of {name} must have one type and shape; they are {forms}.")
+    return dataclasses.replace(source, **parts)  # type: ignore[arg-type]
+
+
+def plain(name: str) -> str:
+    """A name without letter case, spaces or punctuation: `.pred_class` and `Pred Class` agree."""
+    return re.sub(r"[\W_]+", "", name.casefold()) or name  # A class may be called "+".

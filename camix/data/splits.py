@@ -7,6 +7,8 @@ import numpy as np
 from camix.data.source import Split
 from camix.errors import InputError
 
+MOST_INPUTS = 5_000  # Enough for a summary of any set.
+
 
 def choose(
     labels: np.ndarray,
@@ -18,16 +20,16 @@ def choose(
     stratify: bool = True,
     **_: object,
 ) -> dict[str, np.ndarray]:
-    """The places among `labels [N]` of "train", and of each wanted split that is not `given`."""
-    shares = {"validation": validation, "test": test, "holdout": holdout}
-    shares = {part: share for part, share in shares.items() if share and part not in given}
+    """The indices into `labels [N]` of "train", and of each wanted split that is not `given`."""
+    fractions = {"validation": validation, "test": test, "holdout": holdout}
+    fractions = {part: x for part, x in fractions.items() if x and part not in given}
     cut, rest = carve if stratify else carve_at_random, Split(np.arange(len(labels)), labels)
     parts = {}
-    if "test" in shares:
+    if "test" in fractions:
         parts["test"], rest = cut(rest, test)
-    sizes = (shares.get(part, 0) for part in ("validation", "holdout"))
+    sizes = (fractions.get(part, 0) for part in ("validation", "holdout"))
     parts["validation"], parts["holdout"], parts["train"] = cut(rest, *sizes, limit=train_limit)
-    return {part: np.asarray(parts[part].inputs) for part in ("train", *shares)}
+    return {part: np.asarray(parts[part].inputs) for part in ("train", *fractions)}
 
 
 def stratified_order(labels: np.ndarray) -> np.ndarray:
@@ -67,10 +69,10 @@ def keep_together(
     labels: np.ndarray,
     must_train: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    """`parts` of all N examples, drawn again if they divide one of the `groups [N]`.
+    """`parts` of all N examples, drawn again by whole `groups [N]` if need be.
 
-    So they are if they hold out a group that `must_train [N]`. They keep about their sizes, as far
-    as the other groups reach, and each class keeps a group in "train".
+    That is if they divide a group, or hold out one that `must_train [N]`. They keep about their
+    sizes, as far as the other groups reach, and each class keeps a group in "train".
     """
     names = [part for part in parts if part != "train"]
     must_train = np.zeros(len(groups), bool) if must_train is None else must_train
@@ -104,3 +106,17 @@ def deal_folds(groups: np.ndarray, labels: np.ndarray, folds: int) -> np.ndarray
     order = stratified_order(labels[firsts])
     order = order[np.argsort(labels[firsts][order], kind="stable")]
     return (order.argsort() % folds)[group_of]
+
+
+def some_rows(count: int, most: int = MOST_INPUTS, groups: np.ndarray | None = None) -> np.ndarray:
+    """Up to `most` of so many rows, in a fixed random order, with one of any of the `groups`."""
+    return one_of_each(np.random.RandomState(0).permutation(count), groups)[:most]
+
+
+def one_of_each(rows: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """Of `rows [n]`, the first of each of the `groups [N]`. A group without a name is none."""
+    if groups is None:
+        return rows
+    is_kept = groups[rows].astype(str) == ""
+    is_kept[np.unique(groups[rows], return_index=True)[1]] = True
+    return rows[is_kept]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from camix import plugins
+from camix.csv_text import to_csv
 from camix.data.corruptions import SEVERITIES
 from camix.data.dataset import is_path
 from camix.errors import InputError
@@ -24,7 +25,6 @@ from camix.report.study import COSTS, Row, Run, Study
 from camix.runs import registry, schema
 from camix.runs.record import used_settings
 from camix.tools.adaptation.describe import trials_table
-from camix.tools.files.columns import to_csv
 
 
 class Column(NamedTuple):

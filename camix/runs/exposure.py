@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from camix.data import example_hashes
 from camix.data.dataset import Dataset
-from camix.data.groups import NONE
+from camix.data.source import NONE
 from camix.errors import InputError
 from camix.plugins.sources import UntrustedCode
 from camix.runs import assemble, record
@@ -43,10 +43,7 @@ class Exposure(NamedTuple):
 
     def continued(self, config: ConfigDict, dataset: Dataset) -> "Exposure":
         """After a run of `config` on `dataset`, whose earlier runs had this one."""
-        own = {
-            k: example_hashes.to_keep(x, config.data.copies)
-            for k, x in dataset.example_marks.items()
-        }
+        own = {k: example_hashes.to_keep(x, config.data.copies) for k, x in dataset.hashes.items()}
         trained, validation, holdout = (
             own.get(part, example_hashes.NOTHING) for part in ("train", "validation", "holdout")
         )
@@ -64,7 +61,7 @@ def begin_exposure(
     folder: RunFolder, config: ConfigDict, dataset: Dataset, earlier: Exposure
 ) -> None:
     """Records what a run of `config` will meet, after `earlier` runs."""
-    held = dataset.example_marks.get("holdout", np.empty((0, 1), np.uint64))
+    held = dataset.hashes.get("holdout", np.empty((0, 1), np.uint64))
     rows = np.flatnonzero(example_hashes.are_among(held, earlier.steered))
     save_exposure(folder, earlier.continued(config, dataset), earlier, rows)
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from camix.data import arrays, example_hashes, groups, images
+from camix.data import arrays, example_hashes, images
 from camix.data.dataset import DataInfo
 from camix.data.encoder import Encoder
 from camix.data.image_files import ImageFiles
-from camix.data.image_statistics import looks_of
+from camix.data.image_statistics import statistics_of
 from camix.data.images import Framing, naming_all_unreadable
 from camix.data.source import EncodedImages
 from camix.errors import InputError, TrainingError
@@ -55,7 +55,7 @@ class Model:
         """The places of the `examples` that repeat no earlier one; all, if `copies` is "apart"."""
         if copies == "apart":
             return np.arange(len(examples))
-        numbers = groups.connected(self.marks(examples, by_pixels=False))
+        numbers = example_hashes.connected(self.marks(examples, by_pixels=False))
         return np.sort(np.unique(numbers, return_index=True)[1])
 
     def logits(self, examples: Inputs) -> np.ndarray:
@@ -97,9 +97,9 @@ class Model:
             return checked_logits(self.trained(inputs), "input")
 
     def looks(self, inputs: Inputs) -> np.ndarray:
-        """The `looks_of` `inputs` that are `encoded`, `[N, D]`."""
+        """The `statistics_of` `inputs` that are `encoded`, `[N, D]`."""
         with naming_all_unreadable(inputs):
-            return looks_of(inputs, self.trained.predictor.framing)
+            return statistics_of(inputs, self.trained.predictor.framing)
 
 
 def checked_logits(logits: np.ndarray, what: str) -> np.ndarray:

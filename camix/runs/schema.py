@@ -14,10 +14,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from camix import plugins
+from camix.data.source import Source
 from camix.errors import InputError, unknown
 from camix.plugins import objects
 from camix.runs.registry import OPTIMIZER, SEAMS
-from camix.tools.files import npz
+from camix.tool_table import tool
 
 
 class Setting(NamedTuple):
@@ -207,7 +208,8 @@ def _name_of(key: str, value: Any) -> str:
     """A method's name, checked if it is a built-in's. No user's file is run to find it."""
     is_text = isinstance(value, str | os.PathLike)
     if not (is_text or callable(value)) and key == "data.name":
-        return objects.register(npz.as_source(value), is_data=True)
+        source = value if isinstance(value, Source) else tool("reading arrays from Python")(value)
+        return objects.register(source, is_data=True)
     table = SEAMS[key].table if key in SEAMS else {}
     if not (is_text or callable(value) or isinstance(value, SEAMS[key].types)):
         method = "a function of `learning_rate`" if key == OPTIMIZER.key else "a method"

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from camix.data.dataset import Dataset
-from camix.data.groups import some_rows
 from camix.data.image_files import ImageFiles
-from camix.data.image_statistics import FeatureSummary, looks_of
+from camix.data.image_statistics import FeatureSummary, statistics_of
+from camix.data.splits import some_rows
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.intervals import effective_count
@@ -141,7 +141,7 @@ def validation_statistics(dataset: Dataset) -> Arrays:
     """The `FeatureSummary` of validation's image statistics, to test later inputs for a shift."""
     split, classes = dataset.held_out["validation"], np.arange(len(dataset.info.class_names))
     split = split.take(some_rows(len(split), groups=split.groups))
-    statistics = looks_of(split.inputs, dataset.framing)
+    statistics = statistics_of(split.inputs, dataset.framing)
     return vars(FeatureSummary.of(statistics, split.labels[:, None] == classes))
 
 

@@ -15,6 +15,7 @@ import scipy.stats
 from helpers import ROOT, TINY_FLAGS, read_csv
 
 import camix
+from camix.csv_text import to_csv
 from camix.files import as_path
 from camix.plugins import shipped
 from camix.report import build, formats
@@ -22,7 +23,6 @@ from camix.report.finding import read_study
 from camix.runs.folder import RunFolder
 from camix.sweep.experiment import find_experiment
 from camix.sweep.trials import expand
-from camix.tools.files.columns import to_csv
 
 
 def test_the_quickstart_shows_the_harm_and_the_mend(cli, tmp_path):

@@ -1,4 +1,4 @@
-"""CIFAR-10 and CIFAR-100 (Krizhevsky, 2009): binary or Python layout, archived or unpacked."""
+"""CIFAR-10 and CIFAR-100 (Krizhevsky, 2009): binary or Python form, archived or unpacked."""
 
 import codecs
 import io
@@ -26,7 +26,7 @@ STD = [255 * x for x in (0.2023, 0.1994, 0.2010)]
 _PIXELS = 3 * 32 * 32
 
 
-class Layout(NamedTuple):
+class _Form(NamedTuple):
     """The names in one of the published forms."""
 
     archive: str
@@ -36,25 +36,25 @@ class Layout(NamedTuple):
     test: str
 
 
-def _layouts(classes: int) -> list[Layout]:
-    binary, python = (f"cifar-{classes}-{form}.tar.gz" for form in ("binary", "python"))
+def _forms(classes: int) -> list[_Form]:
+    binary, python = (f"cifar-{classes}-{kind}.tar.gz" for kind in ("binary", "python"))
     if classes == 100:
         return [
-            Layout(binary, "cifar-100-binary", "fine_label_names.txt", ["train.bin"], "test.bin"),
-            Layout(python, "cifar-100-python", "meta", ["train"], "test"),
+            _Form(binary, "cifar-100-binary", "fine_label_names.txt", ["train.bin"], "test.bin"),
+            _Form(python, "cifar-100-python", "meta", ["train"], "test"),
         ]
     batches = [f"data_batch_{i}" for i in range(1, 6)]
     bins = [f"{batch}.bin" for batch in batches]
     return [
-        Layout(binary, "cifar-10-batches-bin", "batches.meta.txt", bins, "test_batch.bin"),
-        Layout(python, "cifar-10-batches-py", "batches.meta", batches, "test_batch"),
+        _Form(binary, "cifar-10-batches-bin", "batches.meta.txt", bins, "test_batch.bin"),
+        _Form(python, "cifar-10-batches-py", "batches.meta", batches, "test_batch"),
     ]
 
 
 def read(directory: str, classes: int) -> Source:
     """Reads whichever form `directory` holds or is; downloads the binary archive if none."""
-    layout, location = _locate(data_directory(directory), classes)
-    files = _read_files(location, [layout.names, *layout.train, layout.test])
+    form, location = _locate(data_directory(directory), classes)
+    files = _read_files(location, [form.names, *form.train, form.test])
 
     def parse(name: str, parser: Any) -> Any:
         try:
@@ -62,9 +62,9 @@ def read(directory: str, classes: int) -> Source:
         except (ValueError, KeyError, EOFError, TypeError, pickle.UnpicklingError) as error:
             raise _damaged(location / name, error) from error
 
-    batches = {name: parse(name, _parse_batch) for name in [*layout.train, layout.test]}
-    for name in layout.train:
-        if len(batches[name][1]) < max(len(batches[other][1]) for other in layout.train):
+    batches = {name: parse(name, _parse_batch) for name in [*form.train, form.test]}
+    for name in form.train:
+        if len(batches[name][1]) < max(len(batches[other][1]) for other in form.train):
             raise _damaged(location / name, "it is shorter than the other batches")
 
     def split(names: list[str]) -> Split:
@@ -75,8 +75,8 @@ def read(directory: str, classes: int) -> Source:
             list(pool.map(_interleave, planes, np.split(images, len(planes))))
         return Split(images, labels)
 
-    class_names = parse(layout.names, _parse_names)
-    return Source(split(layout.train), class_names, split([layout.test]), mean=MEAN, std=STD)
+    class_names = parse(form.names, _parse_names)
+    return Source(split(form.train), class_names, split([form.test]), mean=MEAN, std=STD)
 
 
 def _interleave(planes: np.ndarray, images: np.ndarray) -> None:
@@ -84,17 +84,17 @@ def _interleave(planes: np.ndarray, images: np.ndarray) -> None:
         images[..., colour] = planes[:, colour]
 
 
-def _locate(home: Path, classes: int) -> tuple[Layout, Path]:
-    layouts = _layouts(classes)
-    for layout in layouts:
-        for folder in (home / layout.folder, home):
-            if any((folder / name).is_file() for name in [*layout.train, layout.test]):
-                return layout, folder
-    for layout in layouts:
-        for archive in (home / layout.archive, home):
-            if archive.name == layout.archive and archive.is_file():
-                return layout, archive
-    return layouts[0], download(f"{URL}/{layouts[0].archive}", SHA256[classes], home)
+def _locate(home: Path, classes: int) -> tuple[_Form, Path]:
+    forms = _forms(classes)
+    for form in forms:
+        for folder in (home / form.folder, home):
+            if any((folder / name).is_file() for name in [*form.train, form.test]):
+                return form, folder
+    for form in forms:
+        for archive in (home / form.archive, home):
+            if archive.name == form.archive and archive.is_file():
+                return form, archive
+    return forms[0], download(f"{URL}/{forms[0].archive}", SHA256[classes], home)
 
 
 def _read_files(location: Path, names: list[str]) -> dict[str, Any]:

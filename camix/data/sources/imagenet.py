@@ -2,19 +2,18 @@
 
 import dataclasses
 
-from camix.data.image_files import subfolders
+from camix.data.image_files import read_class_folders, subfolders
 from camix.data.source import Source
 from camix.data.sources import tfds
 from camix.data.sources.download import data_directory
 from camix.errors import InputError
-from camix.tools.files import image_folders
 
 MEAN = [255 * x for x in (0.485, 0.456, 0.406)]
 STD = [255 * x for x in (0.229, 0.224, 0.225)]
 
 
 def read(directory: str) -> Source:
-    """The official validation images are the test set, so nothing is steered by them."""
+    """The official validation images are the test set, so no mixing policy reads them."""
     if "://" in directory:
         return _from_tfds(directory)
     home = data_directory(directory)
@@ -22,7 +21,7 @@ def read(directory: str) -> Source:
         if (root / "train").is_dir() and (root / "val").is_dir():
             class_names = subfolders(root / "train")
             train, test = (
-                image_folders.read_split(root / part, class_names) for part in ("train", "val")
+                read_class_folders(root / part, class_names) for part in ("train", "val")
             )
             return Source(train, class_names, test, mean=MEAN, std=STD)
     if (home / "imagenet2012").is_dir():

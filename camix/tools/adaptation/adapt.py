@@ -8,10 +8,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from camix.data import example_hashes, groups
+from camix.data import example_hashes
 from camix.data.corrupted_sets import clean_set, origin
 from camix.data.dataset import Dataset
-from camix.data.groups import MOST_INPUTS
+from camix.data.source import NONE
+from camix.data.splits import MOST_INPUTS
 from camix.errors import InputError
 from camix.files import as_path
 from camix.plugins import sources
@@ -33,7 +34,7 @@ from camix.tools.adaptation.validation import baseline_in, groups_in, reference_
 from camix.tools.calibration import file_format
 from camix.tools.calibration.arrays import check_lengths
 from camix.tools.calibration.calibration import Calibration
-from camix.tools.files.columns import Columns
+from camix.tools.files.columns import GROUP_FLAG, WEIGHT_FLAG, Columns
 from camix.tools.predict.classifier import load
 
 Path = str | os.PathLike[str]
@@ -128,7 +129,7 @@ def adapt_run(
         is_seen = uses.trained | uses.steered | uses.validation
         is_seen |= example_hashes.are_among(own, of_calibration)
     rule = folder.config().data.copies
-    copies = None if rule == "apart" else groups.connected(contents)
+    copies = None if rule == "apart" else example_hashes.connected(contents)
     found, used = adapter.adapt(examples, known, is_seen, copies)
     return fitted_to(found, example_hashes.to_keep(own[used], rule)) if len(used) else found
 
@@ -141,22 +142,22 @@ def _with_groups(
     `known` may name either's column. If not, the groups' is the `usual` one where there is such.
     """
     group, weight = (x if isinstance(x, str) else "" for x in (known.groups, known.weights))
-    if weight not in ("", groups.NONE):
+    if weight not in ("", NONE):
         raise InputError(
             "`adapt` takes --weight-column only for a file of predictions. To count all inputs "
-            f"alike, add --weight-column={groups.NONE}."
+            f"alike, add --weight-column={NONE}."
         )
     own, weights = (None if isinstance(x, str) else x for x in (known.groups, known.weights))
     columns = Columns(
-        group=group or usual if own is None else groups.NONE,
-        weight=weight if weights is None else groups.NONE,
+        group=group or usual if own is None else NONE,
+        weight=weight if weights is None else NONE,
     )
     try:
         found = groups_in(source, names, classes, columns)
     except InputError as error:
-        message = str(error).replace(groups.GROUP_FLAG, "--group-column")
-        raise InputError(message.replace(groups.WEIGHT_FLAG, "--weight-column")) from error
-    if found is None and group not in ("", groups.NONE):
+        message = str(error).replace(GROUP_FLAG, "--group-column")
+        raise InputError(message.replace(WEIGHT_FLAG, "--weight-column")) from error
+    if found is None and group not in ("", NONE):
         raise InputError(f"The inputs have no {group!r}, which --group-column names.")
     return known._replace(groups=found if own is None else own, weights=weights)
 

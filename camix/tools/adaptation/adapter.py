@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from camix.data.groups import MOST_INPUTS, connected, one_of_each, some_rows
+from camix.data.example_hashes import connected
 from camix.data.image_statistics import FeatureSummary
+from camix.data.splits import MOST_INPUTS, one_of_each, some_rows
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.runtime.progress import say

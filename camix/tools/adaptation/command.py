@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from camix.data.groups import NONE
+from camix.data.source import NONE
 from camix.errors import InputError
 from camix.files import OutputFiles, as_path
 from camix.tools.adaptation import describe

@@ -8,8 +8,8 @@ import numpy as np
 
 from camix.data.corrupted_sets import Reader
 from camix.data.corruptions import SEVERITIES, TYPES
-from camix.data.groups import one_of_each, some_rows
 from camix.data.source import Split
+from camix.data.splits import one_of_each, some_rows
 from camix.metrics import Predictions
 from camix.metrics.metric import measure
 from camix.runtime.progress import say

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from camix.data.groups import MOST_INPUTS, one_of_each
+from camix.data.splits import MOST_INPUTS, one_of_each
 from camix.errors import InputError, unknown
 from camix.metrics import Predictions
 from camix.tools.calibration.shift_test import combined

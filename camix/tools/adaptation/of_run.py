@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from camix.data.groups import MOST_INPUTS
 from camix.data.images import Framing
 from camix.data.source import Split, take
+from camix.data.splits import MOST_INPUTS
 from camix.metrics import Predictions
 from camix.posthoc import Temperature
 from camix.tools.adaptation.adapter import Adapter

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from camix.data.arrays import list_arrays
 from camix.data.dataset import Dataset
-from camix.data.groups import MOST_INPUTS, check_has_no_weights, some_rows
 from camix.data.image_statistics import FeatureSummary
 from camix.data.source import take
+from camix.data.splits import MOST_INPUTS, some_rows
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.runs import schema
@@ -26,7 +25,8 @@ from camix.tools.adaptation.of_run import MOST_LOOKS, Baseline
 from camix.tools.calibration.calibration import Calibration, warning_about
 from camix.tools.calibration.shift_test import FEWEST_INPUTS, Reference, most_rows
 from camix.tools.files import image_folders, npz
-from camix.tools.files.columns import Columns
+from camix.tools.files.array_files import list_arrays
+from camix.tools.files.columns import Columns, check_has_no_weights
 from camix.tools.predict.classifier import Classifier
 from camix.trained import Trained
 

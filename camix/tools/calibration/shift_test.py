@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from camix.data.groups import MOST_INPUTS, some_rows
 from camix.data.image_statistics import FeatureSummary
+from camix.data.splits import MOST_INPUTS, some_rows
 from camix.metrics import intervals
 from camix.metrics.predictions import Predictions
 from camix.tools.calibration.label_shift import (

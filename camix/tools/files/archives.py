@@ -5,11 +5,13 @@ import warnings
 import numpy as np
 import pandas as pd
 
+from camix.csv_text import is_number
 from camix.data import arrays
+from camix.data.source import plain
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.tools.files import extras, score_columns, scores
-from camix.tools.files.columns import canonical, is_number, plain, role_of
+from camix.tools.files import array_files, extras, score_columns, scores
+from camix.tools.files.columns import canonical, role_of
 from camix.tools.files.reading import Ids, Labels, Reading, ids_in, shortened
 
 _SCORE_ROLES = ("probability", "logit", "prediction")
@@ -86,12 +88,12 @@ def _take_extras(reading: Reading, found: Arrays, labels: Labels) -> None:
 
 def other_arrays(reading: Reading) -> Arrays:
     """Those of an `.npz` that are neither the scores nor their classes' names."""
-    names = arrays.list_arrays(reading.path) if reading.path.suffix.lower() == ".npz" else []
+    names = array_files.list_arrays(reading.path) if reading.path.suffix.lower() == ".npz" else []
     wanted = [name for name in names if name not in reading.scores and not _is_classes(name)]
     found: Arrays = {}
     for name in wanted:
         try:
-            found |= arrays.read_arrays(reading.path, [name])
+            found |= array_files.read_arrays(reading.path, [name])
         except InputError as error:
             warnings.warn(f"{error} It is left out.", stacklevel=1)
     return found
@@ -129,13 +131,13 @@ def _read(reading: Reading) -> Arrays:
     """An `.npy`'s array. Of an `.npz`, those with a role, unless none of them holds scores."""
     path = reading.path
     if path.suffix.lower() == ".npy":
-        return {"the array": arrays.read_array(path.open("rb"), str(path))}
-    names = arrays.list_arrays(path)
+        return {"the array": array_files.read_array(path.open("rb"), str(path))}
+    names = array_files.list_arrays(path)
     if any(role_of(name) in (*_SCORE_ROLES, "confidence") for name in names):
         known = [x for x in names if role_of(x) not in (None, "bookkeeping") or _is_classes(x)]
         known += [name for name in names if extras.could_be_extra(reading, name)]
         names = [*known, *([] if reading.calibration else reading.truth_candidates(names))]
-    return arrays.read_arrays(path, names) if names else {}
+    return array_files.read_arrays(path, names) if names else {}
 
 
 def _is_classes(name: str) -> bool:
@@ -146,7 +148,7 @@ def _truth(reading: Reading, found: Arrays) -> tuple[str, Labels]:
     names = reading.truth_candidates(list(found))
     candidates = {name: _as_labels(reading, name, found[name]) for name in names}
     is_archive = reading.path.suffix.lower() == ".npz"
-    listing = arrays.list_arrays(reading.path) if is_archive else list(found)
+    listing = array_files.list_arrays(reading.path) if is_archive else list(found)
     name = reading.one_truth(candidates, listing)
     return name, candidates[name]
 

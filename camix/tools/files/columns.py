@@ -3,17 +3,17 @@
 The text of a table's lines and cells. It needs no pandas, so training can use it.
 """
 
-import csv
 import decimal
-import io
-import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from camix.csv_text import is_number
 from camix.data import arrays
+from camix.data.source import NONE, plain
+from camix.errors import InputError
 
 # Spellings are compared in any letter case, and with any punctuation or none for each "_".
 ROLES = {
@@ -58,11 +58,8 @@ class Columns(NamedTuple):
 
 
 NOT_NAMED = Columns()
-
-
-def plain(name: str) -> str:
-    """A name without letter case, spaces or punctuation: `.pred_class` and `Pred Class` agree."""
-    return re.sub(r"[\W_]+", "", name.casefold()) or name  # A class may be called "+".
+FEWEST_GROUPS = 10
+GROUP_FLAG, WEIGHT_FLAG = "--config.data.group_column", "--config.data.weight_column"
 
 
 def _spellings(word: str) -> list[str]:
@@ -105,19 +102,12 @@ def _words(name: str) -> str:
 
 
 SEPARATORS = ",;\t| "
-_FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 def read_lines(path: Path) -> list[str]:
     """A small table's lines, with their endings. Bytes stay as those of a file's name do."""
     arrays.check_bytes(str(path), path.stat().st_size, arrays.TABLE_BYTES, "Move it away.")
     return path.read_text("utf-8-sig", "surrogateescape").splitlines(keepends=True)
-
-
-def is_number(text: str) -> bool:
-    """Whether `text` is a number, with a decimal point or a decimal comma."""
-    return bool(_NUMBER.fullmatch(text))
 
 
 def canonical(label: str) -> str:
@@ -138,14 +128,43 @@ def respelt(names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def inert(cell: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not is_number(cell)
-    return f"'{cell}" if is_formula else cell
+def choose_column(distinct: Mapping[str, int], rows: int, where: str, flag: str) -> str:
+    """The column that groups a table's `rows`, or "" if none does.
+
+    `distinct` has each candidate's number of different values. One that names people comes first.
+    Of the others, a handful of groups may as well be a property such as a treatment, and two
+    columns may cut across each other. The user settles those with `flag`.
+    """
+    grouping = [name for name, count in distinct.items() if 1 < count < rows]
+    people = [name for name, count in distinct.items() if count > 1 and surely_groups(name)]
+    if people:
+        return min(people, key=distinct.__getitem__)
+    if len(grouping) > 1 or (grouping and distinct[grouping[0]] < FEWEST_GROUPS):
+        name = max(grouping, key=distinct.__getitem__)
+        raise unclear_column(name, distinct[name], where, flag)
+    return grouping[0] if grouping else ""
 
 
-def to_csv(header: Iterable[str], rows: Iterable[Iterable[Any]], escapes: bool = True) -> bytes:
-    """A CSV file, which if it `escapes` has every cell made `inert`."""
-    file, lines = io.StringIO(), itertools.chain([header], rows)
-    csv.writer(file).writerows((map(inert, line) for line in lines) if escapes else lines)
-    return file.getvalue().encode(errors="backslashreplace")
+def unclear_column(name: str, count: int, where: str, flag: str) -> InputError:
+    """The error for a column that may or may not group the examples."""
+    return InputError(
+        f"{name} in {where} puts the rows into {count:,} groups. If the examples of a group belong "
+        f"together, as one patient's do, add {flag}={name}. If not, add {flag}={NONE}."
+    )
+
+
+def check_has_no_weights(
+    names: Iterable[str], where: str, weight_column: str | None, flag: str = WEIGHT_FLAG
+) -> None:
+    """Refuses data with a column or an array of weights, where all examples would count alike.
+
+    `weight_column` is None for arrays from Python, which are read before any config is.
+    """
+    remedy = "leave them out" if weight_column is None else f"add {flag}={NONE}"
+    for name in names:
+        is_named = weight_column and plain(name) == plain(weight_column)
+        if (role_of(name) == "weight" or may_weigh(name) or is_named) and weight_column != NONE:
+            raise InputError(
+                f"{where} may have weights in {name}, and here all examples count alike. "
+                f"To go on without them, {remedy}."
+            )

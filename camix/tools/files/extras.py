@@ -7,14 +7,14 @@ import shlex
 import numpy as np
 import pandas as pd
 
-from camix.data import groups
-from camix.data.groups import NONE
+from camix.data.source import NONE, plain
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.predictions import RAW, Origin
 from camix.tools.calibration.arrays import checked_weights, with_sampling
+from camix.tools.files import columns as groups
 from camix.tools.files import tables
-from camix.tools.files.columns import canonical, may_group, may_weigh, plain, role_of
+from camix.tools.files.columns import canonical, may_group, may_weigh, role_of
 from camix.tools.files.reading import Labels, Reading, has_fractions
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from camix.data.groups import NONE
+from camix.data.source import NONE
 from camix.metrics import Predictions
 from camix.metrics.predictions import RAW, SCALED, Origin
 from camix.posthoc import Temperature

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from camix.data import arrays
 from camix.data.dataset import read_source
 from camix.data.image_files import ImageFiles, find_images, subfolders
 from camix.data.images import Framing
@@ -15,11 +14,26 @@ from camix.data.source import Source, Split
 from camix.errors import InputError
 from camix.runs.model import Named, check_takes_files, from_array
 from camix.runtime.progress import say
-from camix.tools.files import image_folders, npz
+from camix.tools.files import array_files, image_folders, npz
 from camix.tools.files.columns import Columns, respelt
 
 # In order of preference, for an `.npz` with several arrays.
 _ARRAY_NAMES = ["x", "images", "features", "x_test", "test_images", "test_x", "arr_0"]
+
+
+def read_data(
+    path: Path,
+    layout: str = "auto",
+    label_column: str = "",
+    group_column: str = "",
+    weight_column: str = "",
+    **_: object,
+) -> Source:
+    """The folder or the `.npz` file that `data.name` names. The rest are the other `data` keys."""
+    columns = Columns(label_column, group_column, weight_column)
+    if path.is_dir():
+        return image_folders.read(path, layout, columns)
+    return npz.read(path, columns=columns)
 
 
 def read_files(source: Any, dtype: str, framing: Framing) -> Named:
@@ -33,12 +47,14 @@ def _from_path(path: Path, dtype: str, framing: Framing) -> Named:
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
     if path.suffix.lower() == ".npy":
-        return from_array(arrays.read_array(path.open("rb"), str(path)), str(path), dtype, framing)
+        return from_array(
+            array_files.read_array(path.open("rb"), str(path)), str(path), dtype, framing
+        )
     if path.suffix.lower() == ".npz":
-        name, array = next(iter(arrays.read_arrays(path, _ARRAY_NAMES).items()))
+        name, array = next(iter(array_files.read_arrays(path, _ARRAY_NAMES).items()))
         return from_array(array, f"{name} in {path}", dtype, framing)
     if not path.is_dir():
-        arrays.check_is_no_table(path)
+        array_files.check_is_no_table(path)
         return _from_files(path.parent, [path.name], dtype, framing)
     names, others = find_images(path)
     if not names:

@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from camix.data import groups
-from camix.data.groups import GROUP_FLAG, check_has_no_weights
 from camix.data.image_files import is_image, is_visible
+from camix.data.source import plain
 from camix.errors import InputError, unknown
+from camix.tools.files import columns as groups
 from camix.tools.files.columns import (
+    GROUP_FLAG,
     SEPARATORS,
     Columns,
     canonical,
+    check_has_no_weights,
     may_group,
-    plain,
     read_lines,
     role_of,
     surely_groups,

@@ -7,11 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from camix.data.arrays import as_inputs, as_labels, list_arrays, read_arrays, volumes
-from camix.data.groups import GROUP_FLAG, NONE, check_has_no_weights, choose_column
-from camix.data.source import Source, Split
+from camix.data.arrays import as_inputs, as_labels, volumes
+from camix.data.source import NONE, Source, Split, plain
 from camix.errors import InputError
-from camix.tools.files.columns import NOT_NAMED, Columns, may_group, plain
+from camix.tools.files.array_files import list_arrays, read_arrays
+from camix.tools.files.columns import (
+    GROUP_FLAG,
+    NOT_NAMED,
+    Columns,
+    check_has_no_weights,
+    choose_column,
+    may_group,
+)
 
 _SPLIT_WORDS = {"train": ["train"], "validation": ["val", "valid", "validation"], "test": ["test"]}
 _PATTERNS = [("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y")]

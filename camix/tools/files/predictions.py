@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from camix.data.source import plain
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.files import archives, extras, score_columns, tables
-from camix.tools.files.columns import NOT_NAMED, Columns, plain, read_lines, respelt, role_of
+from camix.tools.files.columns import NOT_NAMED, Columns, read_lines, respelt, role_of
 from camix.tools.files.reading import (
     Labels,
     Reading,

@@ -16,19 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from camix.csv_text import is_number
+from camix.data.source import plain
 from camix.errors import InputError, unknown
 from camix.metrics import Predictions
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.files import tables
-from camix.tools.files.columns import (
-    NOT_NAMED,
-    Columns,
-    canonical,
-    is_number,
-    plain,
-    respelt,
-    role_of,
-)
+from camix.tools.files.columns import NOT_NAMED, Columns, canonical, respelt, role_of
 
 
 class Labels(NamedTuple):

@@ -11,12 +11,14 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from camix.csv_text import is_number
+from camix.data.source import plain
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.evaluator import SUM_TOLERANCE
 from camix.metrics.reliability import YES_AND_NO
 from camix.tools.files import tables
-from camix.tools.files.columns import canonical, is_number, plain, respelt
+from camix.tools.files.columns import canonical, respelt
 from camix.tools.files.reading import Labels, Reading, shortened
 
 _SLACK = 1e-3  # How far outside 0 to 1 a probability may be, from arithmetic or printing.

@@ -6,11 +6,17 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import pandas as pd
 
-from camix.data import arrays
-from camix.data.groups import check_has_no_weights
+from camix.data.source import plain
 from camix.errors import InputError
-from camix.tools.files import extras, predictions, tables
-from camix.tools.files.columns import NOT_NAMED, Columns, canonical, plain, read_lines, role_of
+from camix.tools.files import array_files, extras, predictions, tables
+from camix.tools.files.columns import (
+    NOT_NAMED,
+    Columns,
+    canonical,
+    check_has_no_weights,
+    read_lines,
+    role_of,
+)
 from camix.tools.files.reading import Labels, Reading, shortened
 
 _OF_ROWS = ("row", "rows", "index", "indices", "idx", "input")  # These count from 0.
@@ -92,12 +98,12 @@ def _read(reading: Reading, count: int) -> pd.DataFrame:
         lines = lines[min(starts, default=0) :]  # Blank ones count only if that makes enough.
         return pd.DataFrame({"label": lines if len(lines) == count else lines[lines != ""]})
     if path.suffix.lower() == ".npy":
-        found = {"label": arrays.read_array(path.open("rb"), str(path))}
+        found = {"label": array_files.read_array(path.open("rb"), str(path))}
     else:
-        listed = arrays.list_arrays(path)
+        listed = array_files.list_arrays(path)
         wanted = reading.truth_candidates(listed)
         wanted += [x for x in listed if plain(x) in _OF_ROWS or role_of(x) == "weight"]
-        found = arrays.read_arrays(path, listed if len(listed) == 1 else wanted)
+        found = array_files.read_arrays(path, listed if len(listed) == 1 else wanted)
     columns = {name: pd.Series(x.squeeze()) for name, x in found.items() if x.squeeze().ndim == 1}
     if not columns:
         raise InputError(f"{path} has no array of labels, shaped [N] and called labels.")

@@ -16,9 +16,10 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 
+from camix.csv_text import is_number
 from camix.data import arrays
 from camix.errors import InputError
-from camix.tools.files.columns import SEPARATORS, canonical, is_number, role_of
+from camix.tools.files.columns import SEPARATORS, canonical, role_of
 
 _LINES_SEARCHED = 100
 _LONGEST_LINE = 2**22

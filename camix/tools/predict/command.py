@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from camix.data import example_hashes, images, leaks
-from camix.data.groups import NONE, connected
+from camix.csv_text import to_csv
+from camix.data import example_hashes, images
+from camix.data.source import NONE
 from camix.errors import InputError
 from camix.files import OutputFiles
 from camix.metrics.predictions import COLUMN
@@ -20,7 +21,7 @@ from camix.runtime.progress import say
 from camix.tools.adaptation.validation import groups_in, warn_of_shift
 from camix.tools.calibration import file_format
 from camix.tools.calibration.calibration import Calibration
-from camix.tools.files.columns import Columns, to_csv
+from camix.tools.files.columns import Columns
 from camix.tools.predict.classifier import Classified, Classifier, Decided, load
 from camix.trained import Inputs
 
@@ -117,7 +118,7 @@ def _for_scoring(
         classifier.model.marks(examples),
         example_hashes.of_groups(groups, len(names)),
     )
-    numbers = connected(leaks.links_of(contents, group_marks, folder.config().data.copies))
+    numbers = example_hashes.group_numbers(contents, group_marks, folder.config().data.copies)
     _, firsts, unit_of, _ = np.unique_all(numbers)
     if groups is not None or len(firsts) < len(names):  # Copies belong together too.
         given = [""] * len(names) if groups is None else groups.tolist()

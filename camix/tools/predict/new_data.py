@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from camix.cli.evaluate import FREE_KEYS, job_for_shift
-from camix.data import example_hashes, groups, leaks
+from camix.data import example_hashes
 from camix.data.corrupted_sets import clean_set
 from camix.data.source import Split
 from camix.errors import InputError
@@ -31,7 +31,7 @@ from camix.tools.calibration.label_check import check_labels
 from camix.tools.calibration.score import describe
 from camix.tools.calibration.scorecard import decision_measures, scorecard, unfitted_rows
 from camix.tools.calibration.shift_test import FEWEST_INPUTS
-from camix.tools.files.columns import Columns
+from camix.tools.files.columns import GROUP_FLAG, Columns
 from camix.tools.files.inputs import read_labelled
 from camix.tools.predict.classifier import load
 
@@ -134,7 +134,7 @@ def _new_data(
     uses = uses_of(folder, own, _where(args))
     is_fitted = (uses.steered | uses.validation) & ~uses.trained
     if not len(rows := np.flatnonzero(~(uses.trained | is_fitted))):
-        flag = f" If its groups only share their names, add {groups.GROUP_FLAG}=none."
+        flag = f" If its groups only share their names, add {GROUP_FLAG}=none."
         raise InputError(
             f"The run has trained on all {len(split):,} of these examples, or on their groups, or "
             f"was fitted to them. Give it new ones.{'' if split.groups is None else flag}"
@@ -144,7 +144,7 @@ def _new_data(
         say(f"Left out {trained:,} examples: the run has trained on them, or on their group.")
     if fitted:
         say(f"Left out {fitted:,} examples: its temperature or a mixing policy was fitted to them.")
-    numbers = groups.connected(leaks.links_of(contents, group_marks, keys.copies))
+    numbers = example_hashes.group_numbers(contents, group_marks, keys.copies)
     is_grouped = len(np.unique(numbers[rows])) < len(rows)
     new = Split(examples, split.labels, groups=numbers if is_grouped else None).take(rows)
     return new, own[rows], {"n_seen_in_training": trained, "n_fitted": fitted}

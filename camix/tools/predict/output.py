@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from camix.csv_text import inert, to_csv
 from camix.metrics.predictions import COLUMN, Origin
 from camix.tools.calibration.calibration import Decisions
-from camix.tools.files.columns import inert, role_of, to_csv
+from camix.tools.files.columns import role_of
 
 Columns = list[tuple[str, Any]]  # A table may have several columns without a name.
 _VALUES_PER_CHUNK = 2**18

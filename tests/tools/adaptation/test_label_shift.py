@@ -13,7 +13,7 @@ import scipy.stats
 from helpers import ROOT
 
 import camix
-from camix.data.image_statistics import FeatureSummary, looks_of
+from camix.data.image_statistics import FeatureSummary, statistics_of
 from camix.data.images import Framing
 from camix.metrics import Predictions
 from camix.tools.adaptation.given import places_of, shares_of
@@ -102,10 +102,10 @@ def test_inputs_of_the_same_kind_are_seldom_called_shifted(classes, count):
 
 def test_looks_follow_noise_blur_and_colour():
     images = np.random.default_rng(0).integers(100, 140, (70, 16, 16, 3), np.uint8)
-    looks = lambda x: looks_of(x, Framing((16, 16, 3))).mean(0)  # noqa: E731
+    looks = lambda x: statistics_of(x, Framing((16, 16, 3))).mean(0)  # noqa: E731
     plain = looks(images)
     np.testing.assert_allclose(plain[-3:], images.mean((0, 1, 2)), rtol=1e-5)
-    energy = np.exp(looks_of(images, Framing((16, 16, 3)))[:, :16]).sum(1)
+    energy = np.exp(statistics_of(images, Framing((16, 16, 3)))[:, :16]).sum(1)
     np.testing.assert_allclose(energy, images.mean(-1).var((1, 2)), rtol=0.01)  # Parseval.
     np.testing.assert_allclose(looks(2 * (images - 100))[1:16] - plain[1:16], np.log(4), atol=0.2)
     assert looks(images[:, ::2].repeat(2, 1))[15] < plain[15] - 0.3
