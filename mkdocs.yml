@@ -52,26 +52,28 @@ plugins:
 
 nav:
   - Home: README.md
-  - Tutorials:
+  - "Part 1: research":
       - tutorials/reproduce.md
       - tutorials/add-a-method.md
-      - tutorials/calibrate.md
-  - Manual:
       - results.md
       - method.md
       - experiments.md
-      - ensembles-from-runs.md
       - configuration.md
+      - datasets.md
+      - run-folders.md
+      - ensembles-from-runs.md
+      - architecture.md
+      - api.md
+      - debugging.md
+      - scaling.md
+      - performance.md
+  - "Part 2: your own data":
+      - tutorials/calibrate.md
       - your-data.md
       - pretrained.md
       - scoring.md
       - decisions.md
       - shift.md
-      - api.md
-      - debugging.md
-      - run-folders.md
-      - scaling.md
-      - performance.md
   - Reference:
       - camix: reference/camix.md
       - camix.trainer: reference/trainer.md
@@ -85,6 +87,5 @@ nav:
       - camix.report: reference/report.md
       - camix.data: reference/data.md
   - Project:
-      - architecture.md
       - CONTRIBUTING.md
       - CHANGELOG.md

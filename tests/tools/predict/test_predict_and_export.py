@@ -249,12 +249,14 @@ def write_deep_colour(path, pixels):
 
 
 def check_the_manuals_program(files, request):
-    manual = (request.config.rootpath / "docs/decisions.md").read_text()
-    program = manual.partition("## Export")[2].partition("```python\n")[2].partition("```")[0]
-    each = f"shutil.copy(file, 'photo.jpg'); exec({program!r}); np.save(file + '.npy', probs)"
-    program = f"import shutil, sys; sys.modules['jax'] = None\nfor file in sys.argv[1:]: {each}"
-    subprocess.run([sys.executable, "-c", program, *map(str, files)], check=True)
-    found = np.concatenate([np.load(f"{file}.npy") for file in files])
+    example = request.config.rootpath / "examples/onnx_predict.py"
+    program = (
+        "import runpy, sys; sys.modules['jax'] = None; sys.argv.pop(0)\n"
+        "runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    words = [sys.executable, "-c", program, example, "model.onnx"]
+    printed = [subprocess.check_output([*words, file]) for file in files]
+    found = np.array([list(json.loads(each).values()) for each in printed])
     assert np.abs(found - camix.load("run").predict(files).probs).max() < 1e-4
 
 
