@@ -19,9 +19,9 @@ from helpers import STORED, saved_logits, tiny_config
 
 import camix
 from camix.data.dataset import load_dataset
-from camix.runs import identity
 from camix.runs.exposure import dataset_of, uses_of
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
 
 
 def unpack(name, directory):
@@ -40,7 +40,7 @@ def experiment(tmp_path):
 def test_each_kind_loads_resumes_and_trains_to_the_same_logits(kind, experiment):
     (workdir,) = experiment.glob(f"results/runs/*-{kind}-*")
     config, expected = RunFolder(workdir).config(), saved_logits(workdir)
-    assert identity.run_name(config) == workdir.name
+    assert Config(config).name == workdir.name
     test = load_dataset(**config.data).held_out["test"]
     np.testing.assert_allclose(camix.load(workdir).logits(test.inputs), expected, atol=1e-4)
 
@@ -115,7 +115,7 @@ def stored(tmp_path):
 def test_a_method_whose_default_changed_keeps_its_meaning(name, stored):
     workdir = stored / name
     config = camix.load_config(workdir / "config.json")
-    assert identity.run_key(config) == RunFolder(workdir).read("run.json")["key"]
+    assert Config(config).key == RunFolder(workdir).read("run.json")["key"]
     expected = pd.read_csv(stored / f"{name}.csv").filter(like="prob_")
     found = camix.load(workdir).predict(stored / "new.npy", scaled=False)
     np.testing.assert_allclose(found.probs, expected, atol=1e-4)
@@ -123,7 +123,7 @@ def test_a_method_whose_default_changed_keeps_its_meaning(name, stored):
     np.testing.assert_allclose(saved_logits(stored / "anew"), saved_logits(workdir), atol=2e-3)
 
     saved = json.loads((workdir / "config.json").read_text())
-    assert identity.run_key(camix.load_config(saved)) != identity.run_key(config)
+    assert Config(camix.load_config(saved)).key != Config(config).key
 
 
 def test_a_subclass_keeps_the_former_defaults_of_its_kind(experiment):

@@ -6,9 +6,10 @@ from typing import Any
 
 from camix.errors import InputError
 from camix.report.run import describe_classes, describe_ood, describe_result, describe_shift
-from camix.runs import ood, record
+from camix.runs import ood
 from camix.runs.folder import RunFolder
 from camix.runs.load import saved_predictions
+from camix.runs.record import Record
 from camix.runs.run import RunJob
 from camix.runs.shift import evaluate_part, evaluate_shift
 from camix.runs.summary import default_class_measures
@@ -43,7 +44,7 @@ def evaluate_command(args: argparse.Namespace) -> None:
 def job_for_shift(folder: RunFolder, args: argparse.Namespace) -> RunJob:
     """The run with its data, which must be what it was trained on."""
     job = RunJob(folder.config(args.overrides), folder)
-    if not (args.reuse or record.data_of(folder).is_same_data(job.dataset.info)):
+    if not (args.reuse or Record.of(folder).data.is_same_data(job.dataset.info)):
         raise InputError(
             f"The data has changed since {folder.path} was trained, so its test split may hold "
             "training examples. Restore it, or train again with --rerun; or add --reuse."

@@ -3,7 +3,6 @@
 import argparse
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from camix.cli.startup import start
 from camix.files import OutputFiles, format_of
@@ -13,8 +12,9 @@ from camix.report.run import (
 )
 from camix.runs import inspection
 from camix.runs.combine import combine
-from camix.runs.config import load_config, refuse_unused, unused_options
+from camix.runs.config import refuse_unused, resolve, unused_options
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
 from camix.runs.ood import saved
 from camix.runs.run import RunJob, train
 from camix.runs.teacher import student_config
@@ -49,7 +49,7 @@ def distill_command(args: argparse.Namespace) -> None:
     _train(config, args)
 
 
-def _train(config: Any, args: argparse.Namespace) -> None:
+def _train(config: Config, args: argparse.Namespace) -> None:
     result = train(config, args.workdir, args.rerun, reuse=args.reuse)
     if hosts.is_writer():
         ood = describe_ood(saved(RunFolder(args.workdir)))
@@ -65,13 +65,13 @@ def preview_command(args: argparse.Namespace) -> None:
     say(f"Wrote {args.out}")
 
 
-def _config(args: argparse.Namespace) -> Any:
+def _config(args: argparse.Namespace) -> Config:
     process.configure()  # Before the user's files run: they may import what starts threads.
-    config = load_config(args.config, args.overrides)
+    config = resolve(args.config, args.overrides)
     refuse_unused(unused_options(config), args.overrides)
     return config
 
 
-def _trainer(config: Any) -> Trainer:
+def _trainer(config: Config) -> Trainer:
     with tempfile.TemporaryDirectory() as empty:
         return inspection.trainer_of(RunJob(config, RunFolder(empty)))

@@ -129,10 +129,10 @@ def study_of_loose_runs(directories: list[epath.Path], additions: Additions) -> 
 
     untrue = {folder: _unshared(folder) for folder in configs}
     used = {
-        folder: {k: x for k, x in used_settings(folder, config).items() if k not in untrue[folder]}
+        folder: {k: x for k, x in used_settings(folder).items() if k not in untrue[folder]}
         for folder, config in configs.items()
     }
-    effective = {key for config in configs.values() for key in identity.effective_settings(config)}
+    effective = {key for config in configs.values() for key in config.effective}
     varied = {
         key
         for key in effective
@@ -142,7 +142,7 @@ def study_of_loose_runs(directories: list[epath.Path], additions: Additions) -> 
     rows = []
     for folder, settings in used.items():
         always = [KIND.key if KIND.key in {*settings, *untrue[folder]} else MODEL.key, POLICY.key]
-        always += [key for key in _NAMED if key in identity.effective_settings(configs[folder])]
+        always += [key for key in _NAMED if key in configs[folder].effective]
         keys = dict.fromkeys(
             [*always, *(key for key in settings if key in varied - {"seed", *_NAMED})]
         )
@@ -168,9 +168,7 @@ def study_of_loose_runs(directories: list[epath.Path], additions: Additions) -> 
 def _unshared(folder: RunFolder) -> set[str]:
     """The keys that a combined run's parts do not share. Its config has the first's values."""
     try:
-        parts = [
-            used_settings(part, part.config()) for part in folder.parts() and folder.trained_runs()
-        ]
+        parts = [used_settings(part) for part in folder.parts() and folder.trained_runs()]
     except InputError:
         return set()
     keys = {key for own in parts for key in own if any(x.get(key) != own[key] for x in parts)}
@@ -243,7 +241,7 @@ def _key(run: Run) -> str:
     """Copies of a run have one key, and so has a run that an experiment only plans."""
     if not run.result:
         return run.folder.path.name.rpartition("-")[2]
-    return identity.run_key(run.folder.config())
+    return run.folder.config().key
 
 
 def _joined(studies: list[Study]) -> Study:
@@ -259,7 +257,7 @@ def _joined(studies: list[Study]) -> Study:
         configs = [row.runs[0].folder.config() for row in group]
         varied = identity.differing_keys(configs)
         for row, config in zip(group, configs, strict=True):
-            row.settings = {**row.settings, **{k: schema.flatten(config).get(k) for k in varied}}
+            row.settings = {**row.settings, **{k: config.get(k) for k in varied}}
     return dataclasses.replace(
         first,
         rows=merged([*rows.values()]),

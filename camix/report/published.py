@@ -22,9 +22,11 @@ from camix.data.dataset import Dataset
 from camix.errors import InputError
 from camix.report.formats import printable
 from camix.report.study import Row, Run, Study
-from camix.runs import record, registry, schema
+from camix.runs import record, registry
 from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
+from camix.runs.record import Record
 from camix.runs.run import RunJob
 
 SHIPPED = "leaderboard"
@@ -48,10 +50,9 @@ _STATUSES = ("finished", "awaiting rerun", "failed", "unfinished")  # The first 
 _FIGURE = re.compile(r"(\w+_)?(accuracy|nll|ece|aurc|disagreement|parameters|flops)|shift_n")
 
 
-def recipe_of(config: Any) -> str:
+def recipe_of(config: Config) -> str:
     """The settings that two rows of a fair comparison share, as `results.csv` has them."""
-    flat = schema.flatten(config)
-    flat |= registry.model_sizes(flat)
+    flat = dict(config.with_sizes)
     flat["train.refit_norm"] &= registry.mixes(flat)
     values = (plugins.short_name(str(flat[key])) for key in (*_BUDGET, *_OF_A_METHOD))
     return " ".join(
@@ -210,7 +211,7 @@ def charge(runs: Sequence[Run]) -> list[str]:
     @functools.cache
     def count(path: str) -> dict[str, float]:
         folder = RunFolder(path)
-        if (data := repr(record.data_of(folder))) not in datasets:
+        if (data := repr(Record.of(folder).data)) not in datasets:
             datasets[data] = dataset_of(folder)
         if folder.config().train.epochs:
             return RunJob(folder.config(), folder).learner.count_flops(datasets[data])

@@ -274,8 +274,8 @@ def describe_setup(study: Study) -> dict[str, str]:
     for run in (row.finished[0] for row in study.rows if row.finished):
         with contextlib.suppress(InputError):  # The results do not need their config.
             config = run.folder.config()
-            used = used_settings(run.folder, config)
-            sizes = registry.model_sizes(schema.flatten(config))
+            used = used_settings(run.folder)
+            sizes = registry.model_sizes(config)
             rows.append({key: sizes.get(key, value) for key, value in used.items()})
     values = {
         term: [_shown(key, row[key]) for row in rows if row.get(key)]

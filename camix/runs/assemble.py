@@ -27,10 +27,10 @@ from camix.trained import Variables
 from camix.training.recipe import Recipe
 
 
-def data_keys(config: Any, pretrained: Pretrained | None) -> dict[str, Any]:
+def data_keys(config: Settings, pretrained: Pretrained | None) -> dict[str, Any]:
     """The arguments of `dataset` for a config, and the model that it names."""
     model = {"pretrained": pretrained, "is_frozen": not fine_tunes(config)} if pretrained else {}
-    return dict(config.data) | model
+    return schema.nest(config)["data"] | model
 
 
 def dataset(pretrained: Pretrained | None = None, is_frozen: bool = False, **keys: Any) -> Dataset:
@@ -123,6 +123,12 @@ def learner(
 def model_recipe(settings: Settings, pretrained: Pretrained | None = None) -> Recipe:
     """A recipe with only what a prediction needs. No other method is looked for."""
     return _recipe(_model_blueprint(settings), settings, pretrained)
+
+
+def check_keeps_model(settings: Settings) -> None:
+    """Refuses a learner, whose run keeps predictions and no model to apply to other inputs."""
+    if not fine_tunes(settings):
+        model_recipe(settings)
 
 
 def _recipe(parts: dict[str, Any], settings: Settings, pretrained: Pretrained | None) -> Recipe:

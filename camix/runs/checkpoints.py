@@ -86,7 +86,7 @@ class Checkpoints:
         except (OSError, ValueError) as error:
             raise TrainingError(
                 f"Cannot write a checkpoint in {self.directory}: {_gist(error)}. Earlier "
-                "checkpoints are intact. Free space or mend the permissions, then repeat the "
+                "checkpoints are intact. Free space or fix the permissions, then repeat the "
                 "command, less any --rerun."
             ) from error
         self.keep_only(self.epochs()[-KEPT:])
@@ -136,12 +136,12 @@ class Checkpoints:
         path = self.directory / str(epoch)
         try:
             tree = _checkpointer().restore(path)
-            digest = tree.pop("digest", None)  # Release 0.1.0 wrote none.
+            digest = tree.pop("digest", None)
             if digest is not None and not np.array_equal(digest, _digest(tree)):
                 raise ValueError("its contents do not match their checksum")
-            tree.pop("loss_sum", None)  # It also wrote this, which was always 0.
             collections = tree.pop("collections", {}) | {"batch_stats": tree.pop("batch_stats")}
-            return TrainState(collections={k: v for k, v in collections.items() if v}, **tree)
+            fields = {name: tree[name] for name in TrainState._fields if name in tree}
+            return TrainState(collections={k: v for k, v in collections.items() if v}, **fields)
         except MemoryError:
             raise
         except Exception as error:  # Orbax and TensorStore raise many types for damaged files.
@@ -163,8 +163,8 @@ def _without_orbax_logs() -> Iterator[None]:
 
 def _is_orbax(path: epath.Path) -> bool:
     """A folder named by a number alone could be the user's."""
-    marks = ("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt")
-    return not path.name.isdigit() or any((path / mark).exists() for mark in marks)
+    signs = ("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt")
+    return not path.name.isdigit() or any((path / name).exists() for name in signs)
 
 
 def _digest(tree: dict[str, Any]) -> np.ndarray:

@@ -1,24 +1,25 @@
 """Finished runs as one ensemble, in a run folder of its own."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
-from ml_collections import ConfigDict
 
 from camix.errors import InputError
 from camix.metrics.predictions import is_same_model, model_digest
 from camix.plugins import short_name
 from camix.plugins.sources import everything
-from camix.runs import identity, record, schema, summary
-from camix.runs.config import resolved
+from camix.runs import identity, record, summary
+from camix.runs.config import resolve_untrusted
 from camix.runs.exposure import Exposure, earlier_of, exposure_of, save_exposure, steered_in_holdout
 from camix.runs.folder import LOOKS, PARTS, RERUN, SEEN, SPLITS, RunFolder
-from camix.runs.load import load_model
-from camix.runs.record import provenance
-from camix.runs.registry import POSTERIOR, has_folds, model_sizes
+from camix.runs.identity import Config
+from camix.runs.load import load_model, users_keys
+from camix.runs.record import Record, provenance
+from camix.runs.registry import POSTERIOR, has_folds
 from camix.runtime.progress import say
 
 _FILES = ("config.json", "run.json", "result.json", SEEN)
@@ -47,7 +48,7 @@ def combine(
     _check_is_free(folder, sources)
     with folder.lock():
         if folder.finished and not rerun:
-            before = folder.read("run.json")["combines"]
+            before = Record.of(folder).combines or []
             if len(before) != len(digests) or not all(map(is_same_model, before, digests)):
                 raise InputError(
                     f"{folder.path} combines other runs, or these before they changed. Choose "
@@ -60,7 +61,7 @@ def combine(
             folder.settle(is_locked=True)
         except OSError as error:
             raise InputError(
-                f"Cannot write in {folder.path}: {error}. Free space, or mend the permissions."
+                f"Cannot write in {folder.path}: {error}. Free space, or fix the permissions."
             ) from error
         finally:
             if folder.has(RERUN) and not folder.rerun.finished:
@@ -93,7 +94,7 @@ def _check_fit_together(sources: list[RunFolder]) -> None:
         raise InputError("An ensemble needs two runs or more.")
     models, first = dict[str, epath.Path](), sources[0]
     for source in sources:
-        if not record.data_of(first).is_same_data(record.data_of(source)):
+        if not Record.of(first).data.is_same_data(Record.of(source).data):
             raise InputError(
                 f"{source.path} has other data or splits than {first.path}, so one may have "
                 "trained on what the other is tested on. Train them with the same `data` keys."
@@ -142,30 +143,28 @@ def _write_records(folder: RunFolder, sources: list[RunFolder]) -> None:
     """The first run's, which say how to read the data again; and what is true of them all."""
     configs = [run.config() for source in sources for run in source.trained_runs()]
     varied = [_values_of(key, configs) for key in identity.differing_keys(configs)]
-    flat = {k: x for k, x in schema.flatten(configs[0]).items() if not k.startswith("posterior.")}
+    flat = {k: x for k, x in configs[0].items() if not k.startswith("posterior.")}
     flat |= {POSTERIOR.key: "combined", f"{POSTERIOR.options}runs": len(configs)}
     flat |= {f"{POSTERIOR.options}differ_in": " and ".join(varied)} if varied else {}
-    config = resolved(flat, {})
-    own = {
-        "key": identity.run_key(config),
-        "combines": [*map(record.model_of, sources)],
-        "steered": any(map(record.policy_used_validation, sources)),
-    }
-    folder.write("run.json", sources[0].read("run.json") | own)
-    record.write_config(folder, config)
+    config = resolve_untrusted(flat, {})
+    dataclasses.replace(
+        Record.of(sources[0]),
+        key=config.key,
+        combines=[*map(record.model_of, sources)],
+        steered=any(map(record.policy_used_validation, sources)),
+    ).write(folder, config)
 
 
-def _values_of(key: str, configs: list[ConfigDict]) -> str:
+def _values_of(key: str, configs: list[Config]) -> str:
     """As in "model.width 256/512"."""
-    flats = (flat | model_sizes(flat) for flat in map(schema.flatten, configs))
-    values = [str(flat.get(key, "unset")) for flat in flats]
+    values = [str(config.with_sizes.get(key, "unset")) for config in configs]
     return f"{key} {'/'.join(map(short_name, values) if key in identity.PATH_KEYS else values)}"
 
 
 def _copy_run(source: RunFolder, target: RunFolder) -> None:
     """All that loading its model needs."""
     names = [*_FILES, *_OF_THE_MODEL, *([PARTS] if source.parts() else [])]
-    if source.read("run.json")["format"] == 1:  # Its plug-ins are checked against its predictions.
+    if users_keys(source.config()) and not source.has("predictions/probe.npz"):  # To check those.
         names.append("predictions/test.npz")
     names += [f"checkpoints/{epoch}" for epoch in source.checkpoints.epochs()[-1:]]
     for name in filter(source.has, names):
@@ -187,7 +186,7 @@ def _result(sources: list[RunFolder], saved: dict[str, summary.Arrays]) -> dict[
         key: sum(own[key] for own in results) if all(own.get(key) for own in results) else None
         for key in ("seconds", "parameters", "prediction_seconds")
     }
-    folds = has_folds(schema.flatten(sources[0].config()))
+    folds = has_folds(sources[0].config())
     return (
         provenance(1, 0)
         | {"device": results[0]["device"]}

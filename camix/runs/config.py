@@ -19,6 +19,7 @@ from camix.errors import InputError, unknown
 from camix.models.kinds.batch import DEFAULT_START
 from camix.models.pretrained import hub
 from camix.runs import assemble, migrations, registry, schema
+from camix.runs.identity import Config
 from camix.runs.registry import KIND, LOSS, MODEL, OPTIMIZER, POSTERIOR, SEAMS, START
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any]
@@ -30,8 +31,7 @@ def default_config(kind: str = "batch") -> ConfigDict:
     >>> default_config("deep").ensemble.size
     4
     """
-    flat = {key: setting.default for key, setting in schema.SETTINGS.items()}
-    return _locked(_with_start(flat | {KIND.key: kind}))
+    return _editable(_with_start(schema.defaults() | {KIND.key: kind}))
 
 
 def load_config(
@@ -46,10 +46,17 @@ def load_config(
     >>> load_config("cifar10", {"ensemble.method": "dropout"}).train.learning_rate
     0.2
     """
+    return _editable(resolve(source, overrides, trust_code))
+
+
+def resolve(
+    source: ConfigSource, overrides: Mapping[str, Any] | None = None, trust_code: bool = False
+) -> Config:
+    """As `load_config`, frozen. The code that it names counts as the user's choice, and may run."""
     overrides = {key: schema.checked(key, value) for key, value in (overrides or {}).items()}
     for key in overrides.keys() & schema.METHOD_KEYS:
         plugins.chosen(overrides[key], {})
-    config = resolved(source, overrides)
+    config = resolve_untrusted(source, overrides)
     is_json = isinstance(source, str | os.PathLike) and os.fspath(source).endswith(".json")
     for key in schema.METHOD_KEYS:
         if is_json and not trust_code:
@@ -58,13 +65,14 @@ def load_config(
     return config
 
 
-def resolved(source: ConfigSource, overrides: Mapping[str, Any]) -> ConfigDict:
-    """As `load_config`, without taking the code that it names as the user's choice."""
+def resolve_untrusted(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
+    """As `resolve`, for a config that may be someone else's."""
+    if isinstance(source, Config) and not overrides:
+        return source
     changes = {key: schema.checked(key, value) for key, value in overrides.items()}
     family = registry.family_of(changes[KIND.key]) if KIND.key in changes else None
     given = schema.flatten(_read(source, family))
-    flat = {key: setting.default for key, setting in schema.SETTINGS.items()}
-    flat |= {key: schema.checked(key, value) for key, value in given.items()}
+    flat = schema.defaults() | {key: schema.checked(key, value) for key, value in given.items()}
     if changes.get("model.name", flat["model.name"]) != flat["model.name"]:
         # One backbone's sizes mean nothing to another.
         flat |= {"model.depth": 0, "model.width": 0}
@@ -74,7 +82,7 @@ def resolved(source: ConfigSource, overrides: Mapping[str, Any]) -> ConfigDict:
         flat |= _optimizers_recipe(changes[OPTIMIZER.key], flat)
     flat = _with_start(flat | changes)
     _check_combinations(flat)
-    return _locked(flat | _absolute_paths(flat))
+    return Config(flat | _absolute_paths(flat))
 
 
 def _optimizers_recipe(name: str, flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,11 +99,8 @@ def _optimizers_recipe(name: str, flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def _with_start(flat: dict[str, Any]) -> dict[str, Any]:
     """A BatchEnsemble's config spells out its start, which by default is not the published one."""
-    return (
-        {START: DEFAULT_START} | flat
-        if flat[KIND.key] == schema.SETTINGS[KIND.key].default
-        else flat
-    )
+    is_default_kind = flat[KIND.key] == schema.SETTINGS[KIND.key].default
+    return {START: DEFAULT_START} | flat if is_default_kind else flat
 
 
 def _read(source: ConfigSource, kind: str | None) -> Any:
@@ -128,7 +133,8 @@ def _read_json(path: epath.Path) -> dict[str, Any]:
         raise InputError(f"Cannot read the config {path}: {error}") from error
 
 
-def _locked(flat: Mapping[str, Any]) -> ConfigDict:
+def _editable(flat: Mapping[str, Any]) -> ConfigDict:
+    """A config that takes other values, and new keys only among the methods' options."""
     nested, groups = schema.nest(flat), [prefix.split(".")[:2] for prefix in schema.OPTIONS]
     for group, options in groups:
         nested[group].setdefault(options, {})
@@ -146,8 +152,8 @@ def _absolute_paths(flat: Mapping[str, Any]) -> dict[str, str]:
 
     keys = ["data.dir", *registry.EARLIER, *(["data.name"] if is_path(flat["data.name"]) else [])]
     keys += ["model.pretrained"] if hub.is_folder(flat["model.pretrained"]) else []
-    strangers = (absolute(x) if is_path(x) else x for x in registry.strangers(flat))
-    return {key: absolute(flat[key]) for key in keys} | {"data.ood": ",".join(strangers)}
+    ood = (absolute(x) if is_path(x) else x for x in registry.ood_names(flat))
+    return {key: absolute(flat[key]) for key in keys} | {"data.ood": ",".join(ood)}
 
 
 def _check_combinations(flat: Mapping[str, Any]) -> None:
@@ -220,13 +226,12 @@ def _rules_for_pretrained(flat: Mapping[str, Any]) -> list[tuple[bool, str]]:
     ]
 
 
-def unused_options(config: ConfigDict) -> dict[str, str]:
+def unused_options(config: Config) -> dict[str, str]:
     """A warning for each option that the built-in method beside it does not take, by its key."""
-    flat = schema.flatten(config)
     return {
-        key: f"{key} is ignored: {seam.key}={flat[seam.key]} has no such option."
+        key: f"{key} is ignored: {seam.key}={config[seam.key]} has no such option."
         for seam in SEAMS.values()
-        for key in seam.unused_options(flat)
+        for key in seam.unused_options(config)
         if key != START  # The shipped configs set it, whichever kind is then put in them.
     }
 

@@ -1,28 +1,23 @@
-"""A run's data, read again as the run read it: which examples it has used, and their like."""
+"""Which examples a run has used, and for what; and its data, read again as the run read it."""
 
 import contextlib
-import dataclasses
 import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from camix.data import example_hashes
 from camix.data.dataset import Dataset
-from camix.data.source import NONE
 from camix.errors import InputError
 from camix.plugins.sources import UntrustedCode
-from camix.runs import assemble, record
-from camix.runs.folder import FAMILIAR, SEEN, STEERING, RunFolder
-from camix.runs.model import Model
-from camix.runs.novelty import Familiar
-from camix.runs.registry import EARLIER
-from camix.runtime import hosts
+from camix.runs import assemble, migrations
+from camix.runs.folder import SEEN, RunFolder
+from camix.runs.identity import Config
+from camix.runs.record import Record, policy_used_validation
 
 
 class Exposure(NamedTuple):
-    """The marks of the examples that a model has met, by what it did with them.
+    """The hashes of the examples that a model has met, by what it did with them.
 
     Attributes:
         trained: it has trained on these, in its own run or one before.
@@ -41,13 +36,15 @@ class Exposure(NamedTuple):
         """That of a model which is made of models with `each`."""
         return cls(*(example_hashes.union(*own) for own in zip(cls(), *each, strict=True)))
 
-    def continued(self, config: ConfigDict, dataset: Dataset) -> "Exposure":
+    def continued(self, config: Config, dataset: Dataset) -> "Exposure":
         """After a run of `config` on `dataset`, whose earlier runs had this one."""
-        own = {k: example_hashes.to_keep(x, config.data.copies) for k, x in dataset.hashes.items()}
         trained, validation, holdout = (
-            own.get(part, example_hashes.NOTHING) for part in ("train", "validation", "holdout")
+            example_hashes.to_keep(dataset.hashes[part], config.data.copies)
+            if part in dataset.hashes
+            else example_hashes.NOTHING
+            for part in ("train", "validation", "holdout")
         )
-        steered = validation if record.policy_reads_validation(config) else example_hashes.NOTHING
+        steered = validation if config.policy_reads_validation else example_hashes.NOTHING
         found = Exposure(trained, steered, validation, holdout)
         return Exposure.joined(found, Exposure(self.trained, self.steered))
 
@@ -57,9 +54,7 @@ class Exposure(NamedTuple):
         return {key: x.tobytes() for key, x in found.items() if len(x)}
 
 
-def begin_exposure(
-    folder: RunFolder, config: ConfigDict, dataset: Dataset, earlier: Exposure
-) -> None:
+def begin_exposure(folder: RunFolder, config: Config, dataset: Dataset, earlier: Exposure) -> None:
     """Records what a run of `config` will meet, after `earlier` runs."""
     held = dataset.hashes.get("holdout", np.empty((0, 1), np.uint64))
     rows = np.flatnonzero(example_hashes.are_among(held, earlier.steered))
@@ -74,44 +69,46 @@ def save_exposure(
     folder.write_predictions("seen", **exposure._asdict(), **before, in_holdout=steered_rows)
 
 
+def _saved(folder: RunFolder) -> dict[str, np.ndarray]:
+    """The arrays of `SEEN`, if the run has that file."""
+    if not folder.has(SEEN):
+        return {}
+    steering = folder.predictions("steering", "marks") if folder.has(migrations.STEERING) else {}
+    return migrations.upgraded_exposure(folder.predictions("seen", "earlier"), steering)
+
+
 def exposure_of(
     folder: RunFolder, overrides: dict[str, Any] | None = None, reads_data: bool = False
 ) -> Exposure:
     """What the run's model has met.
 
-    Format 1 recorded nothing, so its data is read again. Format 2 recorded no held-out examples,
-    and knew equal inputs for the same. Its data is read if that matters, or if it `reads_data`.
+    Where its record lacks the held-out examples, they are found from its data if it `reads_data`.
+    Where it has no record, or one that takes equal inputs for the same, its data is always read.
     """
-    saved = folder.predictions("seen", "earlier") if folder.has(SEEN) else {}
-    if "trained" in saved:
-        return Exposure(*map(saved.__getitem__, Exposure._fields))
-    config, known = folder.config(), Exposure()
+    saved, config = _saved(folder), folder.config()
+    known = Exposure(**{name: saved[name] for name in Exposure._fields if name in saved})
+    if "validation" in saved:
+        return known
     if saved and config.data.copies != "apart":
-        steered = folder.predictions("steering", "marks")["marks"] if folder.has(STEERING) else ()
-        known = Exposure(saved["marks"], np.array(steered, np.uint64))
         with contextlib.suppress(InputError):
             return known.continued(config, dataset_of(folder, overrides)) if reads_data else known
         return known
-    if source := config.train.init_from:
-        known = exposure_of(RunFolder.of_finished_run(source))
-    found = known.continued(config, dataset_of(folder, overrides))
-    steered = found.validation if record.policy_used_validation(folder) else example_hashes.NOTHING
+    source = config.train.init_from
+    earlier = exposure_of(RunFolder.of_finished_run(source)) if source else Exposure()
+    found = earlier.continued(config, dataset_of(folder, overrides))
+    steered = found.validation if policy_used_validation(folder) else example_hashes.NOTHING
     return Exposure.joined(found, Exposure(steered=steered))
 
 
 def earlier_of(folder: RunFolder) -> Exposure:
     """What the run's earlier runs had met when it began, as far as that decided its splits."""
-    saved = folder.predictions("seen", "earlier") if folder.has(SEEN) else {}
-    return Exposure(
-        *(saved.get(name, example_hashes.NOTHING) for name in ("earlier", "steered_earlier"))
-    )
+    saved = _saved(folder)
+    return Exposure(*(saved.get(x, example_hashes.NOTHING) for x in ("earlier", "steered_earlier")))
 
 
 def steered_in_holdout(folder: RunFolder) -> np.ndarray:
     """The rows of the run's holdout that an earlier run's mixing policy read as its validation."""
-    names = [name for name in ("seen", "steering") if folder.has(f"predictions/{name}.npz")]
-    saved = (folder.predictions(x, "earlier" if x == "seen" else "marks") for x in names)
-    return next((x["in_holdout"] for x in saved if "in_holdout" in x), np.empty(0, int))
+    return _saved(folder).get("in_holdout", np.empty(0, int))
 
 
 def uses_of(
@@ -119,7 +116,7 @@ def uses_of(
 ) -> Exposure:
     """For each use, whether each of a file's examples `[N]` had it, from `marks.of_examples`.
 
-    With `overrides`, a run of format 2 has its data read again. Nothing can tell for a run that
+    With `overrides`, `exposure_of` may read the run's data again. Nothing can tell for a run that
     needs its data and has lost it. It must still open, so that warns.
     """
     try:
@@ -134,50 +131,25 @@ def uses_of(
     return Exposure(*(example_hashes.are_among(own, each) for each in exposure))
 
 
-def keys_as_begun(folder: RunFolder, has_pretrained: bool) -> dict[str, Any]:
+def keys_as_begun(folder: RunFolder) -> dict[str, Any]:
     """What `assemble.dataset` needs beside the config, to split the data as this run did."""
-    if folder.read("run.json")["format"] == 1:  # It knew no groups, and few copies.
-        copies = {"trusts_given": True} if has_pretrained else {"copies": "apart"}
-        return {"group_column": NONE, "weight_column": NONE, **copies}
-    has_earlier = folder.read("run.json").keys() & EARLIER.values() and folder.has(SEEN)
-    return {**earlier_of(folder).split_keys()} if has_earlier else {}
+    record = Record.of(folder)
+    earlier = earlier_of(folder) if record.started_from or record.taught_by else Exposure()
+    return migrations.data_keys(record.format, bool(record.pretrained)) | earlier.split_keys()
 
 
 def dataset_of(folder: RunFolder, overrides: dict[str, Any] | None = None) -> Dataset:
     """The data that the run was trained on. It is refused if it has changed."""
-    config, info = folder.config(overrides), record.data_of(folder)
-    pretrained = record.pretrained_of(folder, config.model.pretrained)
-    keys = assemble.data_keys(config, pretrained) | keys_as_begun(folder, bool(pretrained))
+    config, record = folder.config(overrides), Record.of(folder)
+    keys = assemble.data_keys(config, record.pretrained_at(config.model.pretrained))
     try:
-        dataset = assemble.dataset(**keys, pixel_range=info.pixel_range)
+        dataset = assemble.dataset(
+            **keys | keys_as_begun(folder), pixel_range=record.data.pixel_range
+        )
     except UntrustedCode:
         raise
     except InputError as error:
         raise InputError(f"The run's training data is needed once more. {error}") from error
-    if not info.is_same_data(dataset.info):
+    if not record.data.is_same_data(dataset.info):
         raise InputError(f"The data has changed since {folder.path} was trained. Restore it.")
     return dataset
-
-
-def familiar_of(folder: RunFolder, model: Model, overrides: dict | None = None) -> Familiar:
-    """What the training data looks like to `model`, which is the one that `folder` holds."""
-    if folder.has(FAMILIAR):
-        saved = folder.predictions("familiar", *Familiar._fields)
-        return Familiar(*map(saved.__getitem__, Familiar._fields))
-    dataset = dataset_of(folder, overrides)
-    # Its images in memory are framed already.
-    predictor = dataclasses.replace(model.trained.predictor, framing=dataset.framing)
-    variables = predictor.devices.replicate(model.trained.variables)
-    found = Familiar.of(
-        dataset, np.asarray if model.encoder else lambda x: predictor.outputs(variables, x)[1]
-    )
-    keep(folder, "familiar", found._asdict())
-    return found
-
-
-def keep(folder: RunFolder, name: str, arrays: dict[str, np.ndarray]) -> None:
-    """Saves what was computed from the run's data, unless its folder cannot be written."""
-    try:
-        hosts.on_writer(lambda: folder.write_predictions(name, **arrays))
-    except InputError as error:
-        warnings.warn(f"{error} Until then it is computed each time.", stacklevel=1)

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shlex
+import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -13,15 +14,16 @@ from zipfile import BadZipFile
 import filelock
 import numpy as np
 from etils import epath
-from ml_collections import ConfigDict
 
 from camix.errors import InputError
 from camix.files import as_path, is_remote, write_atomically
-from camix.runs import migrations
+from camix.runs import migrations, schema
 from camix.runs.checkpoints import Checkpoints
-from camix.runs.config import resolved
+from camix.runs.config import resolve_untrusted
+from camix.runs.identity import Config
 from camix.runs.journal import EVENTS, Journal
-from camix.runs.migrations import FORMAT
+from camix.runs.migrations import FORMAT, STEERING
+from camix.runtime import hosts
 
 SPLITS = ("train", "validation", "holdout", "test")
 RERUN = ".rerun"
@@ -32,10 +34,7 @@ OOD, ADAPTATION = "ood.json", "adaptation.json"
 PARTS = "parts"  # In a combined run, this holds a copy of each run that it was made from.
 # These are made from a finished run's model, and go with it.
 DERIVED = (*SHIFT_FILES, FAMILIAR, MOMENTS, OOD, ADAPTATION)
-SEEN, STEERING = (
-    "predictions/seen.npz",
-    "predictions/steering.npz",
-)  # Only format 2 has both.
+SEEN = "predictions/seen.npz"
 _FURTHER_ARRAYS = ("map", "mistakes", "probe", "posterior", "looks")
 _OUTPUTS = ("metrics.jsonl", *(f"predictions/{x}.npz" for x in (*SPLITS, *_FURTHER_ARRAYS)))
 _RECORDS = ("run.json", "config.json", SEEN)
@@ -54,6 +53,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str], checkpoints: epath.Path | None = None) -> None:
         self.path = as_path(path)
         self.checkpoints = Checkpoints(checkpoints or self.path / "checkpoints")
+        self._configs: dict[bytes, Config] = {}  # By the file's contents, which a rerun replaces.
 
     @classmethod
     def of_finished_run(cls, path: str | os.PathLike[str]) -> "RunFolder":
@@ -118,23 +118,35 @@ class RunFolder:
 
     # Reading and writing.
 
-    def config(self, overrides: dict[str, Any] | None = None) -> ConfigDict:
+    def config(self, overrides: dict[str, Any] | None = None) -> Config:
         """The run's config, with `overrides` by dotted key."""
         saved = self.read("config.json")
-        with self._reading("config.json"):
+        with self.reading("config.json") as content:
             if not migrations.is_complete(saved):
                 raise ValueError("it is incomplete")
-            config = resolved(migrations.upgraded(saved), {})
-        return resolved(config, overrides) if overrides else config
+            if content not in self._configs:
+                self._configs[content] = resolve_untrusted(migrations.upgraded(saved), {})
+        return resolve_untrusted(self._configs[content], overrides or {})
+
+    def write_config(self, config: Config) -> None:
+        """Saves `config` with its backbone's sizes spelt out."""
+        self.write("config.json", {"format": FORMAT} | schema.nest(config.with_sizes))
 
     def read(self, name: str) -> dict[str, Any]:
         """One of the folder's JSON files."""
-        with self._reading(name) as content:
+        with self.reading(name) as content:
             document = json.loads(content)
             is_newer = document.get("format", FORMAT) > FORMAT
         if is_newer:
             raise InputError(f"{self.path} was written by a newer camix. Upgrade to open it.")
         return document
+
+    def evaluation(self, name: str) -> dict[str, Any]:
+        """A file such as `shift.json`; or nothing if it is absent or damaged, to be made again."""
+        try:
+            return self.read(name)
+        except InputError:
+            return {}
 
     def write(self, name: str, document: dict[str, Any]) -> None:
         """Writes a JSON file, whole or not at all."""
@@ -150,7 +162,7 @@ class RunFolder:
 
     def predictions(self, name: str, *needed: str) -> dict[str, np.ndarray]:
         """The arrays of a split, `logits [M, N, K]` and `labels [N]`, or else those `needed`."""
-        with self._reading(f"predictions/{name}.npz") as content:
+        with self.reading(f"predictions/{name}.npz") as content:
             arrays = dict(np.load(io.BytesIO(content)))
             return arrays | {key: arrays[key] for key in needed or ("logits", "labels")}
 
@@ -160,8 +172,15 @@ class RunFolder:
         np.savez(buffer, **arrays)
         write_atomically(self.path / "predictions" / f"{name}.npz", buffer.getvalue())
 
+    def cache(self, name: str, arrays: dict[str, np.ndarray]) -> None:
+        """Saves what was computed from the run's data, unless the folder cannot be written."""
+        try:
+            hosts.on_writer(lambda: self.write_predictions(name, **arrays))
+        except InputError as error:
+            warnings.warn(f"{error} Until then it is computed each time.", stacklevel=1)
+
     def advice(self, name: str) -> str:
-        """How to mend this run, and no other, when its file `name` is damaged."""
+        """How to repair this run, and no other, when its file `name` is damaged."""
         if name in (*SHIFT_FILES, OOD, ADAPTATION):
             return "Remove that file, and evaluate again."
         if name in (FAMILIAR, LOOKS, MOMENTS, "predictions/mistakes.npz"):
@@ -169,11 +188,11 @@ class RunFolder:
         if self.has(f"{PARTS}/0/run.json") or self.is_part():
             return "Combine the runs again, with --rerun."
         if name in (SEEN, "predictions/probe.npz"):
-            return "Remove that file, and it is made good from the run's data."
+            return "Remove that file, and it is made again from the run's data."
         if name == "config.json":
             return "Repeat the command that trained this run, which writes it again."
         words = ["camix", "train", f"--config={self.path}/config.json", f"--workdir={self.path}"]
-        return f"To mend this run: {shlex.join(words)}"
+        return f"To repair this run: {shlex.join(words)}"
 
     def discard(self) -> None:
         """Removes the run's results and checkpoints: first the result, which marks it finished."""
@@ -262,7 +281,8 @@ class RunFolder:
             (self.path / name).unlink()
 
     @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[bytes]:
+    def reading(self, name: str) -> Iterator[bytes]:
+        """Gives a file's contents. Any fault in using them is reported as damage to it."""
         faults = OSError, ValueError, EOFError, KeyError, TypeError, AttributeError, RuntimeError
         try:
             yield (self.path / name).read_bytes()

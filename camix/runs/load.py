@@ -1,10 +1,4 @@
-"""From a finished run's folder to its trained model.
-
-Checks that a user's backbone or kind still is the function that the run trained.
-
-Their code lives outside the run's folder, and may have been edited since. Comparing answers, and
-not source, lets a harmless edit pass.
-"""
+"""From a finished run's folder to its trained model, and to its saved predictions."""
 
 import dataclasses
 from typing import Any
@@ -19,11 +13,12 @@ from camix.errors import InputError
 from camix.metrics.predictions import RAW, Origin, Predictions
 from camix.models.ensemble import VARIANCE, draws_noise
 from camix.plugins import chosen
-from camix.runs import assemble, migrations, record, schema
+from camix.runs import assemble, migrations, schema
 from camix.runs.checkpoints import DamagedCheckpoint
 from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
 from camix.runs.model import Model
+from camix.runs.record import Record, file_digests, model_of
 from camix.runs.registry import KIND, MODEL, Settings, family_of, fine_tunes
 from camix.runs.summary import as_predictions
 from camix.runtime import process
@@ -39,16 +34,17 @@ def load_model(folder: RunFolder, backbone: Any = None, kind: Any = None) -> Mod
         return dataclasses.replace(
             first, trained=dataclasses.replace(first.trained, others=further)
         )
-    settings, info = schema.flatten(folder.config()), record.data_of(folder)
+    settings, record = dict(folder.config()), Record.of(folder)
+    info = record.data
     for key, method in {"model.name": backbone, "ensemble.method": kind}.items():
         settings[key] = settings[key] if method is None else chosen(schema.checked(key, method), {})
     process.drop_unshared_cache()
-    pretrained = record.pretrained_of(folder, settings["model.pretrained"])
+    pretrained = record.pretrained_at(settings["model.pretrained"])
     recipe = assemble.model_recipe(settings, pretrained)
-    if (number := folder.read("run.json")["format"]) < migrations.FORMAT:
-        family = family_of(settings[KIND.key])
-        kind = migrations.kind_as_trained(recipe.kind, family, settings, number)
-        recipe = dataclasses.replace(recipe, kind=kind)
+    kind = migrations.kind_as_trained(
+        recipe.kind, family_of(settings[KIND.key]), settings, record.format
+    )
+    recipe = dataclasses.replace(recipe, kind=kind)
     variables = with_frozen(weights_of(folder), recipe.backbone)
     variables = fitted_to(recipe.summary(info).shapes, variables, f"The weights in {folder.path}")
     size = settings["data.image_size"]
@@ -62,7 +58,7 @@ def load_model(folder: RunFolder, backbone: Any = None, kind: Any = None) -> Mod
     predictor = recipe.predictor(info, framing, settings["seed"])
     trained = Trained(predictor, variables, lambda: dataset_of(folder).train, samples)
     model = Model(trained, info, encoder)
-    check(folder, settings, model)
+    _check_same_function(folder, settings, model)
     return model
 
 
@@ -119,8 +115,12 @@ def answers(trained: Trained, info: DataInfo) -> np.ndarray:
         return np.asarray(jax.jit(trained.forward)(trained.variables, inputs))
 
 
-def check(folder: RunFolder, settings: Settings, model: Model) -> None:
-    """Refuses a `model` whose answers are no longer those that the run in `folder` recorded."""
+def _check_same_function(folder: RunFolder, settings: Settings, model: Model) -> None:
+    """Refuses a `model` whose answers are no longer those that the run in `folder` recorded.
+
+    A user's backbone or kind lives outside the run's folder, and may have been edited since.
+    Comparing answers, and not source, lets a harmless edit pass.
+    """
     if not (keys := users_keys(settings)):
         return
     if folder.has("predictions/probe.npz"):
@@ -137,14 +137,15 @@ def check(folder: RunFolder, settings: Settings, model: Model) -> None:
 
 
 def _gives_saved_predictions(folder: RunFolder, keys: list[str], model: Model) -> bool:
-    """For a run of format 1: by its test split where that can tell, or else by its files."""
-    files = [record.has_same_file(folder, folder.config(), key) for key in keys]
-    if draws_noise(model.trained.model, model.info.shape):  # It had other noise then.
-        return False not in files
+    """Without saved answers: by the test split where that can tell, or else by the files."""
+    then, now = Record.of(folder).files or {}, file_digests(folder.config())
+    has_same_files = all(then[key] == now.get(key) for key in keys if key in then)
+    if draws_noise(model.trained.model, model.info.shape):  # The saved predictions had other noise.
+        return has_same_files
     try:
         test = dataset_of(folder).held_out["test"]
     except InputError:
-        return False not in files
+        return has_same_files
     first = test.take(np.arange(min(len(test), 64)))
     found = model.trained(first.inputs)
     return _agree(found, folder.predictions("test")["logits"][:, : len(first)], _SAVED_TOLERANCE)
@@ -158,6 +159,6 @@ def _agree(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
 
 def saved_predictions(folder: RunFolder, split: str) -> Predictions:
     """The members' logits on one of the run's splits, with its class names."""
-    predictions = as_predictions(folder.predictions(split), record.data_of(folder).class_names)
-    model = record.model_of(folder) if folder.finished else ""
+    predictions = as_predictions(folder.predictions(split), Record.of(folder).data.class_names)
+    model = model_of(folder) if folder.finished else ""
     return dataclasses.replace(predictions, origin=Origin(model, RAW))

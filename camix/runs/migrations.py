@@ -1,4 +1,7 @@
-"""Brings a stored config up to date, so that it means what it meant when it was written."""
+"""All that camix knows of older run folders. Nothing is rewritten: they are upgraded as read.
+
+docs/run-folders.md says what each format lacks.
+"""
 
 import dataclasses
 import inspect
@@ -6,11 +9,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from camix.data.source import NONE
 from camix.errors import InputError
+from camix.metrics.predictions import model_digest
 from camix.runs import schema
 from camix.runs.registry import KIND, SEAMS
 
 FORMAT = 3
+STEERING = "predictions/steering.npz"  # Format 2 had this beside `seen.npz`.
 
 # The settings whose defaults have changed: the last format that had the former ones, the method,
 # and their values until then. The method's signature has today's.
@@ -88,6 +96,35 @@ def kind_as_trained(kind: Any, family: str, settings: Mapping[str, Any], number:
 
 def is_complete(document: Mapping[str, Any]) -> bool:
     """Whether a config has every group of keys of format 1, as any that a run saves does."""
-    return {"seed", "data", "model", "ensemble", "mixing", "augment", "train", "forest"} <= {
-        *document
-    }
+    groups = {"seed", "data", "model", "ensemble", "mixing", "augment", "train", "forest"}
+    return groups <= document.keys()
+
+
+def data_keys(number: int, has_pretrained: bool) -> dict[str, Any]:
+    """What splits the data as format `number` did. Format 1 knew no groups, and few copies."""
+    copies = {"trusts_given": True} if has_pretrained else {"copies": "apart"}
+    return {"group_column": NONE, "weight_column": NONE, **copies} if number == 1 else {}
+
+
+def is_known_by_weights(number: int) -> bool:
+    """Whether a run of format `number` takes its weights' digest, when it ends or is repaired."""
+    return number > 2
+
+
+def former_model_digest(result: Mapping[str, Any], parts: list[str] | None) -> str:
+    """What a run was known by before format 3, and still is by its calibrations: two of its NLLs.
+
+    They missed the order of a combined run's `parts`, so the digest of those follows.
+    """
+    former = model_digest(f"{result['validation']['nll']:.8g}/{result['test']['nll']:.8g}")
+    return former + model_digest(" ".join(parts)) if parts else former
+
+
+def upgraded_exposure(
+    seen: dict[str, np.ndarray], steering: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The arrays of `seen.npz` by today's names. Format 2 recorded no held-out examples."""
+    if "trained" in seen:
+        return seen
+    steered = steering.get("marks", np.empty(0, np.uint64))
+    return {**steering, **seen, "trained": seen["marks"], "steered": steered}

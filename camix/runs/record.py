@@ -1,7 +1,4 @@
-"""`run.json`: what a run was made from, to tell whether a later command means the same run.
-
-The software and hardware that trained a run.
-"""
+"""Where a run came from: the record in `run.json`, and whether it is still current."""
 
 import contextlib
 import dataclasses
@@ -15,18 +12,38 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from ml_collections import ConfigDict
 
 import camix
-from camix.data.dataset import DataInfo, Dataset
+from camix import plugins
+from camix.data.dataset import DataInfo
 from camix.errors import InputError
-from camix.metrics.predictions import is_same_model, model_digest
+from camix.metrics.predictions import is_same_model
 from camix.models.pretrained.weights import Pretrained
-from camix.runs import identity, registry, schema
-from camix.runs.folder import FORMAT, RunFolder
-from camix.runs.registry import EARLIER, KIND, POLICY
+from camix.plugins import digests
+from camix.runs import migrations, registry, schema
+from camix.runs.folder import RunFolder
+from camix.runs.identity import Config, used_keys
+from camix.runs.migrations import FORMAT
+from camix.runs.registry import EARLIER, KIND
 
-_BLIND_POLICIES = ("none", "mixup", "forgetting")  # These never look at validation.
+# The code behind every network's result is what these reach, and what its own methods do.
+_ALGORITHM = [
+    ("camix.trainer", "Trainer"),
+    ("camix.training.recipe", "Recipe"),
+    ("camix.data.dataset", "Dataset"),
+    ("camix.runs.assemble", "blueprint"),
+]
+_ONLY_FINDING = ("camix.runs.registry", "camix.runs.schema", "camix.plugins.lookup")
+_RESULTS = [("camix.runs.summary", "summarize")]
+_SWITCHED_ON_BY = {
+    "model.whiten": ("camix.models.backbones.initializers", "Whitened"),
+    "model.identity_init": ("camix.models.backbones.initializers", "IdentityStart"),
+    "model.pretrained": ("camix.models.pretrained.weights", "FineTuned"),
+    "augment.augmix": ("camix.augment.augmix", "AugMix"),
+    "augment.jensen_shannon": ("camix.losses.consistency", "Consistency"),
+    "train.teacher": ("camix.runs.teacher", "Teacher"),
+    "data.folds": ("camix.runs.network", "FoldModels"),
+}
 
 
 class OtherRun(InputError):
@@ -49,85 +66,108 @@ def describe_change(changed: str, runs: list[str]) -> str:
     return f"The {changed} has changed since {which} began."
 
 
-def start(
-    folder: RunFolder,
-    config: ConfigDict,
-    dataset: Dataset,
-    pretrained: Pretrained | None,
-) -> None:
-    """Begins a run of `config`, in place of one that has nothing to lose."""
-    folder.discard()
-    record = {
-        "format": FORMAT,
-        "key": identity.run_key(config),
-        "code": identity.code_fingerprint(config),
-        "data": dataclasses.asdict(dataset.info),
-        "files": _file_digests(config),
-        "titles": identity.titles(config),
-    }
-    record |= {"pretrained": dataclasses.asdict(pretrained)} if pretrained else {}
-    record["idle"] = identity.idle_keys(config)
-    for key, run in earlier_runs(config).items():
-        record[EARLIER[key]] = model_of(run)
-    record["steered"] = any(map(policy_used_validation, earlier_runs(config).values()))
-    folder.write("run.json", record)
-    write_config(folder, config)
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What a run was made from. A field that does not apply, or that an older run lacks, is None.
+
+    Attributes:
+        data: the description of its data.
+        code: its `code_fingerprint`.
+        format: that of its folder.
+        key, titles, idle: those of its `Config`.
+        files: a digest of each plug-in file and earlier run that the config names, by its key.
+        pretrained: the fields of the `Pretrained` model that it began with.
+        started_from, taught_by, combines: the `model_of` each run that it was made from.
+        steered: whether a mixing policy of one of those has read the validation split.
+    """
+
+    data: DataInfo
+    code: str
+    format: int
+    key: str | None = None
+    titles: dict[str, str] | None = None
+    idle: list[str] | None = None
+    files: dict[str, str] | None = None
+    pretrained: dict[str, Any] | None = None
+    started_from: str | None = None
+    taught_by: str | None = None
+    combines: list[str] | None = None
+    steered: bool | None = None
+
+    @classmethod
+    def new(cls, config: Config, data: DataInfo, pretrained: Pretrained | None) -> "Record":
+        """That of a run of `config` which begins now."""
+        earlier = earlier_runs(config)
+        models: Any = {EARLIER[key]: model_of(run) for key, run in earlier.items()}
+        return cls(
+            data,
+            code_fingerprint(config),
+            FORMAT,
+            config.key,
+            config.titles,
+            config.idle,
+            file_digests(config),
+            dataclasses.asdict(pretrained) if pretrained else None,
+            steered=any(map(policy_used_validation, earlier.values())),
+            **models,
+        )
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Record":
+        """The one that `folder` holds."""
+        saved = folder.read("run.json")
+        with folder.reading("run.json"):
+            return cls(
+                **plugins.accepted_by(cls, saved | {"data": DataInfo.from_json(saved["data"])})
+            )
+
+    def write(self, folder: RunFolder, config: Config) -> None:
+        """Saves this record, and the `config` beside it."""
+        fields = dataclasses.asdict(self)
+        folder.write("run.json", {name: x for name, x in fields.items() if x is not None})
+        folder.write_config(config)
+
+    def pretrained_at(self, name: str) -> Pretrained | None:
+        """The pretrained model that the run began with, if any, which is now found at `name`."""
+        if not (self.pretrained and name):
+            return None
+        return dataclasses.replace(Pretrained(**self.pretrained), name=name)
+
+    def what_changed(self, config: Config, data: DataInfo) -> str:
+        """The first thing that has changed since the run began, in a word or two; or nothing."""
+        if not self.data.is_same_data(data):
+            return "data"
+        for key, run in earlier_runs(config).items():
+            recorded = getattr(self, EARLIER[key])
+            if recorded and run.finished and not is_same_model(model_of(run), recorded):
+                return f"run of {key}"
+        return "code" if self.code != code_fingerprint(config) else ""
 
 
-def earlier_runs(config: ConfigDict) -> dict[str, RunFolder]:
+def earlier_runs(config: Config) -> dict[str, RunFolder]:
     """The runs that a run of `config` starts from or is taught by, by the key that names each."""
     return {key: RunFolder(config[key]) for key in EARLIER if config[key]}
 
 
 def policy_used_validation(folder: RunFolder) -> bool:
     """Whether a mixing policy has read validation: the run's own, or one behind its weights."""
-    return policy_reads_validation(folder.config()) or folder.read("run.json").get("steered", False)
-
-
-def policy_reads_validation(config: ConfigDict) -> bool:
-    """Whether a run of `config` has a mixing policy that reads validation."""
-    flat = schema.flatten(config)
-    return POLICY.key in identity.used_keys(flat) and flat[POLICY.key] not in _BLIND_POLICIES
-
-
-def write_config(folder: RunFolder, config: ConfigDict) -> None:
-    """Saves `config` with its backbone's sizes spelt out."""
-    flat = schema.flatten(config)
-    folder.write("config.json", {"format": FORMAT} | schema.nest(flat | registry.model_sizes(flat)))
-
-
-def data_of(folder: RunFolder) -> DataInfo:
-    """The description of the data that the run was trained on."""
-    return DataInfo.from_json(folder.read("run.json")["data"])
+    return folder.config().policy_reads_validation or bool(Record.of(folder).steered)
 
 
 def model_of(folder: RunFolder) -> str:
-    """The digest of a finished run's weights.
-
-    Before format 3 a run was known by two of its NLLs, and calibrations still name it so. That
-    missed the order of a combined run's parts, so their digest follows it.
-    """
-    result = folder.read("result.json")
-    if "model" in result:
-        return result["model"]
-    former = model_digest(f"{result['validation']['nll']:.8g}/{result['test']['nll']:.8g}")
-    parts = folder.read("run.json").get("combines")
-    return former + model_digest(" ".join(parts)) if parts else former
+    """The digest of a finished run's weights, by which calibrations and later runs know it."""
+    result, record = folder.read("result.json"), Record.of(folder)
+    return result.get("model") or migrations.former_model_digest(result, record.combines)
 
 
-def has_same_file(folder: RunFolder, config: ConfigDict, key: str) -> bool | None:
-    """Whether the file that `key` names is as the run recorded it; None if it recorded none."""
-    recorded = folder.read("run.json").get("files", {}).get(key)
-    return recorded and recorded == _file_digests(config).get(key)
+def used_settings(folder: RunFolder) -> dict[str, Any]:
+    """The run's settings that could affect it, by dotted key. No user's file is run."""
+    config, record = folder.config(), Record.of(folder)
+    used = used_keys(config, is_learner=KIND.key not in (record.titles or [KIND.key]))
+    return {key: x for key, x in config.items() if key in used and key not in (record.idle or [])}
 
 
-def pretrained_of(folder: RunFolder, name: str) -> Pretrained | None:
-    """The pretrained model that the run began with, if any, which is now to be found at `name`."""
-    saved = folder.read("run.json").get("pretrained")
-    return Pretrained(**saved | {"name": name}) if saved and name else None
-
-
-def check_is_for(folder: RunFolder, config: ConfigDict, rerun: bool) -> ConfigDict | None:
+def check_is_for(folder: RunFolder, config: Config, rerun: bool) -> Config | None:
     """Refuses a folder that holds other work than `config`'s run.
 
     Returns the config that is saved there, or None if that is absent or damaged.
@@ -135,22 +175,22 @@ def check_is_for(folder: RunFolder, config: ConfigDict, rerun: bool) -> ConfigDi
     folder.check_is_free_or_ours()
     if not folder.has_progress():
         return None
-    key, recorded = identity.run_key(config), folder.read("run.json").get("key")
+    recorded = Record.of(folder).key
     try:
         saved = folder.config()
     except InputError as error:
-        if recorded == key or (not recorded and (rerun or folder.path.name.endswith(key))):
+        is_vouched_for = rerun or folder.path.name.endswith(config.key)
+        if recorded == config.key or (not recorded and is_vouched_for):
             return None
-        # Release 0.1.0 recorded no key, so nothing shows that the result is this config's.
+        # Without a key, nothing shows that the result is this config's.
         raise InputError(f"{error}{'' if recorded else ' Add --rerun to it.'}") from error
-    if identity.run_key(saved) == key or recorded == key:
-        return saved if identity.run_key(saved) == key else None
-    old, new = identity.effective_settings(saved), identity.effective_settings(config)
+    if config.key in (saved.key, recorded):
+        return saved if saved.key == config.key else None
+    old, new = saved.effective, config.effective
     keys = sorted(key for key in old | new if old.get(key) != new.get(key))
-    was, now = schema.flatten(saved), schema.flatten(config)
-    changes = "; ".join(f"{key} is {was.get(key)!r}, not {now.get(key)!r}" for key in keys)
+    changes = "; ".join(f"{key} is {saved.get(key)!r}, not {config.get(key)!r}" for key in keys)
     start, advice = f"--config.train.init_from={folder.path}", ""
-    if folder.finished and not registry.has_folds(now):
+    if folder.finished and not registry.has_folds(config):
         if keys == ["train.epochs"]:
             advice = f" To train it further, add {start}."
         elif all(key.startswith("posterior.") for key in keys):
@@ -161,16 +201,15 @@ def check_is_for(folder: RunFolder, config: ConfigDict, rerun: bool) -> ConfigDi
     )
 
 
-def check_name_collision(
-    folder: RunFolder, saved: ConfigDict, config: ConfigDict, info: DataInfo
-) -> None:
+def check_name_collision(folder: RunFolder, saved: Config, config: Config, data: DataInfo) -> None:
     """Refuses data or a file that has the name of the run's, another folder and other contents.
 
     A run's key leaves folders out, so that a project can move.
     """
-    old, new = folder.read("run.json").get("files") or _file_digests(saved), _file_digests(config)
+    record = Record.of(folder)
+    old, new = record.files or file_digests(saved), file_digests(config)
     others = [key for key in new if old.get(key, new[key]) != new[key] and key != "data.name"]
-    if not data_of(folder).is_same_data(info):
+    if not record.data.is_same_data(data):
         others += ["data.name", "data.dir"]
     for key in others:
         if saved[key] != config[key] and not saved[key].startswith("object:"):
@@ -180,22 +219,7 @@ def check_name_collision(
             )
 
 
-def what_changed(folder: RunFolder, config: ConfigDict, info: DataInfo) -> str:
-    """The first thing that has changed since the run began, in a word or two; or nothing."""
-    record = folder.read("run.json")
-    if not data_of(folder).is_same_data(info):
-        return "data"
-    for key, run in earlier_runs(config).items():
-        if (
-            EARLIER[key] in record
-            and run.finished
-            and not is_same_model(model_of(run), record[EARLIER[key]])
-        ):
-            return f"run of {key}"
-    return "code" if record["code"] != identity.code_fingerprint(config) else ""
-
-
-def _file_digests(config: ConfigDict) -> dict[str, Any]:
+def file_digests(config: Config) -> dict[str, Any]:
     """Of each file that the config names, if it is there: plug-ins, and an earlier run's result."""
     files = {key: Path(config[key].rpartition(":")[0]) for key in schema.METHOD_KEYS}
     files |= {key: Path(config[key], "result.json") for key in earlier_runs(config)}
@@ -203,17 +227,28 @@ def _file_digests(config: ConfigDict) -> dict[str, Any]:
     return {key: hashlib.sha256(file.read_bytes()).hexdigest()[:16] for key, file in found.items()}
 
 
-def used_settings(folder: RunFolder, config: ConfigDict) -> dict[str, Any]:
-    """The settings of the run's `config` that could affect it, by dotted key."""
-    flat, record = schema.flatten(config), folder.read("run.json")
-    titles = record.get("titles", {})
-    used = identity.used_keys(flat, is_learner=bool(titles) and KIND.key not in titles)
-    used -= set(record.get("idle", []))
-    return {key: value for key, value in flat.items() if key in used}
+def code_fingerprint(config: Config) -> str:
+    """A digest of the source that this run's training uses: camix's, and the user's that it names.
+
+    The readers of data do not count, since the data has a fingerprint of its own. A user's method
+    may build on any of ours, so then all of those count.
+    """
+    used, names = config.used, [config[key] for key in schema.METHOD_KEYS]
+    theirs = [plugins.code_digest(name) for name in names if plugins.is_reference(name)]
+    makers = (maker for seam in registry.SEAMS.values() for maker in seam.table.values())
+    every = {*map(digests.place_of, makers), *_SWITCHED_ON_BY.values()}
+    own = [place for key, place in _SWITCHED_ON_BY.items() if key in used and config[key]]
+    for key in used & registry.SEAMS.keys():
+        maker = registry.SEAMS[key].table.get(config[key])
+        own += every if maker is None else [digests.place_of(maker)]
+    common = [*_RESULTS, *(_ALGORITHM if KIND.key in used else [])]
+    ours = digests.digest(common, {*every, *_ONLY_FINDING}), digests.digest(own, _ONLY_FINDING)
+    defaults = sorted(item for item in schema.defaults().items() if item[0] in used)
+    return digests.of_parts([*ours, repr(defaults), *theirs])
 
 
 def provenance(device_count: int, seconds: float) -> dict[str, Any]:
-    """The first entries of `result.json`, for a run that trained for so many `seconds`."""
+    """The software and hardware in `result.json`, for a run that trained for so many `seconds`."""
     versions = {"camix": camix.__version__} | ({"commit": commit()} if commit() else {})
     versions["python"] = platform.python_version()
     packages = ("jax", "flax", "optax", "numpy", "scikit-learn")

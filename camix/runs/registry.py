@@ -159,7 +159,7 @@ def mixes(settings: Settings) -> bool:
     return "mixing.alpha" in POLICY.part(settings).settings
 
 
-def strangers(settings: Settings) -> list[str]:
+def ood_names(settings: Settings) -> list[str]:
     """The names of the sets in `data.ood`."""
     return [name.strip() for name in settings["data.ood"].split(",") if name.strip()]
 

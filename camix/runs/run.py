@@ -1,4 +1,4 @@
-"""One run from config to `result.json`: started, resumed, mended or found finished."""
+"""One run from config to `result.json`: started, resumed, repaired or found finished."""
 
 import contextlib
 import dataclasses
@@ -11,21 +11,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from ml_collections import ConfigDict
 
 from camix.data.dataset import READERS, Dataset
 from camix.errors import InputError
 from camix.models.pretrained import hub
 from camix.models.pretrained.weights import Pretrained
 from camix.plugins.sources import UntrustedCode
-from camix.runs import assemble, identity, load, ood, record, schema, shift, summary
-from camix.runs.config import ConfigSource, load_config, unused_options
+from camix.runs import assemble, load, migrations, ood, record, shift, summary
+from camix.runs.config import ConfigSource, resolve, unused_options
 from camix.runs.exposure import Exposure, begin_exposure, exposure_of, keys_as_begun
 from camix.runs.folder import DERIVED, SPLITS, RunFolder
+from camix.runs.identity import Config
 from camix.runs.learner import Learner
 from camix.runs.load import load_model, save_samples, weights_of
 from camix.runs.network import NeuralNetwork
-from camix.runs.record import provenance
+from camix.runs.record import Record, provenance
 from camix.runs.registry import fine_tunes
 from camix.runs.teacher import Teacher
 from camix.runtime import hosts, process
@@ -67,7 +67,7 @@ def train(
     given |= {"mixing.method": policy, "train.loss": loss, "train.optimizer": optimizer}
     given |= {"augment.method": augmentation, "mixing.blend": blend, "posterior.method": posterior}
     objects = {key: value for key, value in given.items() if value is not None}
-    resolved = load_config(config, objects, trust_code)
+    resolved = resolve(config, objects, trust_code)
     for message in unused_options(resolved).values():
         warnings.warn(message, stacklevel=2)
     process.drop_unshared_cache()
@@ -91,7 +91,7 @@ class RunJob:
     includes this one's; if it is finished and current, its weights are taken.
     """
 
-    config: ConfigDict
+    config: Config
     folder: RunFolder
     read_data: Callable[..., Dataset] = assemble.dataset
     rerun: bool = False
@@ -104,7 +104,7 @@ class RunJob:
         """What trains the run."""
         source = self.config.train.init_from
         read = (lambda: weights_of(RunFolder.of_finished_run(source))) if source else None
-        return assemble.learner(schema.flatten(self.config), read, self.pretrained, self.teacher)
+        return assemble.learner(self.config, read, self.pretrained, self.teacher)
 
     @functools.cached_property
     def teacher(self) -> Teacher | None:
@@ -119,7 +119,7 @@ class RunJob:
         """The model that `model.pretrained` names. A run that has begun keeps its revision."""
         if not (name := self.config.model.pretrained):
             return None
-        if not (saved := self._has_begun and record.pretrained_of(self.folder, name)):
+        if not (saved := self._has_begun and Record.of(self.folder).pretrained_at(name)):
             return Pretrained.find(name)
         if hub.is_folder(name):
             saved.files()  # Cached features would hide a change.
@@ -130,12 +130,12 @@ class RunJob:
         """The run's data. A run that has begun keeps its splits, and its range of 16-bit pixels."""
         keys = assemble.data_keys(self.config, self.pretrained)
         if self._has_begun:
-            keys |= keys_as_begun(self.folder, bool(self.pretrained))
+            keys |= keys_as_begun(self.folder)
         else:
             keys |= self._earlier.split_keys()
         dataset = self.read_data(**keys)
         if self._has_begun:
-            saved = record.data_of(self.folder).pixel_range
+            saved = Record.of(self.folder).data.pixel_range
             if saved != dataset.info.pixel_range:
                 return self.read_data(**keys, pixel_range=saved)
         return dataset
@@ -180,7 +180,7 @@ class RunJob:
         kept = self.folder.rerun if self.folder.awaits_rerun else self.folder
         if self.rerun or not (kept.is_ours() and kept.has_progress()):
             return ""
-        return record.what_changed(kept, self.config, self.dataset.info)
+        return Record.of(kept).what_changed(self.config, self.dataset.info)
 
     def check_settings(self, on_these_devices: bool = True) -> None:
         """Refuses settings that cannot work, before anything is written or compiled."""
@@ -193,7 +193,7 @@ class RunJob:
             self.teacher.check(self.dataset.info, frozen.sha256 if frozen else "")
         if self.config.train.init_from and (self.rerun or not self.folder.has_progress()):
             earlier = RunFolder.of_finished_run(self.config.train.init_from)
-            theirs = earlier.read("run.json").get("pretrained")
+            theirs = Record.of(earlier).pretrained
             if theirs and self.pretrained and theirs["sha256"] != self.pretrained.sha256:
                 raise InputError(
                     f"{earlier.path} was trained on other weights, {theirs['name']}. Set "
@@ -210,7 +210,7 @@ class RunJob:
         self.check_folder()
         self.check_settings()
         with hosts.explain_lost_peer(), contextlib.ExitStack() as stack:
-            hosts.check_agreement(identity.run_key(self.config) + self.dataset.info.fingerprint)
+            hosts.check_agreement(self.config.key + self.dataset.info.fingerprint)
 
             def claim() -> int:
                 stack.enter_context(self.folder.lock(wait))
@@ -225,11 +225,10 @@ class RunJob:
             ood.evaluate(self.folder, self.config)
             if self.config.data.try_adapting:
                 tool("trying adaptation")(self.folder, self.config, self.dataset, again=False)
-        return (
-            record.what_changed(self.folder, self.config, self.dataset.info) if self.reuse else ""
-        )
+        changed = self.reuse and Record.of(self.folder).what_changed(self.config, self.dataset.info)
+        return changed or ""
 
-    def _saved_config(self) -> ConfigDict | None:
+    def _saved_config(self) -> Config | None:
         return record.check_is_for(self.folder, self.config, self.rerun or self.folder.awaits_rerun)
 
     def _open(self) -> _Task:
@@ -241,14 +240,15 @@ class RunJob:
             folder.ask_for_rerun()
         task, target = (_Task.RERUN, folder.rerun) if folder.awaits_rerun else (_Task.TRAIN, folder)
         if not target.has_progress():
-            record.start(target, config, self.dataset, self.pretrained)
+            target.discard()
+            Record.new(config, info, self.pretrained).write(target, config)
             begin_exposure(target, config, self.dataset, self._earlier)
             return task
-        changed = record.what_changed(target, config, info)
+        changed = Record.of(target).what_changed(config, info)
         if changed and not self.reuse and (target.finished or changed != "data"):
             raise record.StaleRun(changed, [str(folder.path)])
         if saved is None or saved.model.pretrained != config.model.pretrained:  # It has moved.
-            record.write_config(folder, config)
+            folder.write_config(config)
         if target.finished and not self._is_damaged():
             return _Task.NOTHING
         if changed == "data":
@@ -270,7 +270,7 @@ class RunJob:
                 if self.config.posterior.method != "none":
                     folder.predictions("posterior", "count")
         except InputError:
-            say(f"Mending {folder.path}, which is damaged.")
+            say(f"Repairing {folder.path}, which is damaged.")
             return True
         return not held_out.keys() <= result.keys()
 
@@ -295,9 +295,9 @@ class RunJob:
             result = provenance(device_count, time.monotonic() - started)
             result |= {"parameters": learner.count_parameters(dataset), "prediction_seconds": pace}
             result |= summary.summarize(saved, has_folds=bool(known))
-            if folder.read("run.json")["format"] > 2:  # One that is mended keeps its former digest.
+            if migrations.is_known_by_weights(Record.of(folder).format):
                 result["model"] = summary.weights_digest(predict, saved)
-            if isinstance(predict, Trained) and load.users_keys(schema.flatten(self.config)):
+            if isinstance(predict, Trained) and load.users_keys(self.config):
                 folder.write_predictions("probe", logits=load.answers(predict, dataset.info))
             if isinstance(predict, Trained) and self.config.posterior.method != "none":
                 save_samples(folder, predict)
@@ -323,22 +323,22 @@ class RunJob:
         source = self.source
         if target.has_progress() or not (source and source.is_ours() and source.finished):
             return None
-        is_stale = source.awaits_rerun or record.what_changed(
-            source, source.config(), self.dataset.info
+        is_stale = source.awaits_rerun or Record.of(source).what_changed(
+            source.config(), self.dataset.info
         )
         return None if is_stale or not source.checkpoints.epochs() else source
 
     def _describe(self, device_count: int) -> str:
         info = self.dataset.info
         return (
-            f"Training {identity.run_name(self.config)}: {len(self.dataset.train):,} examples of "
+            f"Training {self.config.name}: {len(self.dataset.train):,} examples of "
             f"{'×'.join(map(str, info.shape))} in {len(info.class_names)} classes, "
             f"on {device_count} {jax.default_backend()} device{'s' if device_count > 1 else ''}."
         )
 
 
 @contextlib.contextmanager
-def _explain_exhaustion(train: ConfigDict) -> Iterator[None]:
+def _explain_exhaustion(train: Any) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:

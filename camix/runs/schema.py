@@ -140,6 +140,11 @@ _KINDS = {
 }
 
 
+def defaults() -> dict[str, Any]:
+    """Every key at its default."""
+    return {key: setting.default for key, setting in SETTINGS.items()}
+
+
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """`{"a": {"b": 1}}` as `{"a.b": 1}`. Takes a ConfigDict too."""
     flat: dict[str, Any] = {}

@@ -8,20 +8,18 @@ from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 
 from camix.data.corrupted_sets import Reader, corrupted_sets, origin
 from camix.data.corruptions import SEVERITIES, TYPES
 from camix.data.dataset import Dataset
 from camix.data.source import Split
-from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.metric import HEADLINE
-from camix.runs import assemble, schema
+from camix.runs import assemble
 from camix.runs.folder import FORMAT, SHIFT_FILES, RunFolder
+from camix.runs.identity import Config
 from camix.runs.load import load_model
 from camix.runs.model import Model
-from camix.runs.registry import fine_tunes
 from camix.runs.summary import measured
 from camix.runtime import hosts
 from camix.runtime.progress import say, tell_watcher
@@ -30,21 +28,20 @@ MODEL_BYTES = 2**31
 _RESULT, _PROGRESS = SHIFT_FILES
 
 
-def check(config: ConfigDict, dataset: Dataset, split: str = "test", limit: int = 0) -> Reader:
+def check(config: Config, dataset: Dataset, split: str = "test", limit: int = 0) -> Reader:
     """Refuses a run that keeps no model, or corruptions that cannot be had. Gives their reader."""
-    if not fine_tunes(config):
-        assemble.model_recipe(schema.flatten(config))
+    assemble.check_keeps_model(config)
     data, limit = config.data, limit or config.data.corruption_limit
     return corrupted_sets(data.name, data.dir, data.corruptions, dataset, split, limit)
 
 
-def is_current(folder: RunFolder, config: ConfigDict) -> bool:
+def is_current(folder: RunFolder, config: Config) -> bool:
     """Whether the folder has results on the corruptions that `config` asks for."""
-    return _is_of(saved(folder, _RESULT), _asked(config))
+    return _is_of(folder.evaluation(_RESULT), _asked(config))
 
 
 def evaluate_shift(
-    folders: Sequence[RunFolder], config: ConfigDict, dataset: Dataset, again: bool = True
+    folders: Sequence[RunFolder], config: Config, dataset: Dataset, again: bool = True
 ) -> None:
     """Scores runs on the data of `config`, holding one corrupted set in memory at a time.
 
@@ -71,7 +68,7 @@ def evaluate_shift(
 
 
 def evaluate_part(
-    folder: RunFolder, config: ConfigDict, dataset: Dataset, split: str, limit: int | None
+    folder: RunFolder, config: Config, dataset: Dataset, split: str, limit: int | None
 ) -> dict[str, Any]:
     """What `shift.json` would hold for another split, or for `limit` images. Nothing is saved."""
     read, model = check(config, dataset, split, limit or 0), load_model(folder)
@@ -80,7 +77,7 @@ def evaluate_part(
     return {"source": source, "split": split, **means_of(sets)}
 
 
-def _asked(config: ConfigDict) -> dict[str, Any]:
+def _asked(config: Config) -> dict[str, Any]:
     """Which sets the config asks for, as `shift.json` records it."""
     data = config.data
     return {"source": origin(data.name, data.corruptions), "limit": data.corruption_limit}
@@ -115,7 +112,7 @@ def _bytes_of(model: Model) -> int:
 
 def _score_all(models: dict[RunFolder, Model], read: Reader, asked: dict[str, Any]) -> None:
     folders = [*models]
-    begun = {folder: saved(folder, _PROGRESS) for folder in folders}
+    begun = {folder: folder.evaluation(_PROGRESS) for folder in folders}
     sets: dict[RunFolder, list[Any]] = {
         f: each["sets"] if _is_of(each, asked) else [] for f, each in begun.items()
     }
@@ -131,14 +128,6 @@ def _score_all(models: dict[RunFolder, Model], read: Reader, asked: dict[str, An
             hosts.on_writer(functools.partial(folder.write, _PROGRESS, progress))
     for folder in folders:
         hosts.on_writer(functools.partial(_finish, folder, asked, sets[folder]))
-
-
-def saved(folder: RunFolder, name: str) -> dict[str, Any]:
-    """A file that is absent or damaged is made again."""
-    try:
-        return folder.read(name)
-    except InputError:
-        return {}
 
 
 def _finish(folder: RunFolder, asked: dict[str, Any], sets: list[dict[str, Any]]) -> None:

@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
 from camix import plugins
 from camix.data.dataset import DataInfo
 from camix.errors import InputError
 from camix.metrics import ensemble_log_probs
 from camix.runs import schema
-from camix.runs.config import ConfigSource, load_config
+from camix.runs.config import ConfigSource, resolve
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
 from camix.runs.model import Model
 from camix.runs.registry import BLEND, KIND, LOSS, POLICY, POSTERIOR
 
@@ -58,10 +58,10 @@ class Teacher:
 
 def student_config(
     teacher: RunFolder, source: ConfigSource | None, overrides: Mapping[str, Any]
-) -> ConfigDict:
+) -> Config:
     """A single network that matches the `teacher` on mixed inputs, by its recipe or `source`'s."""
     single = {KIND.key: overrides.get(KIND.key, "single")}
-    flat = schema.flatten(load_config(source, single) if source else teacher.config())
+    flat = dict(resolve(source, single) if source else teacher.config())
     if not (flat["train.epochs"] or "train.epochs" in overrides):
         raise InputError(
             f"{teacher.path} was fitted to another run's weights, and has no epochs of its own. "
@@ -76,4 +76,4 @@ def student_config(
         flat[BLEND.key] = "mixup"
     for key in set(schema.METHOD_KEYS) - overrides.keys():
         plugins.check_trusted(flat[key])
-    return load_config(flat, overrides)
+    return resolve(flat, overrides)

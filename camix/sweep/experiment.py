@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 from camix import plugins
 from camix.errors import InputError, unknown
 from camix.metrics.metric import find_metric
-from camix.runs import identity, schema
-from camix.runs.config import ConfigSource, load_config
+from camix.runs import schema
+from camix.runs.config import ConfigSource, resolve
 from camix.sweep.design import Design, Overrides
 from camix.sweep.trials import NEVER_SEARCHED
 
@@ -92,7 +92,7 @@ def search_experiment(
             )
         axes[key] = [schema.checked(key, value) for value in re.split(r",(?![^(\[]*[)\]])", values)]
     _check_every_key_matters(axes, source, overrides)
-    holdout = load_config(source, overrides).data.holdout
+    holdout = resolve(source, overrides).data.holdout
     if not holdout and "data.holdout" in overrides:
         raise InputError("A sweep ranks on data.holdout, never on test. Set it above 0.")
     return Experiment(
@@ -112,7 +112,7 @@ def _check_every_key_matters(
 ) -> None:
     def runs(grid: dict[str, list]) -> set[str]:
         rows = Experiment.grid(grid)
-        return {identity.run_key(load_config(source, {**overrides, **row})) for row in rows}
+        return {resolve(source, {**overrides, **row}).key for row in rows}
 
     every_run = runs(axes)
     for key, values in axes.items():

@@ -11,7 +11,6 @@ from camix.metrics.metric import METRICS
 from camix.posthoc import CALIBRATORS
 from camix.report.build import FIGURES, TABLES, find_all
 from camix.report.finding import MANIFEST, analysis_of
-from camix.runs import identity
 from camix.runs.folder import FORMAT, SPLITS, RunFolder
 from camix.sweep.design import Design
 from camix.sweep.runner import Outcomes, Runner
@@ -64,7 +63,7 @@ def _entry(trial: Trial, outcomes: Outcomes) -> dict[str, Any]:
         "row": trial.row,
         "label": trial.label,
         "tuned": [key for key in trial.tune if key in trial.row],
-        "titles": identity.titles(trial.config),
+        "titles": trial.config.titles,
         "seed": trial.config.seed,
         "failure": outcomes.failures.get(trial.name),
         "changed": outcomes.changes.get(trial.name, ""),

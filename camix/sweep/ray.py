@@ -25,7 +25,7 @@ import jax
 
 from camix.errors import InputError, TrainingError
 from camix.files import as_path
-from camix.runs.config import load_config
+from camix.runs.config import resolve
 from camix.runtime import process
 from camix.runtime.progress import say
 from camix.sweep.runner import Outcomes, Runner
@@ -55,7 +55,7 @@ def run_on_ray(runner: Runner, trials: Sequence[Trial], options: RayOptions) -> 
         resources = trial_resources([n["Resources"] for n in ray.nodes() if n["Alive"]], options)
         work = functools.partial(
             _run_trial,
-            configs={trial.name: trial.config.to_dict() for trial in trials},
+            configs={trial.name: trial.config for trial in trials},
             sources={trial.name: trial.source for trial in trials},
             workdir=str(runner.workdir),
             with_shift=runner.with_shift,
@@ -131,7 +131,7 @@ def _run_trial(
     runner = Runner(as_path(workdir), with_shift)
     try:
         name = point["name"]
-        trial = Trial(name, {}, load_config(configs[name]), source=sources[name])
+        trial = Trial(name, {}, resolve(configs[name]), source=sources[name])
         # A retry waits for the dying worker, and any trial for another command's.
         changed = runner.run(trial).complete(wait=-1)
     except (InputError, TrainingError) as error:

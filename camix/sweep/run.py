@@ -11,8 +11,6 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
-
 from camix.data.corrupted_sets import origin
 from camix.data.dataset import SIZES, Dataset, blank_dataset, load_dataset
 from camix.errors import InputError
@@ -21,10 +19,11 @@ from camix.report import published
 from camix.report.build import check_is_free, write_report
 from camix.report.finding import MANIFEST, check_baseline, study_of
 from camix.report.study import Study
-from camix.runs import assemble, identity, schema
-from camix.runs.config import ConfigSource, load_config
+from camix.runs import assemble
+from camix.runs.config import ConfigSource, resolve
 from camix.runs.cost import least_bytes
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
 from camix.runs.network import NeuralNetwork
 from camix.runtime import hosts, process
 from camix.sweep import tuning
@@ -231,15 +230,15 @@ class Cost(NamedTuple):
     memory: float
 
 
-def costs_of(configs: list[ConfigDict]) -> list[Cost | None]:
+def costs_of(configs: list[Config]) -> list[Cost | None]:
     """Each run's. A forest has none, nor has a run that needs another model or TFDS to be read."""
     read, found = functools.lru_cache(maxsize=1)(_dataset), dict[str, Cost | None]()
-    keys = [identity.run_key(load_config(config, {"seed": 0})) for config in configs]
+    keys = [resolve(config, {"seed": 0}).key for config in configs]
     for key, config in dict(zip(keys, configs, strict=True)).items():
         found[key] = None
         if config.model.pretrained or config.train.teacher or config.data.name.startswith("tfds:"):
             continue
-        learner = assemble.learner(schema.flatten(config))
+        learner = assemble.learner(config)
         if isinstance(learner, NeuralNetwork):
             dataset = read(**config.data)
             memory = least_bytes(Trainer(learner.recipe, dataset))

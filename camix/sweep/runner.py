@@ -11,9 +11,9 @@ from etils import epath
 from camix.data.corruptions import SEVERITIES, TYPES
 from camix.errors import InputError, TrainingError
 from camix.report import study
-from camix.runs import assemble, schema, shift
+from camix.runs import assemble, shift
 from camix.runs.folder import FolderInUse, RunFolder
-from camix.runs.record import OtherRun, StaleRun, data_of
+from camix.runs.record import OtherRun, Record, StaleRun
 from camix.runs.registry import KIND
 from camix.runs.run import RunJob
 from camix.runtime import hosts
@@ -132,7 +132,7 @@ class Runner:
     def evaluate_shift(self, trials: Sequence[Trial]) -> None:
         """Trials on the same data go together, so that it is corrupted once."""
         wanted = [trial for trial in trials if self.needs_shift(trial)]
-        for group in _grouped(wanted, self._data_of).values():
+        for group in _grouped(wanted, self._Record).values():
             try:
                 folders, dataset = [*map(self.folder, group)], self.run(group[0]).dataset
                 shift.evaluate_shift(folders, group[0].config, dataset, again=False)
@@ -156,17 +156,16 @@ class Runner:
         """The work of evaluating these trials under corruption."""
         return Piece("shift", sum(map(self._shift_work, trials)))
 
-    def _data_of(self, trial: Trial) -> str:
+    def _Record(self, trial: Trial) -> str:
         """Beside its keys, a pretrained model and an earlier run have a say in the splits."""
         config, folder = trial.config, self.folder(trial)
-        begun = folder.is_ours() and data_of(folder).fingerprint
+        begun = folder.is_ours() and Record.of(folder).data.fingerprint
         return repr((config.data, config.model.pretrained, begun))
 
     def _shift_work(self, trial: Trial) -> float:
         """In rows of training, of which a prediction costs about a third."""
         run = self.run(trial)
-        settings = schema.flatten(run.config)
-        members = assemble.make(KIND.part(settings), settings).members(train=False)
+        members = assemble.make(KIND.part(run.config), run.config).members(train=False)
         return len(TYPES) * len(SEVERITIES) * len(run.dataset.held_out["test"]) * members / 3
 
 

@@ -9,14 +9,13 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
-
 from camix import plugins
 from camix.errors import InputError
 from camix.models import DeepEnsemble
 from camix.plugins import objects
 from camix.runs import identity, registry, schema
-from camix.runs.config import ConfigSource, load_config, refuse_unused, unused_options
+from camix.runs.config import ConfigSource, refuse_unused, resolve, unused_options
+from camix.runs.identity import Config
 from camix.runs.registry import AUGMENTATION, KIND, LOSS, MODEL, OPTIMIZER, POLICY, POSTERIOR, SEAMS
 from camix.sweep.design import Design, Overrides
 
@@ -42,17 +41,15 @@ class Trial(NamedTuple):
 
     name: str
     row: Overrides
-    config: ConfigDict
+    config: Config
     label: str = ""
     tune: Overrides = MappingProxyType({})
     source: str = ""
 
     def with_settings(self, settings: Overrides) -> "Trial":
         """The same row and seed, with other values for some of its keys."""
-        config = load_config(self.config, settings)
-        return self._replace(
-            name=identity.run_name(config), row={**self.row, **settings}, config=config
-        )
+        config = resolve(self.config, settings)
+        return self._replace(name=config.name, row={**self.row, **settings}, config=config)
 
 
 def refuse_objects(trials: Sequence[Trial], workers: str) -> None:
@@ -72,11 +69,11 @@ def expand(
     source = experiment.config if source is None else source
     overrides = _checked(overrides)
     settings = _checked(experiment.settings) | overrides
-    base = load_config(source, settings)
+    base = resolve(source, settings)
     # Where some rows name such a method, the others keep the config's and not the user's.
     compared = {key for row in experiment.rows for key in row if key in overrides}
     compared &= {OPTIMIZER.key, POSTERIOR.key, AUGMENTATION.key}
-    plain = load_config(source, {key: x for key, x in settings.items() if key not in compared})
+    plain = resolve(source, {key: x for key, x in settings.items() if key not in compared})
     kept = {key: plain[key] for key in sorted(compared)}
     given = [_checked_row({**kept, **row}, source, settings, overrides) for row in experiment.rows]
     rows: Sequence[Overrides] = given
@@ -86,14 +83,14 @@ def expand(
         known = (*_OF_THE_PAPER.get(key, [value]), *(row.get(key) for row in given))
         rows = _narrowed(rows, key, value) if value in known else rows
 
-    configs = [load_config(source, settings | _settings_of(row)) for row in rows]
+    configs = [resolve(source, settings | _settings_of(row)) for row in rows]
     _drop_unused_options(rows, configs, overrides)
     trials: dict[tuple[str, str], Trial] = {}
     for offset, index in itertools.product(range(seeds or experiment.seeds), range(len(rows))):
         row = rows[index]
-        config = load_config(configs[index], {"seed": configs[index].seed + offset})
+        config = resolve(configs[index], {"seed": configs[index].seed + offset})
         own = row["label"], row["tune"]
-        trial = Trial(identity.run_name(config), _shown(row, config), config, *own)
+        trial = Trial(config.name, _shown(row, config), config, *own)
         _check_is_no_namesake(trial, trials.setdefault((trial.name, repr({**trial.tune})), trial))
         if trial.tune and not offset:
             _check_tuning_matters(trial)
@@ -114,7 +111,7 @@ def _checked_row(
         raise InputError(_TUNE_TAKES)
     for key, values in given.items():
         if callable(values):
-            start = schema.flatten(load_config(source, {**settings, **own})).get(key)
+            start = resolve(source, {**settings, **own}).get(key)
             values = values(schema.checked(key, start))
         if not (isinstance(values, list | tuple) and values):
             raise InputError(_TUNE_TAKES)
@@ -135,7 +132,7 @@ def _with_method(row: Overrides, key: str, value: Any) -> dict[str, Any]:
 
 
 def _check_tuning_matters(trial: Trial) -> None:
-    for key in trial.tune.keys() - identity.used_keys(schema.flatten(trial.config)):
+    for key in trial.tune.keys() - trial.config.used:
         raise InputError(f"{key} is tuned in a row on which it has no effect: {trial.name}.")
 
 
@@ -171,15 +168,14 @@ def _narrowed(rows: Sequence[Overrides], key: str, value: Any) -> list[Overrides
 
 
 def _drop_unused_options(
-    rows: Sequence[Overrides], configs: list[ConfigDict], flags: Overrides
+    rows: Sequence[Overrides], configs: list[Config], flags: Overrides
 ) -> None:
     """Warns of an option that a built-in method ignores, unless it is there for another row."""
     unused = [unused_options(config) for config in configs]
-    flats = [schema.flatten(config) for config in configs]
     used = {
         key
-        for flat, ignored in zip(flats, unused, strict=True)
-        for key in flat
+        for config, ignored in zip(configs, unused, strict=True)
+        for key in config
         if key not in ignored
     }
     messages = {
@@ -191,27 +187,26 @@ def _drop_unused_options(
     refuse_unused(messages, flags)
     for message in messages.values():
         warnings.warn(message, stacklevel=1)
-    for index, (flat, ignored) in enumerate(zip(flats, unused, strict=True)):
-        configs[index] = load_config({key: x for key, x in flat.items() if key not in ignored})
+    for index, (config, ignored) in enumerate(zip(configs, unused, strict=True)):
+        configs[index] = resolve({key: x for key, x in config.items() if key not in ignored})
 
 
-def _shown(row: Overrides, config: ConfigDict) -> dict[str, Any]:
+def _shown(row: Overrides, config: Config) -> dict[str, Any]:
     """The settings that its label speaks of: the row's own, as far as they are true of the run."""
-    flat, used = schema.flatten(config), identity.titles(config)
-    idle = identity.idle_keys(config)
-    shown = {key: flat.get(key, row[key]) for key in _settings_of(row) if key not in idle}
+    used = config.titles
+    shown = {key: config.get(key, row[key]) for key in _settings_of(row) if key not in config.idle}
     if KIND.key in shown and KIND.key not in used:
-        shown = {MODEL.key: flat[MODEL.key]} | {k: x for k, x in shown.items() if k != KIND.key}
+        shown = {MODEL.key: config[MODEL.key]} | {k: x for k, x in shown.items() if k != KIND.key}
     if POLICY.key in shown and POLICY.key not in used:
         shown[POLICY.key] = schema.SETTINGS[POLICY.key].default
-    if LOSS.key in identity.effective_settings(config):
-        shown[LOSS.key] = flat[LOSS.key]
+    if LOSS.key in config.effective:
+        shown[LOSS.key] = config[LOSS.key]
     return shown
 
 
 def _check_is_no_namesake(trial: Trial, first: Trial) -> None:
     """Two rows of one run are one row, unless they name different things alike."""
-    used = identity.used_keys(schema.flatten(trial.config))
+    used = trial.config.used
     for key in [*(key for key in identity.PATH_KEYS if key in used), "data.dir"]:
         if trial.config[key] != first.config[key]:
             raise InputError(
@@ -240,7 +235,7 @@ def with_sources(trials: Sequence[Trial]) -> list[Trial]:
         if key and largest[key].name != trial.name:
             return largest[key].name
         is_fitted = key and trial.config[POSTERIOR.key] != "none"
-        return identity.run_name(_plain(trial.config)) if is_fitted else ""
+        return _plain(trial.config).name if is_fitted else ""
 
     return [t._replace(source=source_of(key, t)) for key, t in zip(keys, trials, strict=True)]
 
@@ -266,26 +261,25 @@ def share_of(trials: Sequence[Trial], index: int, count: int) -> list[Trial]:
     return [trial for trial, unit in zip(trials, units, strict=True) if unit in own]
 
 
-def _training_key(config: ConfigDict) -> str:
+def _training_key(config: Config) -> str:
     """What runs that can share their training have in common; or nothing."""
-    flat = schema.flatten(config)
-    is_network = KIND.key in identity.titles(config)
-    if not (is_network and flat["train.epochs"] and flat[POSTERIOR.key] in _FITTED_AFTERWARDS):
+    is_network = KIND.key in config.titles
+    if not (is_network and config["train.epochs"] and config[POSTERIOR.key] in _FITTED_AFTERWARDS):
         return ""
-    if registry.has_folds(flat):  # The folds' models are not kept.
+    if registry.has_folds(config):  # The folds' models are not kept.
         return ""
     is_apart = (
-        KIND.table.get(flat[KIND.key]) is DeepEnsemble
-        and flat[POLICY.key] in _FOR_EACH_MEMBER
-        and flat["mixing.decide_by"] == "member"
-        and not any(plugins.is_reference(flat[seam.key]) for seam in (LOSS, OPTIMIZER))
+        KIND.table.get(config[KIND.key]) is DeepEnsemble
+        and config[POLICY.key] in _FOR_EACH_MEMBER
+        and config["mixing.decide_by"] == "member"
+        and not any(plugins.is_reference(config[seam.key]) for seam in (LOSS, OPTIMIZER))
     )
-    return identity.run_key(load_config(_plain(config), {"ensemble.size": 1} if is_apart else {}))
+    return resolve(_plain(config), {"ensemble.size": 1} if is_apart else {}).key
 
 
-def _plain(config: ConfigDict) -> ConfigDict:
-    return load_config(config, {POSTERIOR.key: "none"})
+def _plain(config: Config) -> Config:
+    return resolve(config, {POSTERIOR.key: "none"})
 
 
-def _rank(config: ConfigDict) -> tuple[int, bool]:
+def _rank(config: Config) -> tuple[int, bool]:
     return -config.ensemble.size, config[POSTERIOR.key] != "none"

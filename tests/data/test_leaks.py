@@ -13,6 +13,7 @@ from camix.data import splits
 from camix.data.dataset import load_dataset
 from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
 from camix.runs.run import RunJob
 
 pytestmark = pytest.mark.slow
@@ -144,7 +145,7 @@ def test_arrays_have_groups_too_and_training_refuses_weights():
 def test_a_group_stays_in_one_fold(tmp_path, own_cache):
     keys = {"model.pretrained": write_model(tmp_path / "tiny"), "data.copies": "apart"}
     config = camix.load_config("photos", keys | {"data.name": write_subjects(tmp_path / "data")})
-    dataset = RunJob(config, RunFolder("nothing")).dataset
+    dataset = RunJob(Config(config), RunFolder("nothing")).dataset
     assert np.bincount(np.unique(dataset.train.groups, return_inverse=True)[1]).tolist() == [5] * 32
     assert len({*zip(dataset.train.groups, dataset.folds, strict=True)}) == 32
 

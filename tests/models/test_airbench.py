@@ -21,7 +21,8 @@ from camix.data.dataset import blank_dataset
 from camix.experiments import airbench
 from camix.models.backbones.initializers import whitening_filters
 from camix.models.pooling import max_pool
-from camix.runs import assemble, identity, schema
+from camix.runs import assemble, schema
+from camix.runs.identity import Config
 from camix.runtime.backend import ACCELERATOR
 from camix.runtime.devices import Devices
 
@@ -146,10 +147,10 @@ def test_the_fast_recipe_resumes_exactly_and_loads(tmp_path, monkeypatch, save_e
 def test_a_part_counts_in_a_runs_key_only_where_it_acts():
     idle = {"augment__crop_fill": "reflect", "augment__alternate_flips": True}
     idle |= {"train__first_rate_factor": 0.5, "train__last_rate_factor": 0.5}
-    assert identity.run_key(tiny_config(**idle)) == identity.run_key(tiny_config())
+    assert Config(tiny_config(**idle)).key == Config(tiny_config()).key
     acting = {"augment__crop": 1, "augment__flip": True, "train__schedule": "linear"}
-    keys = {identity.run_key(tiny_config(**acting, **{k: v})) for k, v in idle.items()}
-    assert len(keys | {identity.run_key(tiny_config(**acting))}) == 5
+    keys = {Config(tiny_config(**acting, **{k: v})).key for k, v in idle.items()}
+    assert len(keys | {Config(tiny_config(**acting)).key}) == 5
 
 
 @pytest.mark.parametrize(

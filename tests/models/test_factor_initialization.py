@@ -17,7 +17,8 @@ from helpers import (
 import camix
 from camix.models import BatchEnsemble, Ensemble, MCDropout, convnet
 from camix.models.pretrained.weights import Pretrained
-from camix.runs import assemble, identity, migrations, schema
+from camix.runs import assemble, migrations, schema
+from camix.runs.identity import Config
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +85,7 @@ def test_fine_tuning_keeps_its_start_and_its_runs_their_names(tmp_path):
     config = camix.load_config("photos", keys)
     kind = assemble.model_recipe(schema.flatten(config), Pretrained.find(str(tmp_path))).kind
     assert kind.start == "normal"
-    assert "ensemble.options.start" not in identity.effective_settings(config)
+    assert "ensemble.options.start" not in Config(config).effective
 
 
 @pytest.mark.parametrize("name", ["cifar10", "cifar100", "imagenet"])
@@ -122,7 +123,7 @@ def test_an_objects_own_start_stands_and_another_kind_ignores_the_configs(recwar
     for other in (MCDropout(2), "deep"):
         config.ensemble.method = other
         assert "start" not in vars(kind_of(camix.load_config(config)))
-    assert identity.run_key(config) == identity.run_key(tiny_config(ensemble__method="deep"))
+    assert Config(config).key == Config(tiny_config(ensemble__method="deep")).key
 
 
 @pytest.mark.slow

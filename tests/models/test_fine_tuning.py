@@ -25,8 +25,8 @@ from camix.data.encoder import Encoder
 from camix.models import Ensemble, mlp
 from camix.models.kinds.lora import LoRAEnsemble
 from camix.models.pretrained.weights import Pretrained
-from camix.runs import identity
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
 from camix.runs.load import weights_of
 from camix.runs.run import RunJob
 from camix.runs.summary import summarize
@@ -52,7 +52,7 @@ def photos(tmp_path, monkeypatch):
 
 
 def dataset_of(config, tmp_path):
-    return RunJob(config, RunFolder(tmp_path / "nothing")).dataset
+    return RunJob(Config(config), RunFolder(tmp_path / "nothing")).dataset
 
 
 def files_of(split):
@@ -131,7 +131,7 @@ def test_fine_tuning_starts_from_the_model_and_saves_only_what_trains(
     finetune, kind, trained, photos, tmp_path
 ):
     config = photos(model__finetune=finetune, ensemble__method=kind)
-    run = RunJob(config, RunFolder(tmp_path / "run"))
+    run = RunJob(Config(config), RunFolder(tmp_path / "run"))
     trainer, test = camix.Trainer(run.learner.recipe, run.dataset), run.dataset.originals
     start = trainer.initial_state().variables
     x = trainer.model.preprocess(run.dataset.held_out["test"].inputs)
@@ -273,7 +273,7 @@ def test_only_the_images_in_use_are_encoded(photos, tmp_path, monkeypatch):
 
 def test_a_runs_identity_has_only_the_keys_in_effect(photos):
     def key(**more):
-        return identity.run_key(photos(**more))
+        return Config(photos(**more)).key
 
     assert key() == key(data__validation=0.3, train__pretrained_rate_factor=1) != key(data__folds=4)
     tuned = {"model__finetune": "all"}

@@ -20,7 +20,7 @@ from helpers import (
 
 import camix
 from camix import InputError
-from camix.runs import identity
+from camix.runs.identity import Config
 
 IDS = np.arange(64)
 
@@ -143,7 +143,7 @@ def test_a_stored_run_keeps_its_optimisers_former_defaults(name, key, options, t
     (tmp_path / "config.json").write_text(json.dumps({"format": 2} | config.to_dict()))
     stored = camix.load_config(tmp_path / "config.json")
     assert stored.train.optimizer_options.to_dict() == options
-    assert identity.run_key(stored) == key != identity.run_key(config)
+    assert Config(stored).key == key != Config(config).key
 
 
 def test_ivon_finds_a_gaussians_true_posterior():
@@ -188,4 +188,4 @@ def test_an_optimiser_brings_what_the_configs_settings_would_break():
     assert (ivon.posterior.method, ivon.train.weight_decay) == ("ivon", 2e-4)
     assert train("digits", "ivon", **{"train.learning_rate": 0.1}).train.learning_rate == 0.1
     assert train("cifar10_6k", "muon").train.learning_rate == 6e-3
-    assert identity.run_key(camix.load_config(ivon)) == identity.run_key(ivon)
+    assert Config(camix.load_config(ivon)).key == Config(ivon).key

@@ -37,8 +37,8 @@ import camix
 from camix import InputError
 from camix.losses import CrossEntropy
 from camix.posterior import Posterior
-from camix.runs import identity
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
 
 OWN = {
     "optimiser": {"train.optimizer": f"{EXAMPLES}/extragradient.py:extragradient"},
@@ -290,10 +290,8 @@ def test_each_seams_method_and_options_are_part_of_a_runs_identity():
     more = [{"train.optimizer_options.reach": 0.1}, {"augment.options.share": 0.1}]
     more += [{"train.loss_options.weight": 2}, {"posterior.options.rate": 0.5}]
     rows = [{}, *OWN.values(), *map(dict.__or__, OWN.values(), more)]
-    assert len({identity.run_key(tiny_config(**row)) for row in rows}) == len(rows)
-    assert {identity.run_key(tiny_config(**row)) for row in more} == {
-        identity.run_key(tiny_config())
-    }
+    assert len({Config(tiny_config(**row)).key for row in rows}) == len(rows)
+    assert {Config(tiny_config(**row)).key for row in more} == {Config(tiny_config()).key}
 
 
 def test_what_a_partial_has_set_is_kept():

@@ -38,8 +38,9 @@ from camix.metrics import Predictions
 from camix.models import Backbone, Kind
 from camix.plugins import objects
 from camix.posthoc import Calibrator
-from camix.runs import assemble, identity, schema
+from camix.runs import assemble, schema
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
 from camix.runs.load import weights_of
 from camix.sweep.trials import expand
 
@@ -392,7 +393,7 @@ def test_objects_that_differ_are_different_runs():
     configs = [tiny_config(model__name=backbone) for backbone in backbones]
     configs += [tiny_config(mixing__method=camix.augment.mixup(alpha)) for alpha in (0.2, 0.3)]
     configs += [tiny_config(ensemble__method=Shrinking(strength)) for strength in (1.0, 2.0)]
-    assert len(set(map(identity.run_key, configs))) == len(configs)
+    assert len({Config(x).key for x in configs}) == len(configs)
     assert tiny_config(mixing__method=camix.augment.camixup).mixing.method == "camixup"
     namesakes = Experiment("", [{"model.name": cell(name)} for name in ("relu", "tanh")])
     with pytest.raises(InputError, match="cannot tell apart"):

@@ -18,7 +18,8 @@ import camix
 from camix.cli import main
 from camix.losses import Consistency, Loss
 from camix.plugins import sources
-from camix.runs import assemble, identity, record, schema
+from camix.runs import assemble, record, schema
+from camix.runs.identity import Config
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +106,7 @@ def test_a_retrained_start_makes_a_run_stale(cli):
 
 def test_augmixs_settings_count_for_a_loss_that_asks_for_it():
     configs = (tiny_config(train__loss=Consistency, augment__augmix_severity=x) for x in (1, 10))
-    assert len({*map(identity.run_key, configs)}) == 2
+    assert len({Config(x).key for x in configs}) == 2
 
 
 def test_a_tuple_of_integers_stays_one():

@@ -10,7 +10,8 @@ import camix
 from camix.data.dataset import READERS
 from camix.models.backbones import BACKBONES
 from camix.plugins import shipped
-from camix.runs import identity, registry, schema
+from camix.runs import registry, schema
+from camix.runs.identity import Config
 
 
 @pytest.mark.parametrize(
@@ -78,9 +79,9 @@ def test_a_saved_config_is_the_same_run(name, tmp_path):
 
 
 def key(**overrides):
-    return identity.run_key(
+    return Config(
         camix.load_config("digits", {k.replace("__", "."): v for k, v in overrides.items()})
-    )
+    ).key
 
 
 def test_a_runs_key_ignores_what_cannot_affect_it():

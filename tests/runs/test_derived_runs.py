@@ -22,6 +22,7 @@ from camix import Experiment
 from camix.runs import inspection
 from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
 from camix.runs.run import RunJob
 from camix.runs.teacher import student_config
 from camix.sweep.trials import expand, with_sources
@@ -234,7 +235,7 @@ def test_combining_refuses_leaks_copies_and_other_work(runs, tmp_path, cli):
 @pytest.mark.slow
 def test_teacher_and_student_see_the_same_mixed_inputs(runs, tmp_path):
     config = student_config(RunFolder(runs / "wide"), None, {"augment.crop": 1})
-    trainer = inspection.trainer_of(RunJob(config, RunFolder(tmp_path)))
+    trainer = inspection.trainer_of(RunJob(Config(config), RunFolder(tmp_path)))
     state, ids = trainer.initial_state(), np.arange(64)[None]
     (batch,) = trainer.feed.stream(np.int32(ids)[None], 1)
     views = trainer.devices.map(lambda *both: trainer.step(1).views(*both)[1][0].inputs)

@@ -28,8 +28,9 @@ from helpers import (
 import camix
 from camix import InputError
 from camix.data.sources import toy
-from camix.runs import identity
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
+from camix.runs.record import code_fingerprint
 from camix.runtime import resources
 from camix.trainer import Trainer
 
@@ -286,9 +287,9 @@ def test_an_edit_deep_in_a_users_package_changes_the_code(use, tmp_path, monkeyp
     configs = [
         tiny_config(mixing__method=name) for name in ("lab:mine", f"{tmp_path}/plug.py:mine")
     ]
-    before = [*map(identity.code_fingerprint, configs)]
+    before = [*(code_fingerprint(Config(x)) for x in configs)]
     (tmp_path / "lab/parts/helper.py").write_text("A = 2")
-    assert not set(before) & set(map(identity.code_fingerprint, configs))
+    assert not set(before) & {code_fingerprint(Config(x)) for x in configs}
 
 
 def test_two_commands_share_the_work_of_one_workdir(tmp_path):

@@ -4,7 +4,9 @@ import pytest
 from helpers import tiny_config
 
 from camix.plugins import digests
-from camix.runs import identity
+from camix.runs import record
+from camix.runs.identity import Config
+from camix.runs.record import code_fingerprint
 
 SINGLE = {"ensemble__method": "single"}
 CONVNET = {"model__name": "convnet"}
@@ -29,10 +31,10 @@ def my_blend(key, lam, own, partner):
         ("optim.rules", "nesterov=True", "nesterov=False", {}, {"train__optimizer": "sgd"}),
         ("optim.rules", "nesterov=True", "nesterov=False", {}, {"train__optimizer": "sam"}),
         ("augment.image_ops", "255", "254", {}, {"augment__augmix": True}),
-        ("metrics.bins", "np.float64", "np.float32", None, {}),
+        ("metrics.reliability", "np.float64", "np.float32", None, {}),
         ("trainer", "One update,", "One step,", {}, None),
         ("training.recipe", "is larger than the", "exceeds the", {}, None),
-        ("data.sources.label_tables", "return", "yield", {}, None),
+        ("tools.files.label_tables", "return", "yield", {}, None),
         ("runs.checkpoints", "KEPT = 2", "KEPT = 3", {}, None),
         ("models.kinds", '"tabm": TabM,', '"tabm": TabM, "new": TabM,', {}, None),
         ("runtime.progress", "return", "yield", {}, None),
@@ -44,16 +46,16 @@ def test_only_code_that_the_run_uses_counts(module, old, new, unaffected, affect
     assert old.encode() in source(edited)
     cases = [(own, own is affected) for own in (unaffected, affected) if own is not None]
     configs = [tiny_config(**{"mixing__method": "mixup"} | own) for own, _ in cases]
-    before = [*map(identity.code_fingerprint, configs)]
+    before = [*(code_fingerprint(Config(x)) for x in configs)]
 
     def after_the_edit(name):
         return source(name).replace(old.encode(), new.encode()) if name == edited else source(name)
 
     monkeypatch.setattr(digests, "_source", after_the_edit)
-    changed = [identity.code_fingerprint(x) != was for x, was in zip(configs, before, strict=True)]
+    changed = [code_fingerprint(Config(x)) != was for x, was in zip(configs, before, strict=True)]
     assert changed == [counts for _, counts in cases]
 
 
 def test_every_starting_point_is_a_definition():
-    for place in [*identity._ALGORITHM, *identity._RESULTS, *identity._SWITCHED_ON_BY.values()]:
+    for place in [*record._ALGORITHM, *record._RESULTS, *record._SWITCHED_ON_BY.values()]:
         assert digests._definition(digests._source(place[0]), *place)[0].startswith(("[Cl", "[Fu"))

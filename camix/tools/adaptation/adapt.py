@@ -6,8 +6,6 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from camix.data import example_hashes
 from camix.data.corrupted_sets import clean_set, origin
 from camix.data.dataset import Dataset
@@ -19,6 +17,7 @@ from camix.plugins import sources
 from camix.runs import shift
 from camix.runs.exposure import uses_of
 from camix.runs.folder import ADAPTATION, FORMAT, RunFolder
+from camix.runs.identity import Config
 from camix.runtime import hosts
 from camix.tools.adaptation import evaluation
 from camix.tools.adaptation.adapter import (
@@ -164,7 +163,7 @@ def _with_groups(
 
 def try_adapting(
     folder: RunFolder,
-    config: ConfigDict,
+    config: Config,
     dataset: Dataset,
     split: str = "test",
     limit: int | None = None,
@@ -182,7 +181,7 @@ def try_adapting(
     )
     source = origin(data.name, data.corruptions)
     asked = {"format": FORMAT, "source": source, "split": split, "limit": limit}
-    if not again and asked.items() <= (before := shift.saved(folder, ADAPTATION)).items():
+    if not again and asked.items() <= (before := folder.evaluation(ADAPTATION)).items():
         return before
     read, overrides = shift.check(config, dataset, split), {"data.dir": data.dir}
     adapter = run_adapter(folder, calibration, overrides=overrides)

@@ -15,8 +15,7 @@ from camix.data.source import take
 from camix.data.splits import MOST_INPUTS, some_rows
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.runs import schema
-from camix.runs.exposure import dataset_of, keep
+from camix.runs.exposure import dataset_of
 from camix.runs.folder import LOOKS, MOMENTS, RunFolder
 from camix.runs.registry import has_folds
 from camix.runs.summary import validation_statistics
@@ -45,7 +44,7 @@ def looks_in(folder: RunFolder, reads_data: bool) -> FeatureSummary | None:
         return FeatureSummary(*map(folder.predictions("looks", *_FIELDS).get, _FIELDS))
     if not reads_data:
         return None
-    keep(folder, "looks", arrays := validation_statistics(dataset_of(folder)))
+    folder.cache("looks", arrays := validation_statistics(dataset_of(folder)))
     return FeatureSummary(**arrays)
 
 
@@ -59,7 +58,7 @@ def baseline_in(folder: RunFolder, norms: Norms, overrides: dict | None = None) 
         return Baseline(*(np.concatenate([x[k] for x in kept], -1) for k in Baseline._fields))
     temperature = folder.read("result.json")["temperature"]
     found = _measured(norms, dataset_of(folder, overrides), temperature)
-    keep(folder, "moments", found._asdict())
+    folder.cache("moments", found._asdict())
     return found
 
 
@@ -76,7 +75,7 @@ def as_run_has_it(
 
     The models of folds have trained on less than the run's own, and so are less confident.
     """
-    confidence = None if has_folds(schema.flatten(folder.config())) else reference.confidence
+    confidence = None if has_folds(folder.config()) else reference.confidence
     looks = looks and looks.in_order(order)
     return dataclasses.replace(reference, confidence=confidence, looks=looks)
 

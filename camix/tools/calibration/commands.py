@@ -57,9 +57,9 @@ def calibrate_command(args: argparse.Namespace) -> None:
 
 
 def _calibrate_run(workdir: str, request: fitting.Request) -> tuple[Calibration, str]:
-    from camix.runs.exposure import familiar_of
     from camix.runs.folder import RunFolder
     from camix.runs.load import load_model
+    from camix.runs.ood import familiar_of
     from camix.tools.calibration import of_run  # Slow to import.
 
     folder = RunFolder.of_finished_run(workdir)

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 
 from camix.errors import InputError
-from camix.runs import record, schema
+from camix.runs import record
 from camix.runs.exposure import Exposure, exposure_of, steered_in_holdout
 from camix.runs.folder import SEEN, RunFolder
 from camix.runs.load import saved_predictions
@@ -20,7 +20,7 @@ _ELSEWHERE = "or calibrate the file that `camix predict --probs` writes for new 
 
 def calibrate_run(folder: RunFolder, request: Request) -> tuple[Calibration, str]:
     """The calibration, and a sentence on which examples its guarantees come from."""
-    result, settings = folder.read("result.json"), schema.flatten(folder.config())
+    result, settings = folder.read("result.json"), folder.config()
     validation, fresh = saved_predictions(folder, "validation"), None
     if request.has_guarantee and "holdout" in result:
         fresh, source = saved_predictions(folder, "holdout"), "the holdout"

@@ -17,11 +17,11 @@ from camix.plugins import sources
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import is_supported
 from camix.runs import record
-from camix.runs.exposure import familiar_of
 from camix.runs.folder import RunFolder
 from camix.runs.load import load_model
 from camix.runs.model import Model
 from camix.runs.novelty import Familiar
+from camix.runs.ood import familiar_of
 from camix.tools.adaptation.batch_norm import Norms
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.calibration.guarantees import ood_threshold

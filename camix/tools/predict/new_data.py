@@ -15,12 +15,12 @@ from camix.metrics import Predictions
 from camix.plugins import chosen
 from camix.report.formats import printable
 from camix.report.run import describe_classes, describe_new_data, describe_separation
-from camix.runs.exposure import dataset_of, familiar_of, uses_of
+from camix.runs.exposure import dataset_of, uses_of
 from camix.runs.folder import RunFolder
 from camix.runs.load import load_model, saved_predictions
 from camix.runs.model import Model
 from camix.runs.novelty import separation
-from camix.runs.ood import ood_inputs
+from camix.runs.ood import familiar_of, ood_inputs
 from camix.runs.summary import default_class_measures, measured
 from camix.runtime.progress import say
 from camix.tools.adaptation import evaluation

@@ -16,9 +16,9 @@ import camix
 from camix.cli import main
 from camix.metrics import Predictions
 from camix.metrics.metric import measure
-from camix.runs import identity
 from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
 from camix.sweep.experiment import find_experiment
 from camix.sweep.trials import expand
 from camix.tools.adaptation import evaluation
@@ -319,7 +319,7 @@ def test_refit_norm_takes_the_statistics_of_unmixed_images(tmp_path, monkeypatch
 
 
 def test_refit_norm_is_only_for_runs_that_mix_and_not_for_the_papers_tables():
-    assert identity.run_key(convnet(train__refit_norm=True)) == identity.run_key(convnet())
+    assert Config(convnet(train__refit_norm=True)).key == Config(convnet()).key
     assert camix.load_config("cifar10_6k").train.refit_norm
     for name in ("compounding", "main_table", "camixup", "shift", "leaderboard", "posteriors"):
         runs = expand(find_experiment(name)[1], "cifar10_6k", {}, 1)
