@@ -1,12 +1,13 @@
 """Four CPU devices, a compilation cache for the session, and the fixtures that files share."""
 
-import itertools
+import gc
 import os
 import tempfile
 from pathlib import Path
 
 import jax
 import pytest
+from matplotlib.figure import Figure
 
 import camix
 from camix.cli import main
@@ -38,14 +39,36 @@ def pytest_configure(config):
     camix.configure()
 
 
-_tests_begun = itertools.count(1)
+def pytest_collection_finish():
+    """Tracing makes many small objects, and each collection of garbage would visit every import."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)
 def bounded_compiled_code():
     """Compiled programs hold memory maps, and a process that passes Linux's 65,530 crashes."""
-    if next(_tests_begun) % 60 == 0:
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
+        gc.collect()
+
+
+_savefig = Figure.savefig
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unrendered_figures():
+    """Figures are built but not rendered, which would take longer than training their runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Figure, "savefig", lambda self, file, **_: file.write(b"Not rendered."))
+        yield
+
+
+@pytest.fixture
+def rendered_figures(monkeypatch):
+    """Undoes that. Each kind of figure has a test that asks for this."""
+    monkeypatch.setattr(Figure, "savefig", _savefig)
 
 
 @pytest.fixture

@@ -43,6 +43,7 @@ def test_that_comparison_notices_a_wrong_figure():
 
 
 @pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
+@pytest.mark.usefixtures("rendered_figures")
 def test_a_tutorial_does_what_it_says(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, printed, compared = page.read_text(encoding="utf-8"), "", 0

@@ -48,6 +48,7 @@ def test_a_nan_leads_to_the_users_line(inside, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("rendered_figures")
 def test_a_batch_is_drawn_and_a_step_is_profiled(tmp_path, cli):
     def drawn(*flags):
         cli("preview", *TINY_FLAGS, *flags, f"--out={tmp_path}/batch.png")

@@ -52,6 +52,7 @@ AUROC, FIGURE = f"{EXAMPLES}/my_metric.py:AUROC", f"{EXAMPLES}/my_figure.py:conf
 METHODS = {"MIMO": {"ensemble__method": MIMO}, "RegMixup": {"train__loss": REGMIXUP}}
 
 
+@pytest.mark.usefixtures("rendered_figures")
 def test_the_examples_learn_the_digits_and_appear_in_a_table(tmp_path, cli):
     rows = [{"ensemble.method": MIMO}, {"ensemble.method": "single", "train.loss": REGMIXUP}]
     settings = {

@@ -52,6 +52,7 @@ def test_a_pair_compounds_if_it_is_under_confident_and_worse_than_each_alone(
     )
 
 
+@pytest.mark.usefixtures("rendered_figures")
 def test_effects_interactions_and_claims_follow_from_the_runs(tmp_path, cli):
     cli(
         "reproduce",

@@ -223,6 +223,7 @@ def test_a_long_legend_covers_no_panel():
     assert legend.y1 < plot.y0 and plot.height > 3 * figure.dpi
 
 
+@pytest.mark.usefixtures("rendered_figures")
 def test_differences_cover_examples_and_seeds_against_any_baseline(study, cli, tmp_path):
     def nll(run):
         saved = run.folder.predictions("test")

@@ -319,6 +319,7 @@ def test_only_members_that_train_apart_are_taken_from_a_larger_ensemble():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.usefixtures("rendered_figures")
 def test_a_sweep_over_sizes_trains_the_largest_once(jobs, tmp_path, cli):
     deep = {"ensemble.method": "deep", "augment.crop": 1}
     flags = [*TINY_FLAGS, *(f"--config.{key}={x}" for key, x in deep.items()), f"--jobs={jobs}"]

@@ -1,6 +1,6 @@
 """Writes pretrained.npz: each model's features of some photographs, from its own library.
 
-    python tests/data/prepare_pretrained.py
+    python tests/stored/prepare_pretrained.py
 
 It needs timm, transformers, scikit-learn and matplotlib, whose sample photographs these are.
 """

@@ -25,6 +25,7 @@ from camix.sweep.experiment import find_experiment
 from camix.sweep.trials import expand
 
 
+@pytest.mark.usefixtures("rendered_figures")
 def test_the_quickstart_shows_the_harm_and_the_mend(cli, tmp_path):
     printed = cli(
         "reproduce",
@@ -159,6 +160,7 @@ EXPERIMENT = camix.Experiment(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("rendered_figures")
 def test_a_users_file_extends_everything_and_one_failure_loses_nothing(cli, tmp_path):
     (tmp_path / "mine.py").write_text(PLUGINS)
     assert "no</i> single networks" in cli(
@@ -213,6 +215,7 @@ def test_the_example_flax_loop():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("rendered_figures")
 def test_the_shift_experiment(cli, tmp_path):
     flags = ["--config.ensemble.method=batch", "--seeds=1", *TINY_FLAGS, f"--workdir={tmp_path}"]
     assert "Under generated corruptions" in cli("reproduce", "shift", *flags)
@@ -266,6 +269,7 @@ def test_a_sweep_ranks_on_the_holdout_and_never_shows_test(cli, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("rendered_figures")
 def test_the_manuals_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outcome = doctest.testfile(

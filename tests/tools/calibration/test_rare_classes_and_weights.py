@@ -191,6 +191,7 @@ def test_of_many_classes_the_worst_are_listed(cli):
     assert lines[title + 2].split()[0] == "37"
 
 
+@pytest.mark.usefixtures("rendered_figures")
 def test_a_binary_task_gets_its_positive_classs_curve(cli):
     generator = np.random.default_rng(0)
     said = generator.exponential(0.008, 50_000)

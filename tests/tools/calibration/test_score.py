@@ -168,6 +168,7 @@ def test_one_hot_rows_and_ties(score):
         ] == pytest.approx(0.4)
 
 
+@pytest.mark.usefixtures("rendered_figures")
 def test_verdicts_and_a_paired_comparison(cli, tmp_path):
     generator = np.random.default_rng(0)
     logits = 2 * generator.normal(size=(4000, 5))

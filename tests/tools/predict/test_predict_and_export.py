@@ -162,6 +162,7 @@ def test_folders_are_matched_by_name_and_the_training_data_may_go(photos, cli, t
         assert camix.load("run").decide("white.png", "cal.json").unfamiliar is None
 
 
+@pytest.mark.usefixtures("rendered_figures")
 def test_a_report_shows_classes_and_the_most_confident_mistakes(tmp_path, cli):
     alike = write_photos(tmp_path / "alike", 30, colours=dict.fromkeys(["a", "<b>"], (99, 99, 99)))
     result = camix.train(tiny_config(data__name=alike, train__batch_size=8), tmp_path / "run")
