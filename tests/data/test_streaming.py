@@ -110,7 +110,7 @@ def test_imagenet_streams_resumes_and_reads_imagenet_c(
 
 @pytest.fixture
 def tfds_dir(tmp_path):
-    """Sets that TFDS itself prepared, by tests/stored/prepare_tfds.py: a shade of grey per class."""
+    """Sets that TFDS prepared, by tests/stored/prepare_tfds.py: a shade of grey per class."""
     pytest.importorskip("tensorflow_datasets")
     with tarfile.open(STORED / "tfds.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
