@@ -27,7 +27,7 @@ from camix.runs import assemble, schema
 from camix.runs.checkpoints import Checkpoints
 from camix.runs.journal import Journal
 from camix.tools.calibration import fitting
-from camix.tools.calibration.scorecard import decision_measures
+from camix.tools.calibration.calibration import decision_measures
 
 RISK, HALVINGS = 0.1, 8
 COVERAGES = 0.9, 0.7  # The second is below the accuracy, as 0.9 is on an easier task.

@@ -22,7 +22,7 @@ import scipy.special
 from camix.cli import main as camix
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.tools.calibration.arrays import with_sampling
+from camix.tools.calibration.from_arrays import with_sampling
 from camix.tools.calibration.label_check import check_labels
 
 MODELS = {  # Each class's AUC, and the factor by which the logits are too large.

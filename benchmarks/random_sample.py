@@ -14,7 +14,7 @@ import scipy.special
 from camix.data.splits import one_of_each
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.tools.adaptation.given import check_is_random
+from camix.tools.calibration.label_check import check_is_random_sample
 
 GROUPINGS = ("no groups", "random rows", "whole groups", "one row of some groups")
 Order = Callable[[Predictions, np.ndarray], np.ndarray]  # The rows with the least are labelled.
@@ -67,7 +67,7 @@ def is_refused(
     rows = generator.permutation(count)
     parts = rows[np.isin(rows, chosen)], rows[~np.isin(rows, chosen)]
     try:
-        check_is_random(new.take, *parts, groups if has_groups else None)
+        check_is_random_sample(new.take, *parts, groups)
     except InputError:
         return True
     return False

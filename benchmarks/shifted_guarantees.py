@@ -16,7 +16,7 @@ from camix.data.corruptions import SEVERITIES, TYPES, corrupt
 from camix.runs.folder import RunFolder
 from camix.runs.run import RunJob
 from camix.tools.calibration.fitting import Request
-from camix.tools.calibration.of_run import calibrate_run
+from camix.tools.calibration.from_run import calibrate_run
 
 
 def change(given: camix.Calibration, logits: np.ndarray, labels: np.ndarray, shares: Any) -> float:

@@ -16,8 +16,8 @@ TOOLS = {
     "reading arrays from Python": "camix.tools.files.npz:as_source",
     "reading inputs from files": "camix.tools.files.inputs:read_files",
     "evaluating new data or a calibration": "camix.tools.predict.new_data:evaluate",
-    "preparing to adapt": "camix.tools.adaptation.validation:batch_norm_baseline",
-    "trying adaptation": "camix.tools.adaptation.adapt:try_adapting",
+    "preparing to adapt": "camix.tools.adaptation.batch_norm:batch_norm_baseline",
+    "trying adaptation": "camix.tools.adaptation.scenarios:try_adapting",
     "further commands": "camix.tools.commands:add_commands",
 }
 

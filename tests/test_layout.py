@@ -103,7 +103,8 @@ def test_importing_changes_no_setting_and_loads_nothing_heavy():
 def test_the_commands_imports_leave_the_allocator_one_arena():
     """With a second, made by a library's thread, each step faults its scratch memory in anew."""
     program = (
-        "import ctypes, camix.cli.runs, camix.tools.predict.command, camix.cli.experiments\n"
+        "import ctypes, camix.cli.runs, camix.tools.predict.predict_command\n"
+        "import camix.cli.experiments\n"
         "ctypes.CDLL(None).malloc_stats()"
     )
     stats = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)

@@ -5,7 +5,7 @@ What a study's runs were trained on, and how.
 
 import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,6 @@ from camix.report.published import column_of, recipe_of
 from camix.report.study import COSTS, Row, Run, Study
 from camix.runs import registry, schema
 from camix.runs.record import used_settings
-from camix.tools.adaptation.describe import trials_table
 
 
 class Column(NamedTuple):
@@ -182,6 +181,35 @@ def _shift_tables(study: Study) -> list[Table]:
             "Means over 15 types.",
         ),
     ]
+
+
+def trials_table(runs: Mapping[str, Sequence[Sequence[dict[str, Any]]]], title: str) -> Table:
+    """From each method's runs, each with its list of trials. Cells are means over the runs."""
+    rows = [
+        _adaptation_row(method, same)
+        for method, own in runs.items()
+        for same in zip(*own, strict=False)
+    ]
+    header = ["New inputs", "Size", "Sets", "Shifted %"]
+    header += [x for heading in ("Accuracy %", "NLL", "ECE %") for x in (heading, "after")]
+    legend = (
+        "Means over the sets, before and after adapting to each without its labels. Always "
+        "re-estimates every layer's statistics whatever the inputs are, and told is given the "
+        "class priors."
+    )
+    return Table("adaptation", title, [*header, "Others' accuracy %"], rows, legend)
+
+
+def _adaptation_row(method: str, trials: Sequence[dict[str, Any]]) -> list[str]:
+    def mean(key: str, measure: str = "") -> float:
+        return float(np.mean([each[key][measure] if measure else each[key] for each in trials]))
+
+    row = [", ".join(filter(None, [method, trials[0]["inputs"]])), f"{mean('n'):,.0f}"]
+    row += [f"{sum(each['sets'] for each in trials):,}", f"{100 * mean('shifted'):.1f}"]
+    for name, scale, form in [("accuracy", 100, ".1f"), ("nll", 1, ".3f"), ("ece", 100, ".1f")]:
+        row += [format(scale * mean(when, name), form) for when in ("before", "after")]
+    others = (name for name in ("always", "told") if name in trials[0])
+    return [*row, ", ".join(f"{x} {100 * mean(x, 'accuracy'):.1f}" for x in others)]
 
 
 def adaptation_table(study: Study) -> Table | None:

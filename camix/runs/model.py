@@ -51,13 +51,6 @@ class Model:
                 found.append(np.concatenate([*map(example_hashes.of_inputs, framed)]))
         return np.column_stack(found)
 
-    def distinct(self, examples: Inputs, copies: str) -> np.ndarray:
-        """The places of the `examples` that repeat no earlier one; all, if `copies` is "apart"."""
-        if copies == "apart":
-            return np.arange(len(examples))
-        numbers = example_hashes.connected(self.marks(examples, by_pixels=False))
-        return np.sort(np.unique(numbers, return_index=True)[1])
-
     def logits(self, examples: Inputs) -> np.ndarray:
         """Each member's logits `[M, N, K]`, for examples as `read` gives them."""
         return self.outputs(examples, with_features=False)[0]

@@ -15,7 +15,7 @@ from camix.cli.parser import (
 def add_commands(command: Callable[[str, str, str], argparse.ArgumentParser]) -> None:
     """`command` adds one by its name, the module that has `NAME_command`, and a summary."""
     predict = command(
-        "predict", "tools.predict.command", "Classify new inputs with a finished run."
+        "predict", "tools.predict.predict_command", "Classify new inputs with a finished run."
     )
     predict.add_argument("workdir", metavar="DIR")
     predict.add_argument(
@@ -33,7 +33,7 @@ def add_commands(command: Callable[[str, str, str], argparse.ArgumentParser]) ->
     add_calibration_flags(export, "include its calibrator")
 
     score = command(
-        "score", "tools.calibration.score", "Judge the calibration of any model's predictions."
+        "score", "tools.calibration.scorecard", "Judge the calibration of any model's predictions."
     )
     score.add_argument(
         "file", metavar="FILE", help="a table, an .npz or an .npy file, or a run folder"
@@ -52,13 +52,13 @@ def add_commands(command: Callable[[str, str, str], argparse.ArgumentParser]) ->
 
     calibrate = command(
         "calibrate",
-        "tools.calibration.commands",
+        "tools.calibration.calibrate_and_apply",
         "Fit a calibrator, prediction sets and a rule for abstaining.",
     )
     _add_calibrate_flags(calibrate)
 
     apply = command(
-        "apply", "tools.calibration.commands", "Write a file's predictions, calibrated."
+        "apply", "tools.calibration.calibrate_and_apply", "Write a file's predictions, calibrated."
     )
     apply.add_argument("calibration", metavar="CAL", help="from `camix calibrate`")
     apply.add_argument("file", metavar="FILE", help="predictions, with or without labels")
@@ -67,7 +67,7 @@ def add_commands(command: Callable[[str, str, str], argparse.ArgumentParser]) ->
 
     adapt = command(
         "adapt",
-        "tools.adaptation.command",
+        "tools.adaptation.adapt",
         "Test whether new inputs have shifted, and adapt to them.",
     )
     _add_adapt_flags(adapt)

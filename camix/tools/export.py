@@ -1,4 +1,4 @@
-"""A trained model as one ONNX file, which runs without JAX."""
+"""`camix export`: a trained model as one ONNX file, which runs without JAX."""
 
 import argparse
 import importlib.util
@@ -19,11 +19,12 @@ from camix.errors import InputError
 from camix.files import OutputFiles
 from camix.metrics.predictions import COLUMN
 from camix.metrics.scores import average_logs, log_softmax
+from camix.posthoc import Temperature
 from camix.posthoc.calibrator import Scaling
 from camix.runs.model import Model
 from camix.runtime.progress import say
 from camix.tools.calibration.calibration import Calibration
-from camix.tools.predict.classifier import Classifier, load
+from camix.tools.predict.classifier import CalibratedRun, Classifier, load
 from camix.trained import Trained, Variables, views_for
 
 OPSET = 21
@@ -32,7 +33,18 @@ _VALUES_TRIED = 2**20
 LARGEST_BYTES = 2**31 - 2**24  # A protocol buffer holds under 2 GiB.
 
 
-def check_can_export() -> None:
+def export_command(args: argparse.Namespace) -> None:
+    """`camix export`."""
+    outputs = OutputFiles("export", args.force)
+    outputs.check(args.out, args.calibration)
+    _check_can_export()
+    calibration = Calibration.load(args.calibration) if args.calibration else None
+    content = _to_onnx(load(args.workdir), calibration, args.scaled)
+    outputs.write(args.out, content)
+    say(f"Wrote {args.out} ({len(content) / 1e6:,.1f} MB)")
+
+
+def _check_can_export() -> None:
     """Refuses at once if the converter is missing, or cannot run beside this JAX."""
     remedy = "In the checkout: pip install '.[export]'"
     if not importlib.util.find_spec("jax2onnx"):
@@ -46,19 +58,16 @@ def check_can_export() -> None:
         ) from error
 
 
-def to_onnx(classifier: Classifier, calibration: Calibration | None, scaled: bool | None) -> bytes:
+def _to_onnx(classifier: Classifier, calibration: Calibration | None, scaled: bool | None) -> bytes:
     """The file's contents. It gives the probabilities of `predict`, or of `decide`."""
     import jax2onnx
 
-    model, is_scaled = classifier.model_for(calibration), classifier.is_scaled(scaled, calibration)
-    order = classifier.class_order(calibration) if calibration else None
-    temperature, origin = classifier.temperature if is_scaled else 1.0, classifier.origin(is_scaled)
-    origin = origin._replace(calibration=calibration.digest) if calibration else origin
-    probabilities = _probabilities(model, temperature, calibration, order)
+    run = classifier.calibrated(calibration, scaled)
+    model, is_scaled = run.model, classifier.is_scaled(scaled, calibration)
     shape, dtype = model.framing.shape, np.dtype("uint8" if model.encoder else model.info.dtype)
     try:
         # Traced for one example and then mapped, so that a backbone may count its rows.
-        one = jax.make_jaxpr(probabilities)(np.zeros(shape, dtype))
+        one = jax.make_jaxpr(_probabilities(run))(np.zeros(shape, dtype))
     except flax.errors.InvalidRngError:
         raise InputError(
             "This model draws random numbers as it predicts, as MC-Dropout does, so no file could "
@@ -81,25 +90,28 @@ def to_onnx(classifier: Classifier, calibration: Calibration | None, scaled: boo
         )
     except NotImplementedError as error:
         raise InputError(f"This model has an operation that cannot be exported: {error}") from error
-    own = {COLUMN: str(origin), "temperature": json.dumps(temperature)}
-    for key, value in (_metadata(model, calibration) | own).items():
+    metadata = {
+        "class_names": json.dumps(model.info.class_names),
+        "camix": camix.__version__,
+        COLUMN: str(run.origin if calibration else classifier.origin(is_scaled)),
+        "temperature": json.dumps(classifier.temperature if is_scaled else 1.0),
+    }
+    if len(shape) == 3:
+        metadata["resize"] = json.dumps(_resizing(model))
+    if calibration:
+        metadata["calibration"] = calibration.to_json()
+    for key, value in metadata.items():
         exported.metadata_props.add(key=key, value=value)
     content = exported.SerializeToString()
-    _check_agrees(content, batched, model, dtype, calibration)
+    _check_agrees(content, batched, run, dtype)
     return content
 
 
-def _check_agrees(
-    content: bytes,
-    function: Callable,
-    model: Model,
-    dtype: np.dtype,
-    calibration: Calibration | None,
-) -> None:
+def _check_agrees(content: bytes, function: Callable, run: CalibratedRun, dtype: np.dtype) -> None:
     """The converter has been known to mistranslate an operation without a word."""
     import onnxruntime
 
-    info, generator = model.info, np.random.default_rng(0)
+    model, info, generator = run.model, run.model.info, np.random.default_rng(0)
     count = min(max(_VALUES_TRIED // math.prod(model.framing.shape), 4), 256)
     shape = (count, *model.framing.shape)
     if dtype == np.uint8:
@@ -111,7 +123,7 @@ def _check_agrees(
         difference = np.abs(found - function(inputs)).max()
     if not difference < TOLERANCE:
         cause = "The converter mistranslated it: write any layers of your own in another way."
-        if calibration and calibration.method == "isotonic":
+        if run.calibration.method == "isotonic":
             cause = "Isotonic steps magnify rounding: calibrate with --method=vector instead."
         raise InputError(
             f"The exported model's probabilities are off by {difference:.2g} on random inputs, and "
@@ -119,17 +131,16 @@ def _check_agrees(
         )
 
 
-def _probabilities(
-    model: Model, temperature: float, calibration: Calibration | None, order: Any
-) -> Callable:
-    """The function from one input, in the data's own units, to its probabilities `[K]`.
-
-    `order` has the place of each of the calibration's classes.
-    """
-    encoder = model.encoder
+def _probabilities(run: CalibratedRun) -> Callable:
+    """The function from one input, in the data's own units, to its probabilities `[K]`."""
+    model, calibration, encoder = run.model, run.calibration, run.model.encoder
     frozen = encoder and encoder.model.variables(encoder.framing.shape[0])
-    if calibration and not isinstance(calibration.calibrator, Scaling):
+    if not isinstance(calibration.calibrator, Scaling):
         raise InputError("Only the built-in calibrators can be exported. Leave out --calibration.")
+    steps: list[Any] = [Temperature(run.classifier.temperature)] * run.is_scaled
+    steps += filter(None, [calibration.calibrator, calibration.correction])
+    permutation = np.eye(len(run.order), dtype=np.float32)[:, run.order]
+    is_in_order = (run.order == np.arange(len(run.order))).all()
 
     def logits(x: jax.Array, trained: Trained, variables: Variables) -> Any:
         network = trained.model
@@ -143,25 +154,13 @@ def _probabilities(
         x = encoder.network()(frozen, x) if encoder else x
         members = [logits(x, *each) for each in model.trained.sets()]
         found = average_logs(log_softmax(jnp.concatenate(members) if members[1:] else members[0]))
-        found = log_softmax(found / temperature)
-        if calibration:
-            permutation = np.eye(len(order), dtype=np.float32)[:, order]
-            is_in_order = (order == np.arange(len(order))).all()
-            found = found if is_in_order else found @ permutation
-            for step in filter(None, [calibration.calibrator, calibration.correction]):
-                found = step.scale(found)  # type: ignore[attr-defined]
-            probs = jax.nn.softmax(found)[0]
-            return probs if is_in_order else probs @ permutation.T
-        return jnp.exp(found)[0]
+        found = found if is_in_order else found @ permutation
+        for step in steps:
+            found = step.scale(log_softmax(found))
+        probs = jax.nn.softmax(found)[0]
+        return probs if is_in_order else probs @ permutation.T
 
     return probabilities
-
-
-def _metadata(model: Model, calibration: Calibration | None) -> dict[str, str]:
-    found = {"class_names": json.dumps(model.info.class_names), "camix": camix.__version__}
-    if len(model.framing.shape) == 3:
-        found["resize"] = json.dumps(_resizing(model))
-    return found | ({"calibration": calibration.to_json()} if calibration else {})
 
 
 def _resizing(model: Model) -> dict[str, Any]:
@@ -177,14 +176,3 @@ def _resizing(model: Model) -> dict[str, Any]:
     else:
         rule["rule"] = "stretch"
     return rule | {"range_of_16_bit_pixels": pixel_range}
-
-
-def export_command(args: argparse.Namespace) -> None:
-    """`camix export`."""
-    outputs = OutputFiles("export", args.force)
-    outputs.check(args.out, args.calibration)
-    check_can_export()
-    calibration = Calibration.load(args.calibration) if args.calibration else None
-    content = to_onnx(load(args.workdir), calibration, args.scaled)
-    outputs.write(args.out, content)
-    say(f"Wrote {args.out} ({len(content) / 1e6:,.1f} MB)")

@@ -160,7 +160,7 @@ def test_on_a_pod_that_jax_found_by_itself_one_host_writes(tmp_path, cli, monkey
     np.save(tmp_path / "x.npy", np.zeros((2, 8, 8), np.uint8))
     classifier = camix.load(tmp_path / "run")
     found = classifier.predict(tmp_path / "x.npy")
-    monkeypatch.setattr("camix.tools.predict.command.load", lambda workdir: classifier)
+    monkeypatch.setattr("camix.tools.predict.predict_command.load", lambda workdir: classifier)
     monkeypatch.setattr(classifier, "predict", lambda *arguments: found)
     monkeypatch.setattr(jax, "process_index", lambda: 1)
     monkeypatch.setattr(jax, "process_count", lambda: 2)

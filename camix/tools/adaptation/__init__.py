@@ -1,1 +1,1 @@
-"""What to do when new inputs differ from validation's. `steps.py` has the method."""
+"""Adapts a calibration to distribution shift. `adjustments.py` has the method."""

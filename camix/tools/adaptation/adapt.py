@@ -1,54 +1,40 @@
-"""`camix.adapt`, and the trials of it that a run keeps in its `adaptation.json`."""
+"""`camix.adapt` and `camix adapt`, and what the command says of its result."""
 
-import dataclasses
-import functools
-import os
-from collections.abc import Sequence
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from camix.data import example_hashes
-from camix.data.corrupted_sets import clean_set, origin
-from camix.data.dataset import Dataset
-from camix.data.source import NONE
-from camix.data.splits import MOST_INPUTS
-from camix.errors import InputError
-from camix.files import as_path
-from camix.plugins import sources
-from camix.runs import shift
-from camix.runs.exposure import uses_of
-from camix.runs.folder import ADAPTATION, FORMAT, RunFolder
-from camix.runs.identity import Config
-from camix.runtime import hosts
-from camix.tools.adaptation import evaluation
-from camix.tools.adaptation.adapter import (
-    Adaptation,
-    adapt_predictions,
-    adapter_of,
-    check_is_original,
-    fitted_to,
-)
-from camix.tools.adaptation.given import Known
-from camix.tools.adaptation.of_run import RunAdapter
-from camix.tools.adaptation.validation import baseline_in, groups_in, reference_of
-from camix.tools.calibration import file_format
-from camix.tools.calibration.arrays import check_lengths
-from camix.tools.calibration.calibration import Calibration
-from camix.tools.files.columns import GROUP_FLAG, WEIGHT_FLAG, Columns
-from camix.tools.predict.classifier import load
+import numpy as np
 
-Path = str | os.PathLike[str]
-_IN_A_SET = 500  # Of the 75 corrupted ones, unless `data.corruption_limit` says.
+from camix.data.source import NONE
+from camix.errors import InputError
+from camix.files import Name, OutputFiles, as_path
+from camix.plugins import sources
+from camix.report.formats import printable
+from camix.runtime import process
+from camix.tools.adaptation.adapter import Adaptation, Adapter
+from camix.tools.adaptation.adjustments import ESTIMATE
+from camix.tools.adaptation.known import Known
+from camix.tools.calibration.calibration import Calibration
+from camix.tools.calibration.from_arrays import listed
+from camix.tools.files.columns import Columns
+from camix.tools.files.given import read_unlabelled
+from camix.tools.files.predictions import other_columns
+from camix.tools.files.some_labels import read_some_labels
 
 
 def adapt(
-    model: Path | Calibration,
+    model: Name | Calibration,
     inputs: Any,
     labels: Any = None,
     *,
     shares: Any = None,
     groups: Any = None,
     weights: Any = None,
-    calibration: Path | Calibration | None = None,
+    calibration: Name | Calibration | None = None,
     scaled: bool | None = None,
     logits: bool = False,
     trust_labels: bool = False,
@@ -62,10 +48,10 @@ def adapt(
 
     `labels` has a class for each input, with −1 or None where it is not known, or maps some rows
     to their classes. Unless you `trust_labels`, they must fit the predictions, and be a random
-    sample. Known `shares` are K fractions, or map some classes' names to theirs; "estimate" takes
-    those that EM finds. Of each of the `groups [N]`, such as one patient's inputs, only one is
-    used. `weights [N]` says how much each input counts. For a run's folder or `.npz` of inputs,
-    `groups` may name a column or an array there, and either may be "none".
+    sample. `shares` are known class priors: K fractions, or a map from some classes' names to
+    theirs; "estimate" takes those that EM finds. Of each of the `groups [N]`, such as one patient's
+    inputs, only one is used. `weights [N]` says how much each input counts. For a run's folder or
+    `.npz` of inputs, `groups` may name a column or an array there, and either may be "none".
 
     >>> import camix
     >>> old = [[0.8, 0.2]] * 50 + [[0.2, 0.8]] * 50
@@ -76,124 +62,165 @@ def adapt(
     """
     known = Known(labels, shares, groups, weights, trust_labels)
     with sources.everything(trust_code):
-        if isinstance(model, Calibration) or not as_path(model).is_dir():
-            if calibration:
-                raise InputError("A calibration is given twice. The first must be a run's folder.")
-            model = _loaded(model, trust_code)
-            return adapt_predictions(
-                adapter_of(model), model.unlabelled(inputs, logits, trust_labels), known
+        adapter = _adapter(model, calibration, scaled, trust_code)
+        if type(adapter) is not Adapter:
+            return adapter.adapt_inputs(inputs, *adapter.run.model.read(inputs), known)
+        new = adapter.calibration.unlabelled(inputs, logits, trust_labels)
+        return adapter.adapt_predictions(new, known)
+
+
+def adapt_command(args: argparse.Namespace) -> None:
+    """`camix adapt`."""
+    outputs = OutputFiles("adapt", args.force)
+    outputs.check(args.out, args.model, args.input, args.labels, args.calibration)
+    if not as_path(args.model).exists():
+        raise InputError(f"There is no run or calibration {args.model}.")
+    priors = _parsed_priors(args.shares) if args.shares else None
+    known = Known(None, priors, args.group_column, args.weight_column, args.trust_labels)
+    if is_run := as_path(args.model).is_dir():
+        process.configure()
+    adapter = _adapter(args.model, args.calibration, args.scaled)
+    if is_run:
+        names, examples = adapter.run.model.read(args.input)
+        are_files = Path(args.input).suffix.lower() not in (".npy", ".npz")
+        known = _with_labels(known, args, len(names), {"": names} if are_files else {})
+        found = adapter.adapt_inputs(args.input, names, examples, known)
+    else:
+        named = Columns(group=args.group_column, weight=args.weight_column)
+        new, reading = read_unlabelled(
+            args.input, adapter.calibration, args.logits, named, trust_labels=args.trust_labels
+        )
+        weights, is_seen = reading.extras.get("weights"), reading.extras.get("seen", False)
+        known = known._replace(groups=new.groups, weights=weights, is_seen=is_seen)
+        columns = other_columns(reading) if args.labels else []
+        ids = {name: x.tolist() for name, x in columns if x.shape == (len(new),)}
+        found = adapter.adapt_predictions(new, _with_labels(known, args, len(new), ids))
+    if args.out:
+        outputs.write(args.out, f"{found.calibration.to_json()}\n".encode())
+    print(json.dumps(_as_json(found)) if args.json else "\n".join(_describe(found)))
+    if args.out or found.calibration.is_adapted:
+        note = f"Wrote {args.out}" if args.out else "Nothing is saved without --out."
+        print(note, file=sys.stderr)
+
+
+def _adapter(model: Any, calibration: Any, scaled: bool | None, trust_code: bool = False) -> Any:
+    """A `RunAdapter` if `model` is a run's folder; or else an `Adapter` of that calibration."""
+
+    def loaded(given: Name | Calibration) -> Calibration:
+        return given if isinstance(given, Calibration) else Calibration.load(given, trust_code)
+
+    if isinstance(model, Calibration) or not as_path(model).is_dir():
+        if calibration:
+            raise InputError(
+                "A calibration is given twice. With --calibration, the first must be a run."
             )
-        folder = RunFolder.of_finished_run(model)
-        own = run_adapter(folder, calibration and _loaded(calibration, trust_code), scaled)
-        return adapt_run(folder, own, inputs, *own.classifier.model.read(inputs), known)
+        return Adapter(loaded(model))
+    from camix.tools.adaptation.run_adapter import RunAdapter  # These are slow to import.
+    from camix.tools.predict.classifier import load
+
+    return RunAdapter(load(model).calibrated(calibration and loaded(calibration), scaled))
 
 
-def run_adapter(
-    folder: RunFolder,
-    calibration: Any = None,
-    scaled: bool | None = None,
-    overrides: dict[str, Any] | None = None,
-) -> RunAdapter:
-    """For the run in `folder`, from its own temperature or from a `calibration`."""
-    classifier = load(folder.path)
-    if not calibration:
-        calibration, scaled = classifier.own_calibration(scaled), None
-    check_is_original(calibration)
-    validation = reference_of(folder, classifier, calibration, scaled, reads_data=True)
-    if not calibration.reference:
-        calibration = dataclasses.replace(calibration, reference=validation)
-    find_baseline = functools.partial(baseline_in, folder, overrides=overrides)
-    return RunAdapter(calibration, validation, classifier, find_baseline, scaled)
-
-
-def adapt_run(
-    folder: RunFolder,
-    adapter: RunAdapter,
-    source: Any,
-    names: list[str],
-    examples: Any,
-    known: Known,
-) -> Adaptation:
-    """For the `names` and `examples` that the run's model has read from `source`."""
-    classes, count = adapter.classifier.class_names, len(examples)
-    known = _with_groups(known, source, names, classes, folder.config().data.group_column)
-    check_lengths(count, groups=known.groups)
-    contents, is_seen = adapter.classifier.model.marks(examples, known.labels is not None), None
-    own = example_hashes.of_examples(contents, example_hashes.of_groups(known.groups, count))
-    if known.labels is not None:
-        uses, of_calibration = (
-            uses_of(folder, own),
-            file_format.unpacked(adapter.calibration.fitted),
-        )
-        is_seen = uses.trained | uses.steered | uses.validation
-        is_seen |= example_hashes.are_among(own, of_calibration)
-    rule = folder.config().data.copies
-    copies = None if rule == "apart" else example_hashes.connected(contents)
-    found, used = adapter.adapt(examples, known, is_seen, copies)
-    return fitted_to(found, example_hashes.to_keep(own[used], rule)) if len(used) else found
-
-
-def _with_groups(
-    known: Known, source: Any, names: list[str], classes: Sequence[str], usual: str
+def _with_labels(
+    known: Known, args: argparse.Namespace, count: int, ids: Mapping[str, Sequence[str]]
 ) -> Known:
-    """With the groups that a table among the images, or their `.npz`, has. Weights are refused.
+    """With any --labels. Their weights and groups are ignored where the inputs have their own."""
+    if not args.labels:
+        return known
+    group = NONE if isinstance(known.groups, np.ndarray) else args.group_column
+    weight = NONE if isinstance(known.weights, np.ndarray) else args.weight_column
+    named = Columns(args.label_column, group, weight)
+    labels, reading = read_some_labels(Path(args.labels), count, ids, named)
+    print(reading, file=sys.stderr)
+    return known._replace(labels=labels, label_groups=reading.extras.get("groups"))
 
-    `known` may name either's column. If not, the groups' is the `usual` one where there is such.
-    """
-    group, weight = (x if isinstance(x, str) else "" for x in (known.groups, known.weights))
-    if weight not in ("", NONE):
-        raise InputError(
-            "`adapt` takes --weight-column only for a file of predictions. To count all inputs "
-            f"alike, add --weight-column={NONE}."
-        )
-    own, weights = (None if isinstance(x, str) else x for x in (known.groups, known.weights))
-    columns = Columns(
-        group=group or usual if own is None else NONE,
-        weight=weight if weights is None else NONE,
-    )
+
+def _parsed_priors(text: str) -> Any:
+    """From `estimate`, `0.9,0.1` or `cat=0.9,dog=0.05`."""
+    if text == ESTIMATE:
+        return text
     try:
-        found = groups_in(source, names, classes, columns)
-    except InputError as error:
-        message = str(error).replace(GROUP_FLAG, "--group-column")
-        raise InputError(message.replace(WEIGHT_FLAG, "--weight-column")) from error
-    if found is None and group not in ("", NONE):
-        raise InputError(f"The inputs have no {group!r}, which --group-column names.")
-    return known._replace(groups=found if own is None else own, weights=weights)
+        if "=" not in text:
+            return [*map(float, text.split(","))]
+        items = [item.rpartition("=") for item in text.split(",")]
+        priors = {name.strip(): float(prior) for name, _, prior in items}
+    except ValueError:
+        raise InputError(
+            f"--shares takes estimate, or fractions as 0.9,0.1 or cat=0.9,dog=0.1; it is {text!r}."
+        ) from None
+    if len(priors) < len(items):
+        raise InputError(f"--shares names a class twice: {text!r}.")
+    return priors
 
 
-def try_adapting(
-    folder: RunFolder,
-    config: Config,
-    dataset: Dataset,
-    split: str = "test",
-    limit: int | None = None,
-    calibration: Calibration | None = None,
-    again: bool = True,
-) -> dict[str, Any]:
-    """The means of every trial on a `split`. Those on test, as the config has it, are saved.
-
-    No set has more images than `limit`.
-    """
-    data, is_usual = config.data, split == "test" and not (limit or calibration)
-    most, limit = (
-        limit or MOST_INPUTS,
-        min(limit or data.corruption_limit or _IN_A_SET, MOST_INPUTS),
-    )
-    source = origin(data.name, data.corruptions)
-    asked = {"format": FORMAT, "source": source, "split": split, "limit": limit}
-    if not again and asked.items() <= (before := folder.evaluation(ADAPTATION)).items():
-        return before
-    read, overrides = shift.check(config, dataset, split), {"data.dir": data.dir}
-    adapter = run_adapter(folder, calibration, overrides=overrides)
-    found = evaluation.all_trials(
-        adapter, clean_set(dataset, split), read, limit, most, config.seed
-    )
-    if is_usual:
-        hosts.on_writer(lambda: folder.write(ADAPTATION, asked | {"trials": found}))
-    return asked | {"trials": found}
+def _as_json(found: Adaptation) -> dict[str, Any]:
+    calibration, correction = found.calibration, found.calibration.correction
+    return {
+        "tested": found.tested,
+        "shifted": found.shifted,
+        "p_value": found.p_value,
+        "in_inputs": found.in_inputs,
+        "in_shares": found.shares is not None,
+        "renewed_statistics": calibration.renewal is not None,
+        "shares": found.shares,
+        "estimated_shares": found.estimated_shares,
+        "share_intervals": found.share_intervals,
+        "temperature": correction.temperature if correction else 1.0,
+        "n": found.examples,
+        "n_labelled": found.labelled,
+        "coverage": calibration.sets and calibration.sets.coverage,
+        "risk": calibration.abstention and calibration.abstention.risk,
+        "before": {name: before for name, (before, _) in found.measures.items()},
+        "now": {name: now for name, (_, now) in found.measures.items()},
+    }
 
 
-def _loaded(calibration: Path | Calibration, trust_code: bool) -> Calibration:
-    if isinstance(calibration, Calibration):
-        return calibration
-    return Calibration.load(calibration, trust_code)
+def _describe(found: Adaptation) -> Iterator[str]:
+    """Lines on what differs, what was done about it, and what has become of the guarantees."""
+    calibration, these = found.calibration, f"These {found.examples:,} inputs"
+    if not found.tested:
+        yield "There are too few inputs to test for a shift."
+    elif not found.shifted:
+        yield f"{these} cannot be told from validation's."
+    else:
+        extent = ", by more than label shift explains" if found.in_inputs else ""
+        yield f"{these} are shifted{extent}."
+    for name, (before, now) in found.measures.items():
+        was = "was" if name == "accuracy" else "was promised at"
+        past = "" if before is None else f" {was} {before:.1%}, and"
+        yield f"The {name}{past} is {now:.1%} on these labels."
+    if not calibration.is_adapted:
+        yield from _advice(found) if found.shifted else ["The predictions stay as they are."]
+        return
+    if calibration.renewal is not None:
+        yield "BatchNorm's statistics are re-estimated."
+    if found.shares:
+        yield f"The predictions are corrected for these class priors: {_listed(found.shares)}."
+    if found.labelled and calibration.correction:
+        yield f"This was chosen by {found.labelled:,} labels, which also fit a temperature."
+    for name in calibration.guarantees:
+        yield f"{name.title()} are renewed, and hold for inputs like these."
+    for name in calibration.lapsed:
+        yield f"{name.title()} are left out. Their guarantee needs enough new --labels."
+    if calibration.abstention and calibration.abstention.threshold is None:
+        yield "No threshold proves the risk on these labels, so it always abstains."
+    if not found.labelled:
+        yield "Without labels, nothing shows how accurate the predictions now are."
+
+
+def _advice(found: Adaptation) -> Iterator[str]:
+    """For a shift that nothing was done about."""
+    advice = "Give a hundred labels to --labels"
+    if priors := found.estimated_shares:
+        yield f"If only the class priors have changed, they are: {_listed(priors)}."
+        advice += "; or, if you know that only the priors have changed, add --shares=estimate"
+    if found.calibration.is_top_label:
+        advice = "With new labels, run `camix calibrate` again"
+    yield f"The predictions stay as they are, since no step is safe. {advice}."
+    if found.calibration.guarantees:
+        yield "The calibration's guarantees do not hold for these inputs."
+
+
+def _listed(priors: Mapping[str, float]) -> str:
+    largest = sorted(priors.items(), key=lambda item: item[1], reverse=True)
+    return listed([f"{printable(name)}={x:.{3 if x < 0.1 else 2}f}" for name, x in largest], 10)

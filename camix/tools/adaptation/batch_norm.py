@@ -1,7 +1,10 @@
-"""BatchNorm's statistics from new inputs, less what the shares of their classes explain.
+"""Re-estimates BatchNorm's statistics on new inputs, less what their class priors explain.
 
-The *moments* of some inputs are the mean and the mean square, `[2, C]`, of what enters BatchNorm.
-A *renewal* is a factor and an offset, `[2, C]`. `camix.models.batch_norm` says what C counts.
+Plain re-estimation (Schneider et al., 2020) normalises new inputs by their own statistics. Here
+they are mapped to the statistics that validation would have with the same class priors.
+
+C counts the channels of all BatchNorm layers. The *moments* `[2, C]` are the mean and the mean
+square of what enters them. The result, a `renewal [2, C]`, is a factor and an offset for that.
 """
 
 import functools
@@ -13,23 +16,36 @@ import jax.numpy as jnp
 import numpy as np
 
 from camix.data import batches
+from camix.data.dataset import Dataset
 from camix.data.images import Framing
 from camix.data.source import Split
+from camix.data.splits import MOST_INPUTS, some_rows
 from camix.errors import InputError
+from camix.metrics import Predictions
 from camix.models import Ensemble
 from camix.models.batch_norm import RENEWAL, NormLayer, before_norms
+from camix.posthoc import Temperature
+from camix.runs.exposure import dataset_of
+from camix.runs.folder import LOOKS, MOMENTS, RunFolder
 from camix.runtime.devices import Options
+from camix.tools.calibration.label_shift import SMALLEST_PRIOR, imbalance
 from camix.trained import Inputs, Trained, Variables
+
+# The candidates for a shallow re-estimation, from the most thorough: the fraction of the layers
+# that it reaches, its strength, and how much of a single class's imbalance must outlast it. Where
+# the first layers know the classes, a mistake costs more, so more must outlast it.
+_SHALLOW = [(2 / 3, 1.0, 0.4), (1 / 2, 1.0, 0.4), *((1 / 2, x, 0.6) for x in (0.7, 0.5, 0.35, 0.2))]
+_CLASSES_TRIED, _OF_A_CLASS = 10, 64
 
 
 class Target(NamedTuple):
-    """Where a renewal takes each channel's mean and the log of its variance.
+    """Where re-estimation takes each channel's mean and the log of its variance.
 
     Attributes:
-        centre: the two, `[2, C]`, for validation's classes in the shares that are expected.
+        centre: the two, `[2, C]`, for validation's classes with the priors that are expected.
         spread: how far `[2, C]` from that the furthest class lies.
-        strength: the share `[C]` of a gap that is closed, if the gap is within the spread. More of
-            a wider one is closed, since no class explains it.
+        strength: the fraction `[C]` of a gap that is closed, if the gap is within the spread. More
+            of a wider one is closed, since no class explains it.
         weight: how much `[C]` of all that is done, from 0 to 1.
     """
 
@@ -57,7 +73,7 @@ class Norms:
     """The BatchNorm layers of a `trained` model.
 
     Attributes:
-        depths: for each of the C channels, the share of its network's layers that come before it.
+        depths: for each of the C channels, the fraction of its network's layers before it.
     """
 
     def __init__(self, trained: Trained) -> None:
@@ -81,14 +97,14 @@ class Norms:
         return means.astype(np.float32)
 
     def target(
-        self, moments: np.ndarray, shares: np.ndarray, strength: Any = 1.0, weight: float = 1.0
+        self, moments: np.ndarray, priors: np.ndarray, strength: Any = 1.0, weight: float = 1.0
     ) -> Target:
-        """For classes with these `moments [K, 2, C]`, in these `shares [K]`."""
-        centre = _centre(np.tensordot(shares, moments, 1), self._epsilons)
+        """For classes with these `moments [K, 2, C]`, and these `priors [K]`."""
+        centre = _centre(np.tensordot(priors, moments, 1), self._epsilons)
         spread = np.abs(_centre(moments, self._epsilons) - centre).max(0)
         return Target(centre, spread, *(np.full(len(self.depths), x) for x in (strength, weight)))
 
-    def renewed(
+    def reestimate(
         self, inputs: Inputs, framing: Framing, target: Target
     ) -> tuple[np.ndarray, np.ndarray]:
         """The logits `[M, N, K]` while `inputs` are taken to the `target`, and that renewal.
@@ -105,7 +121,7 @@ class Norms:
     def applied(self, found: np.ndarray) -> Trained:
         """The model with the renewal `found [2, C]` for good."""
         if found.shape != (2, len(self.depths)):
-            raise InputError("This calibration renews another model's BatchNorm. Adapt it anew.")
+            raise InputError("This calibration is for another model's BatchNorm. Adapt it anew.")
         first, *others = (
             Trained(
                 part.predictor, own | {RENEWAL: {"factor": x[0], "offset": x[1]}}, part.training_set
@@ -137,6 +153,67 @@ class Norms:
             own_moments = np.concatenate(moments, axis=-1)[is_real]
             total += own_moments.sum(0)
             yield ids[step, is_real], np.concatenate(logits)[:, is_real], own_moments
+
+
+class Baseline(NamedTuple):
+    """What a run keeps of validation, to re-estimate against.
+
+    Attributes:
+        moments: of each class, `[K, 2, C]`.
+        probe: the strength `[C]` of a shallow re-estimation.
+    """
+
+    moments: np.ndarray
+    probe: np.ndarray
+
+    @classmethod
+    def of(cls, norms: Norms, dataset: Dataset, temperature: float) -> "Baseline":
+        """Chooses how many layers can be re-estimated without mistaking imbalance for corruption.
+
+        It takes the most thorough candidate after which sets of one class still look imbalanced.
+        Where classes differ in colour or texture, the first layers already tell them apart.
+        """
+        split, classes = dataset.held_out["validation"], len(dataset.info.class_names)
+        split = split.take(some_rows(len(split), max(MOST_INPUTS, 20 * classes)))
+        moments = norms.class_moments(split, dataset.framing)
+        sizes = np.bincount(split.labels, minlength=classes)
+        old = np.maximum(sizes / len(split), SMALLEST_PRIOR)
+        largest = np.argsort(-sizes, kind="stable")[: min(_CLASSES_TRIED, np.count_nonzero(sizes))]
+        sets = [split.take(np.flatnonzero(split.labels == k)[:_OF_A_CLASS]) for k in largest]
+
+        def mean_imbalance(strength: Any, weight: float = 1.0) -> float:
+            found, target = [], norms.target(moments, old, strength, weight)
+            for own in sets:
+                logits, _ = norms.reestimate(own.inputs, dataset.framing, target)
+                scaled = Temperature(temperature).apply(Predictions.from_logits(logits, own.labels))
+                found.append(imbalance(scaled.probs, old, len(split)))
+            return float(np.mean(found))
+
+        untouched = mean_imbalance(0, weight=0)
+        for reach, strength, needed in _SHALLOW:
+            if mean_imbalance(shallow := strength * (norms.depths < reach)) >= needed * untouched:
+                break
+        return cls(moments, shallow)
+
+
+def batch_norm_baseline(trained: Trained, dataset: Dataset, temperature: float) -> dict[str, Any]:
+    """The arrays of the `Baseline` that a run saves when it ends; none without BatchNorm."""
+    norms = Norms(trained)
+    return Baseline.of(norms, dataset, temperature)._asdict() if len(norms.depths) else {}
+
+
+def baseline_in(folder: RunFolder, norms: Norms, overrides: dict | None = None) -> Baseline:
+    """What the run saved, or the runs that it combines; or else from its data, and then saved."""
+    if folder.has(MOMENTS):
+        return Baseline(**folder.predictions("moments", *Baseline._fields))
+    saved = (run.predictions("looks", "mean") for run in folder.trained_runs() if run.has(LOOKS))
+    kept = [arrays for arrays in saved if "probe" in arrays]
+    if sum(len(arrays["probe"]) for arrays in kept) == len(norms.depths):
+        return Baseline(*(np.concatenate([x[k] for x in kept], -1) for k in Baseline._fields))
+    temperature = folder.read("result.json")["temperature"]
+    found = Baseline.of(norms, dataset_of(folder, overrides), temperature)
+    folder.cache("moments", found._asdict())
+    return found
 
 
 def _logits(model: Ensemble, variables: Variables, inputs: jax.Array, step: Any = 0) -> jax.Array:

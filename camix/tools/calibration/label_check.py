@@ -1,4 +1,4 @@
-"""The check that labels and predictions belong together, wherever they meet.
+"""Checks labels wherever they meet predictions: do they belong, and are they a random sample?
 
 Files are misread in more ways than rules about their columns can foresee, and nearly all of them
 show in the result. A weak model is not misread: its ranks still follow the labels a little, and no
@@ -6,19 +6,25 @@ other reading of the labels suits it better. `benchmarks/label_check.py` measure
 files are refused, and misread ones are not.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import scipy
 
+from camix.data.splits import MOST_INPUTS, one_of_each
 from camix.errors import InputError
+from camix.metrics.intervals import units
 from camix.metrics.predictions import Predictions
+from camix.tools.calibration.shift_test import bonferroni
 
 _LEVEL = 0.004  # The chance, at most, that one test refuses an honest file.
 _CONFIDENT_AUC = 0.65
-_WEAKEST = 0.2  # An honest model has this share, or more, of the skill that it claims.
+_WEAKEST = 0.2  # An honest model has this fraction, or more, of the skill that it claims.
 _FAR_BETTER = 0.05  # In accuracy.
 _MOST_ROWS, _MOST_VALUES = 10_000, 2**20
+_LEVEL_OF_SAMPLING, _SHUFFLES = 0.01, 999
+_LEAST_REST = 0.02  # Fewer unlabelled inputs than this, for each labelled one, can bias little.
 _TRUST = "If all is as it should be, add --trust-labels; in Python, trust_labels=True."
 
 
@@ -27,14 +33,14 @@ def check_labels(
     trust_labels: bool = False,
     *,
     rivals: Mapping[str, np.ndarray] | None = None,
-    marks_unknown: bool = False,
+    may_be_unknown: bool = False,
 ) -> None:
     """Refuses labels that do not belong to the `predictions`, unless `trust_labels`.
 
     They do not if confident predictions are no better than chance; if even near ties are never
     wrong; or if another reading of the labels suits them far better: a renaming of the classes, or
     one of the `rivals`, which map a sentence for the user to the labels `[N]` under that reading.
-    With `marks_unknown`, −1 could stand for a missing label as well as for a class of that name.
+    With `may_be_unknown`, −1 could stand for a missing label as well as for a class of that name.
     """
     if trust_labels or len(predictions) < 10:
         return
@@ -46,8 +52,8 @@ def check_labels(
         own, other = sample.labels[judged], labels[rows][judged]
         gains = (sample.predicted[judged] == other) * 1.0 - sample.right[judged]
         # Accuracy alone gains from renaming a class that has become common to a favoured one.
-        rank_gains, units = ranks[judged, other] - ranks[judged, own], _units(sample)[judged]
-        if _is_positive(gains, units, least) and _is_positive(rank_gains, units):
+        rank_gains, groups = ranks[judged, other] - ranks[judged, own], units(sample)[judged]
+        if _is_positive(gains, groups, least) and _is_positive(rank_gains, groups):
             raise InputError(
                 f"The labels do not seem to belong to the predictions: {accuracy} "
                 f"are right, and {_accuracy(predictions, labels)} would be {sentence}. {_TRUST}"
@@ -64,10 +70,10 @@ def check_labels(
             "The labels seem to be the model's own predictions: every one is its first class, "
             f"even where two classes nearly tie. Give the true labels. {_TRUST}"
         )
-    if marks_unknown and "-1" in predictions.class_names:
-        place = predictions.class_names.index("-1")
-        surplus = (predictions.labels == place) * 1.0 - (predictions.predicted == place)
-        if _is_positive(surplus, _units(predictions), _FAR_BETTER):
+    if may_be_unknown and "-1" in predictions.class_names:
+        index = predictions.class_names.index("-1")
+        surplus = (predictions.labels == index) * 1.0 - (predictions.predicted == index)
+        if _is_positive(surplus, units(predictions), _FAR_BETTER):
             raise InputError(
                 "-1 is a class here, and far more labels than predictions are -1, so it may also "
                 "stand for labels that are not known. Leave those empty, or list only the inputs "
@@ -77,7 +83,7 @@ def check_labels(
 
 def fits_better(rival: Predictions, given: Predictions) -> bool:
     """Whether the `rival` predictions suit the same N labels far better than those `given`."""
-    return _is_positive(rival.right * 1.0 - given.right, _units(given), _FAR_BETTER)
+    return _is_positive(rival.right * 1.0 - given.right, units(given), _FAR_BETTER)
 
 
 def check_not_sorted(predictions: Predictions, trust_labels: bool = False) -> None:
@@ -101,6 +107,62 @@ def check_not_sorted(predictions: Predictions, trust_labels: bool = False) -> No
             "ranks and not classes. Save them in the classes' order, or in a table with each "
             f"one's class in index_0, index_1 and so on. {_TRUST}"
         )
+
+
+def check_is_random_sample(
+    predict: Callable[[np.ndarray], Predictions],
+    labelled: np.ndarray,
+    rest: np.ndarray,
+    groups: np.ndarray,
+) -> None:
+    """Refuses `labelled` rows whose predictions differ from the `rest`. Both are in random order.
+
+    `groups [N]` are numbered from 0. Rows are compared within their groups, and one row of a group
+    with one of each other group of a like size: a larger group is likelier to get a label, and may
+    differ in other ways too. So random rows, whole groups and a row of some groups all pass.
+    """
+    if len(rest) < _LEAST_REST * len(labelled):
+        return
+    sizes = (2 * np.log2(np.bincount(groups)[groups])).astype(int)
+    designs = [(one_of_each(labelled, groups), one_of_each(rest, groups), sizes)]
+    if len(beside := rest[np.isin(groups[rest], groups[labelled])]):
+        designs.append((labelled, beside, groups))
+    for ours, theirs, strata in designs:
+        rows = np.append(ours[:MOST_INPUTS], theirs[:MOST_INPUTS])
+        both, is_labelled = predict(rows), np.isin(rows, ours)
+        if _p_value_of_sample(both, is_labelled, strata[rows]) > _LEVEL_OF_SAMPLING / len(designs):
+            continue
+        sides = is_labelled, ~is_labelled
+        own, others = (np.bincount(both.predicted, x / x.sum()) for x in sides)
+        confidence, most = [both.confidence[x].mean() for x in sides], (own - others).argmax()
+        raise InputError(
+            "The labelled inputs are no random sample of all, so they would mislead. Their mean "
+            f"confidence is {confidence[0]:.1%} and the others' {confidence[1]:.1%}; "
+            f"{own[most]:.0%} of them are predicted as {both.class_names[most]}, and "
+            f"{others[most]:.0%} of the others. Label inputs that are drawn at random. {_TRUST}"
+        )
+
+
+def _p_value_of_sample(both: Predictions, is_labelled: np.ndarray, strata: np.ndarray) -> float:
+    """The p-value that the inputs that are labelled `[N]` are random within their `strata [N]`.
+
+    A permutation test compares them with the others, by the counts of the predicted classes and by
+    the mean and the spread of their confidence's rank. It reads no label.
+    """
+    generator, order = np.random.default_rng(0), strata.argsort(kind="stable")
+    draws = np.tile(is_labelled[order], (1 + _SHUFFLES, 1))
+    for part in np.split(draws[1:], np.flatnonzero(np.diff(strata[order])) + 1, axis=1):
+        generator.permuted(part, axis=1, out=part)
+
+    def p_value(features: Any) -> float:
+        sums = draws @ scipy.sparse.csr_array(features)[order]
+        distances = np.square(sums - sums.mean(0)) @ (1 / (sums.var(0) + 1e-6))
+        return float(np.mean(distances >= distances[0] * (1 - 1e-6)))
+
+    _, _, levels, ties = np.unique_all(both.confidence)
+    ranks = (ties.cumsum() - ties / 2)[levels] / len(both) - 0.5
+    one_hot = np.ones(len(both)), (np.arange(len(both)), both.predicted)
+    return bonferroni([p_value(one_hot), p_value(np.column_stack([ranks, np.abs(ranks)]))])
 
 
 def _nearly_tie(predictions: Predictions) -> bool:
@@ -127,11 +189,6 @@ def _sample(predictions: Predictions) -> np.ndarray:
     return np.flatnonzero(np.random.default_rng(0).random(len(labels)) < chances)
 
 
-def _units(predictions: Predictions) -> np.ndarray:
-    groups = predictions.groups
-    return np.arange(len(predictions)) if groups is None else np.unique_inverse(groups)[1]
-
-
 def _probs(predictions: Predictions, spreads_rest: bool) -> np.ndarray:
     """`[n, K]`. Top labels give the other classes nothing, or equal parts of the rest."""
     if predictions.scores is not None:
@@ -154,20 +211,20 @@ def _ranks(predictions: Predictions) -> np.ndarray:
 def _readings(
     predictions: Predictions, rows: np.ndarray, rivals: Mapping[str, np.ndarray]
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray, float]]:
-    """A sentence, other labels `[N]`, the places in `rows` that judge them, and the least gain."""
+    """A sentence, other labels `[N]`, which of the `rows` test them, and the least gain."""
     labels, names, every = predictions.labels, predictions.class_names, np.arange(len(rows))
     for sentence, other in rivals.items():
         yield sentence, other, every, 0
     if all(map(str.isdecimal, names)):
         numbers = np.array([min(int(name), len(names)) for name in names])
         if numbers.max() < len(names) and (numbers != np.arange(len(names))).any():
-            sentence = "if each were a place among the classes' names. Give the names themselves"
+            sentence = "if each were an index into the classes' names. Give the names themselves"
             yield sentence, numbers[labels], every, 0
     if labels.min() > 0:
         yield "if the labels counted from 1. Subtract 1 from them", labels - 1, every, _FAR_BETTER
     # The best renaming is found on half of the examples, and judged on the others.
     sample = predictions.take(rows)
-    is_judged = _units(sample) % 2 == 1
+    is_judged = units(sample) % 2 == 1
     present, codes = np.unique_inverse(np.stack([sample.labels, sample.predicted])[:, ~is_judged])
     counts = np.eye(len(present)) / 2  # In a tie, a class keeps its name.
     np.add.at(counts, tuple(codes), 1)
@@ -182,9 +239,9 @@ def _readings(
         yield sentence, renamed[labels], np.flatnonzero(is_judged), _FAR_BETTER
 
 
-def _is_positive(gains: np.ndarray, units: np.ndarray, least: float = 0) -> bool:
-    """Whether the mean of `gains` is `least` or more, and above 0 by a sign test of the `units`."""
-    sums = np.bincount(units, gains)
+def _is_positive(gains: np.ndarray, groups: np.ndarray, least: float = 0) -> bool:
+    """Whether the mean of `gains` is `least` or more, and above 0 by a sign test of `groups`."""
+    sums = np.bincount(groups, gains)
     limit = -scipy.special.ndtri(_LEVEL) * np.linalg.norm(sums)
     return bool(sums.sum() > limit and sums.sum() >= least * len(gains))
 
@@ -195,20 +252,20 @@ def _is_at_chance(sample: Predictions, ranks: np.ndarray) -> bool:
     The labels' ranks add up to Σₖ wₖ (AUCₖ − ½), where wₖ = nₖ (n − nₖ) / n (Mann and Whitney,
     1947). The variance of that sum under shuffling is Hoeffding's (1951).
     """
-    count, probs, units = len(sample), _probs(sample, spreads_rest=True), _units(sample)
+    count, probs, groups = len(sample), _probs(sample, spreads_rest=True), units(sample)
     sizes, expected = np.bincount(sample.labels, minlength=ranks.shape[1]), probs.sum(0)
     pairs, expected_pairs = (np.sum(x * (count - x)) / count for x in (sizes, expected))
     claimed = np.sum(probs * ranks) / max(expected_pairs, 1e-9)
-    if not pairs or not units.any() or 0.5 + claimed < _CONFIDENT_AUC:
+    if not pairs or not groups.any() or 0.5 + claimed < _CONFIDENT_AUC:
         return False
     centred = ranks - (ranks @ sizes)[:, None] / count
     own = centred[np.arange(count), sample.labels]
     shuffled = np.sqrt(np.sum(np.square(centred) @ sizes) / (count - 1))
-    error = max(shuffled, np.linalg.norm(np.bincount(units, own - own.mean())))
+    error = max(shuffled, np.linalg.norm(np.bincount(groups, own - own.mean())))
     # Ties, as among top labels, hide part of a model's skill, and make single rows count for much.
     untied = np.sqrt(pairs / 12)
     weakest = _WEAKEST * claimed * pairs * np.clip(shuffled / untied, 0.5, 1)
-    margin = -scipy.special.stdtrit(units.max(), _LEVEL) * max(error, untied / 2)
+    margin = -scipy.special.stdtrit(groups.max(), _LEVEL) * max(error, untied / 2)
     return bool(own.sum() <= 3 * error and own.sum() + margin + 1 < weakest)
 
 

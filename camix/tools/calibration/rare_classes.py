@@ -1,4 +1,4 @@
-"""Leaves a class alone when the examples say too little about it."""
+"""Keeps a calibrator away from the classes that have too few examples to calibrate."""
 
 import dataclasses
 from typing import Any, Self
@@ -15,17 +15,17 @@ FEWEST_OF_A_CLASS = 10
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SkipRareClasses(Scaling):
-    """The classes `spared` keep their probabilities, and `inner` shares the rest among the others.
+    """The `skipped` classes keep their probabilities. `inner` divides the rest among the others.
 
     Fitted to all classes, a calibrator would learn that one with no examples never occurs.
     """
 
     inner: Scaling
-    spared: tuple[int, ...]
+    skipped: tuple[int, ...]
 
     def fit(self, predictions: Predictions) -> Self:
-        """`inner`, fitted to the other classes' examples and columns."""
-        others = self._others(len(predictions.class_names))
+        """Fits `inner` to the other classes' examples and columns."""
+        others = np.setdiff1d(np.arange(len(predictions.class_names)), self.skipped)
         own = predictions.take(np.flatnonzero(np.isin(predictions.labels, others)))
         if isinstance(self.inner, Unchanged) or not len(own):
             return self
@@ -35,25 +35,21 @@ class SkipRareClasses(Scaling):
 
     def scale(self, log_probs: Any) -> Any:
         """The calibrated log-probabilities `[N, K]` for an ensemble's `log_probs [N, K]`."""
-        xp, classes = log_probs.__array_namespace__(), log_probs.shape[-1]
-        others, logs = self._others(classes), finite_logs(log_probs)
-        # Columns are chosen by products, which every runtime of an exported model has.
-        choose = np.eye(classes, dtype=np.float32)[:, others]
-        among = log_softmax(logs @ choose)
-        their_total = (logs @ choose - among)[:, :1]
+        xp, logs = log_probs.__array_namespace__(), finite_logs(log_probs)
+        # Columns are selected by a matrix product, which every ONNX runtime has.
+        select = np.delete(np.eye(log_probs.shape[-1], dtype=np.float32), self.skipped, axis=1)
+        among = log_softmax(logs @ select)
+        their_total = (logs @ select - among)[:, :1]
         with np.errstate(divide="ignore"):
-            shared = their_total + finite_logs(log_softmax(self.inner.scale(among)))
-        return xp.where(choose.any(1), shared @ choose.T, log_probs)
-
-    def _others(self, classes: int) -> np.ndarray:
-        return np.setdiff1d(np.arange(classes), self.spared)
+            scaled = their_total + finite_logs(log_softmax(self.inner.scale(among)))
+        return xp.where(select.any(1), scaled @ select.T, log_probs)
 
 
-def sparing_rare_classes(calibrator: Calibrator, predictions: Predictions) -> Calibrator:
-    """A built-in `calibrator` that spares the classes with few examples among `predictions`.
+def skipping_rare_classes(calibrator: Calibrator, predictions: Predictions) -> Calibrator:
+    """A built-in `calibrator`, wrapped to skip the classes with few examples among `predictions`.
 
     Few is under ten, and under a quarter of the mean. Where all classes are that small, a
-    temperature spares none, since it is one number for all of them.
+    temperature skips none, since it is one number for all of them.
     """
     counts = np.bincount(predictions.labels, minlength=len(predictions.class_names))
     rare = np.flatnonzero(counts < min(FEWEST_OF_A_CLASS, counts.mean() / 4))
@@ -63,3 +59,10 @@ def sparing_rare_classes(calibrator: Calibrator, predictions: Predictions) -> Ca
     if len(counts) - len(rare) < 2:
         calibrator = Unchanged()
     return SkipRareClasses(calibrator, tuple(rare.tolist()))
+
+
+def unwrapped(calibrator: Calibrator) -> tuple[Calibrator, tuple[int, ...]]:
+    """The calibrator inside any `SkipRareClasses`, and the indices of the classes that it skips."""
+    if isinstance(calibrator, SkipRareClasses):
+        return calibrator.inner, calibrator.skipped
+    return calibrator, ()

@@ -1,21 +1,57 @@
-"""The measures of `camix score`, for the predictions of any model."""
+"""`camix score` and `camix.score`: the scorecard of any model's predictions."""
 
+import argparse
+import json
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from camix.errors import InputError
+from camix.files import OutputFiles, format_of
 from camix.metrics import Metric, Predictions, intervals, reliability
-from camix.metrics.metric import METRICS
+from camix.metrics.metric import METRICS, find_metric
 from camix.metrics.predictions import checked_labels
 from camix.metrics.reliability import class_measures
+from camix.plugins import chosen
+from camix.report import style
+from camix.report.formats import Table, printable
+from camix.report.run import describe_classes
 from camix.runtime.progress import say
-from camix.tools.calibration.arrays import checked_predictions
-from camix.tools.calibration.calibration import Calibration
+from camix.tools.calibration.calibration import Calibration, decision_measures
+from camix.tools.calibration.from_arrays import checked_predictions
 from camix.tools.calibration.label_check import check_labels
+from camix.tools.files.given import read
+
+Card = dict[str, Any]
+
+_LINES = {
+    "n": ("Examples", "{:,}"),
+    "accuracy": ("Accuracy", "{:.2%}"),
+    "accuracy_interval": ("  95% interval", "{0[0]:.2%} to {0[1]:.2%}"),
+    "nll": ("NLL", "{:.4f}"),
+    "brier": ("Brier", "{:.4f}"),
+    "ece": ("ECE, equal-width bins", "{:.2%}"),
+    "ece_interval": ("  95% interval", "{0[0]:.2%} to {0[1]:.2%}"),
+    "ece_noise_floor": ("  if perfectly calibrated", "{:.2%}"),
+    "ece_equal_mass": ("ECE, equal-mass bins", "{:.2%}"),
+    "ece_classwise": ("ECE, class-wise", "{:.2%}"),
+    "mce": ("Maximum calibration error", "{:.2%}"),
+    "confidence_gap": ("Confidence minus accuracy", "{:+.2%}"),
+    "confidence_gap_interval": ("  95% interval", "{0[0]:+.2%} to {0[1]:+.2%}"),
+    "aurc": ("Area under risk-coverage (AURC)", "{:.2%}"),
+    "augrc": ("  generalised (AUGRC)", "{:.2%}"),
+}
+_DECISIONS = {
+    "coverage": ("Sets that hold the label", "{:.2%}"),
+    "set_size": ("  classes in a set", "{:.2f}"),
+    "accepted": ("Predictions accepted", "{:.2%}"),
+    "risk": ("  wrong among them", "{:.2%}"),
+}
 
 
 def score(
@@ -29,8 +65,8 @@ def score(
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     trust_labels: bool = False,
-) -> dict[str, Any]:
-    """The measures of `camix score --json`, from arrays. Shares are fractions.
+) -> Card:
+    """The measures of `camix score --json`, from arrays. Rates are fractions.
 
     `scores` are probabilities, or with `logits` logits, as `[N, K]` or `[M, N, K]`; `labels [N]`
     count from 0, or are among `class_names`. With a `calibration`, the measures are of the
@@ -44,77 +80,92 @@ def score(
     """
     columns = (2,) if np.ndim(scores) == 1 else np.shape(scores)[-1:]
     if not len(class_names) and calibration and columns == (len(calibration.class_names),):
+        # The labels are read as those were that the calibration was fitted to.
         names, own = calibration.class_names, np.array(calibration.labels or ())
         class_names = own if tuple(own.astype(str)) == names else names  # type: ignore[assignment]
         if class_names is names and own.dtype.kind == np.asarray(labels).dtype.kind == "i":
-            labels = np.array(names)[checked_labels(np.asarray(labels), len(names))]  # As it had.
+            labels = np.array(names)[checked_labels(np.asarray(labels), len(names))]
     if num_bins < 1:
         raise InputError(f"num_bins must be at least 1; it is {num_bins}.")
     predictions = checked_predictions(scores, labels, logits, class_names, weights, groups)
     check_labels(predictions, trust_labels)
     positive = predictions.class_names[1] if np.ndim(scores) == 1 else ""
-    return judged(predictions, num_bins, (), calibration, positive, trust_labels)[0]
+    return _card(predictions, calibration, trust_labels, num_bins, (), positive)[0]
 
 
-def judged(
-    predictions: Predictions,
-    num_bins: int,
-    metrics: Sequence[Metric],
-    calibration: Calibration | None,
-    positive: str = "",
-    trust_labels: bool = False,
-) -> tuple[dict[str, Any], Predictions]:
-    """The scorecard, after any `calibration`, and the top labels that it describes.
+def score_command(args: argparse.Namespace) -> None:
+    """`camix score`."""
+    picture_format = args.plot and format_of("--plot", args.plot, "png", "pdf", "svg")
+    outputs, names = OutputFiles("score", args.force), [x for x in (args.file, args.other) if x]
+    outputs.check(args.plot, *names)
+    metrics = [find_metric(chosen(name, {})) for name in args.metrics]
+    calibration = Calibration.load(args.calibration) if args.calibration else None
 
-    Of two classes, `positive` names the one whose curve is shown, if the file has said.
-    """
+    def card_of(name: str) -> tuple[Card, Predictions]:  # One file is in memory at a time.
+        found, reading = read(name, args, calibration)
+        return _card(found, calibration, args.trust_labels, args.bins, metrics, reading.positive)
+
+    cards, tops = zip(*map(card_of, names), strict=True)
+    found, difference = cards[0], None
+    if args.other:
+        _check_same_examples(names, *tops)
+        ece, *interval = intervals.ece_difference(tops[:1], tops[1:], args.bins)
+        difference = {"ece": ece, "ece_interval": interval}
+        found = found | {"other": cards[1], "difference": difference}
+    if args.plot:
+        outputs.write(args.plot, _reliability_diagram(names, cards, picture_format))
+    print(json.dumps(found) if args.json else describe(names, cards, metrics, difference))
+
+
+def _card(
+    predictions: Predictions, calibration: Calibration | None, trust_labels: bool, *options: Any
+) -> tuple[Card, Predictions]:
+    """The `scorecard` with these `options`, after any `calibration`; and its top labels."""
     if not calibration:
-        return scorecard(predictions, num_bins, metrics, positive), predictions.top_labels()
-    calibrated = calibration.calibrated(predictions)
-    rows = unfitted_rows(calibration.was_fitted_to(predictions), trust_labels)
-    if left_out := len(predictions) - len(rows):
-        predictions, calibrated = predictions.take(rows), calibrated.take(rows)
-    before, after = (scorecard(x, num_bins, metrics, positive) for x in (predictions, calibrated))
-    after |= decision_measures(calibration, calibrated)
-    return after | {"before": before, "n_fitted": left_out}, calibrated.top_labels()
+        return scorecard(predictions, *options), predictions.top_labels()
+    pair = predictions, calibration.calibrated(predictions)
+    is_fitted = calibration.was_fitted_to(predictions)
+    return calibrated_card(calibration, *pair, is_fitted, trust_labels, *options)
 
 
-def unfitted_rows(is_fitted: np.ndarray, trust_labels: bool) -> np.ndarray:
-    """The rows that can judge a calibration. If none can, `trust_labels` takes them all."""
-    if is_fitted.all() and trust_labels:
-        say("The calibration was fitted to all of these examples, so the figures flatter it.")
-        return np.arange(len(is_fitted))
+def calibrated_card(
+    calibration: Calibration,
+    before: Predictions,
+    after: Predictions,
+    is_fitted: np.ndarray,
+    trust_labels: bool,
+    *options: Any,
+) -> tuple[Card, Predictions]:
+    """The `scorecard` of the predictions `after` a calibration, and their top labels.
+
+    It leaves out the examples that the calibration `is_fitted [N]` to, which would flatter it. If
+    that is all of them, it refuses; or with `trust_labels`, it keeps them.
+    """
+    left_out = int(is_fitted.sum())
     if is_fitted.all():
-        raise InputError(
-            f"The calibration was fitted to all {len(is_fitted):,} of these examples, which would "
-            "flatter it, so all are left out. Give it others. To see the flattered figures, add "
-            "--trust-labels; in Python, trust_labels=True."
-        )
-    if is_fitted.any():
-        say(f"Left out {is_fitted.sum():,} examples that the calibration was fitted to.")
-    return np.flatnonzero(~is_fitted)
-
-
-def decision_measures(calibration: Calibration, calibrated: Predictions) -> dict[str, Any]:
-    """How its sets and abstentions do on `calibrated` predictions; None for what it has not."""
-    found: dict[str, Any] = dict.fromkeys(["coverage", "set_size", "accepted", "risk"])
-    if calibration.sets:
-        sets = calibration.sets.apply(calibrated.probs)
-        is_covered = sets[np.arange(len(sets)), calibrated.labels]
-        found["coverage"], found["set_size"] = map(calibrated.mean, (is_covered, sets.sum(1)))
-        found["classes"] = reliability.by_class(calibrated, is_covered)
-    if calibration.abstention:
-        accepted = ~calibration.abstention.apply(calibrated.confidence)
-        found["accepted"] = calibrated.mean(accepted)
-        found["risk"] = calibrated.mean(accepted & ~calibrated.right) / (found["accepted"] or 1)
-    return found
+        if not trust_labels:
+            raise InputError(
+                f"The calibration was fitted to all {left_out:,} of these examples, which would "
+                "flatter it, so all are left out. Give it others. To see the flattered figures, "
+                "add --trust-labels; in Python, trust_labels=True."
+            )
+        say("The calibration was fitted to all of these examples, so the figures flatter it.")
+        left_out = 0
+    elif left_out:
+        say(f"Left out {left_out:,} examples that the calibration was fitted to.")
+        before, after = (each.take(np.flatnonzero(~is_fitted)) for each in (before, after))
+    card = scorecard(after, *options) | decision_measures(calibration, after)
+    return card | {"before": scorecard(before, *options), "n_fitted": left_out}, after.top_labels()
 
 
 def scorecard(
     predictions: Predictions, num_bins: int = 15, metrics: Sequence[Metric] = (), positive: str = ""
-) -> dict[str, Any]:
-    """Every measure that `predictions` allow, and any further `metrics`. Shares are fractions."""
-    card: dict[str, Any] = {"n": len(predictions), "accuracy": METRICS["accuracy"](predictions)}
+) -> Card:
+    """Every measure that `predictions` allow, and any further `metrics`. Rates are fractions.
+
+    Of two classes, `positive` names the one whose curve is shown, if the file has said.
+    """
+    card: Card = {"n": len(predictions), "accuracy": METRICS["accuracy"](predictions)}
     card["accuracy_interval"] = intervals.share_interval(predictions, predictions.right)[1:]
     if predictions.scores is not None:
         card |= {name: METRICS[name](predictions) for name in ("nll", "brier")}
@@ -136,10 +187,10 @@ def scorecard(
         **{metric.name: metric(predictions) for metric in metrics if metric.name != "ece"},
     }
     card |= class_measures(predictions, num_bins, positive)
-    return card | {"verdict": f"The model {verdict(card)}"}
+    return card | {"verdict": f"The model {_verdict(card)}"}
 
 
-def verdict(card: dict[str, Any]) -> str:
+def _verdict(card: Card) -> str:
     """Completes the sentence "The model ..."."""
     own = card.get("positive", {})
     low, high = own.get("observed_over_expected_interval") or (0, np.inf)
@@ -159,7 +210,7 @@ def verdict(card: dict[str, Any]) -> str:
     return "cannot be told from a calibrated model on this many examples."
 
 
-def check_same_examples(names: Sequence[str], first: Predictions, second: Predictions) -> None:
+def _check_same_examples(names: Sequence[str], first: Predictions, second: Predictions) -> None:
     """Labels must agree row by row, though one file may number what the other names."""
     both = f"{names[0]} and {names[1]} must hold the same examples in the same order"
     if len(first) != len(second):
@@ -171,3 +222,88 @@ def check_same_examples(names: Sequence[str], first: Predictions, second: Predic
         ours, theirs = getattr(first, name), getattr(second, name)
         if (ours is None) != (theirs is None) or not np.array_equal(ours, theirs):
             raise InputError(f"{both}; their {name} differ. Add --{name[:-1]}-column=none.")
+
+
+def describe(
+    names: list[str], cards: Sequence[Card], metrics: Sequence[Metric] = (), difference: Any = None
+) -> str:
+    """The `cards` of the files of these `names` side by side; or one's before and after."""
+    has_before = len(cards) == 1 and "before" in cards[0]
+    if has_before:
+        names, cards = [names[0], f"{names[0]} (calibrated)"], [cards[0]["before"], cards[0]]
+    further = {m.name: (m.heading or m.name, "{:.2%}" if m.percent else "{:.4f}") for m in metrics}
+    further |= {key: x for key, x in _DECISIONS.items() if cards[-1].get(key) is not None}
+    lines = _LINES | {key: line for key, line in further.items() if key not in _LINES}
+    rows = [
+        [title, *(form.format(card[key]) if key in card else "n/a" for card in cards)]
+        for key, (title, form) in lines.items()
+    ]
+    title = f"Calibration, in {len(cards[0]['bin_count'])} bins"
+    parts = [Table("score", title, ["", *names], rows).text(), ""]
+    named = [*zip(names, cards, strict=True)]
+    for name, card in named[1:] if has_before else named:
+        parts += [describe_classes(card, f", in {name}" if len(cards) > 1 else ""), ""]
+    parts += [printable(f"{name} {_verdict(card)}") for name, card in named]
+    if difference:
+        low, high = difference["ece_interval"]
+        lower = names[0] if high < 0 else names[1]
+        conclusion = "within noise" if low <= 0 <= high else f"{lower} has the lower ECE"
+        parts.append(
+            f"ECE of the first minus the second: {difference['ece']:+.2%} "
+            f"(paired 95% interval {low:+.2%} to {high:+.2%}): {conclusion}."
+        )
+    if any("nll" not in card for card in cards):
+        parts.append("NLL, Brier and class-wise ECE need every class's probability.")
+    parts.append("Intervals cover what the same model would show on unlimited data of this kind.")
+    return "\n".join(parts)
+
+
+def _reliability_diagram(names: list[str], cards: Sequence[Card], file_format: str) -> bytes:
+    """Accuracy against confidence for each scorecard, with 95% bars, above its bins' counts.
+
+    For two classes, the positive one's own curve stands beside them.
+    """
+    is_binary = all("positive" in card for card in cards)
+    with style.styled():
+        figure = Figure(figsize=(9.2 if is_binary else 4.6, 5.6))
+        layout = [["own", "top"], ["own", "bottom"]] if is_binary else [["top"], ["bottom"]]
+        panels = figure.subplot_mosaic(layout, height_ratios=[3, 1])  # type: ignore[arg-type]
+        top, bottom = panels["top"], panels["bottom"]
+        top.sharex(bottom)
+        top.tick_params(labelbottom=False)
+        labels = [
+            f"{printable(name)} (ECE {card['ece']:.2%})"
+            for name, card in zip(names, cards, strict=True)
+        ]
+        styles = style.line_styles(labels)
+        for label, card in zip(labels, cards, strict=True):
+            counts, accuracy, confidence = (
+                np.array(card[f"bin_{x}"]) for x in ("count", "accuracy", "confidence")
+            )
+            x, y, n = (each[counts > 0] for each in (confidence, accuracy, counts))
+            top.errorbar(x, y, style.accuracy_bars(y, n), elinewidth=0.7, **styles[label])
+            edges = np.linspace(0, 1, len(counts) + 1)
+            bottom.stairs(counts, edges, fill=True, alpha=0.5, color=styles[label]["color"])
+        top.plot([0, 1], [0, 1], **style.GUIDE)
+        top.text(0.03, 0.95, "under-confident", color="0.4")
+        top.text(0.97, 0.03, "over-confident", color="0.4", ha="right")
+        top.set(ylabel="Accuracy", xlim=(0, 1.01), ylim=(-0.01, 1.01))
+        bottom.set(xlabel="Confidence", ylabel="Examples", yscale="symlog")
+        bottom.yaxis.set_major_formatter("{x:,.0f}")
+        if is_binary:
+            _draw_positive(panels["own"], [card["positive"] for card in cards], [*styles.values()])
+        style.shared_legend(figure, styles)
+        return style.render(figure, file_format)
+
+
+def _draw_positive(axes: Axes, curves: list[Card], styles: list[dict[str, Any]]) -> None:
+    """The axes end with the data, since a rare class's probabilities are all small."""
+    for curve, own in zip(curves, styles, strict=False):
+        x, y, n = (np.array(curve[f"bin_{key}"]) for key in ("expected", "observed", "count"))
+        axes.errorbar(x, y, style.accuracy_bars(y, n), elinewidth=0.7, **own)
+    end = min(max(axes.get_xlim()[1], axes.get_ylim()[1]), 1.01)
+    axes.plot([0, end], [0, end], **style.GUIDE)
+    name = printable(curves[0]["class"])
+    axes.set(
+        xlabel=f"Probability of {name}", ylabel=f"Rate of {name}", xlim=(0, end), ylim=(0, end)
+    )

@@ -11,7 +11,7 @@ from camix.data.source import NONE, plain
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.predictions import RAW, Origin
-from camix.tools.calibration.arrays import checked_weights, with_sampling
+from camix.tools.calibration.from_arrays import checked_weights, with_sampling
 from camix.tools.files import columns as groups
 from camix.tools.files import tables
 from camix.tools.files.columns import canonical, may_group, may_weigh, role_of

@@ -8,7 +8,7 @@ import pandas as pd
 from camix.data.source import plain
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.tools.calibration.arrays import MARKS, marked_classes
+from camix.tools.calibration.from_arrays import MARKS, marked_classes
 from camix.tools.files import extras, scores, tables
 from camix.tools.files.columns import canonical, role_of
 from camix.tools.files.reading import (

@@ -1,4 +1,4 @@
-"""A trained ensemble as a classifier."""
+"""A finished run as a classifier of new inputs, with or without a calibration."""
 
 import dataclasses
 import functools
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from camix import metrics
+from camix.data import example_hashes
+from camix.data.image_statistics import FeatureSummary
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.predictions import RAW, SCALED, Origin, noted
@@ -17,15 +19,21 @@ from camix.plugins import sources
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import is_supported
 from camix.runs import record
-from camix.runs.folder import RunFolder
-from camix.runs.load import load_model
+from camix.runs.exposure import dataset_of
+from camix.runs.folder import LOOKS, RunFolder
+from camix.runs.load import load_model, saved_predictions
 from camix.runs.model import Model
 from camix.runs.novelty import Familiar
 from camix.runs.ood import familiar_of
+from camix.runs.registry import has_folds
+from camix.runs.summary import validation_statistics
 from camix.tools.adaptation.batch_norm import Norms
+from camix.tools.calibration import file_format
 from camix.tools.calibration.calibration import Calibration
-from camix.tools.calibration.guarantees import ood_threshold
+from camix.tools.calibration.guarantees import fewest_examples, upper_quantile
+from camix.tools.calibration.shift_test import Reference, sample_rows
 from camix.tools.files.columns import respelt
+from camix.trained import Inputs
 
 
 class Classified(NamedTuple):
@@ -34,7 +42,7 @@ class Classified(NamedTuple):
     inputs: list[str]  # File names, or row numbers.
     class_name: list[str]
     confidence: np.ndarray
-    disagreement: np.ndarray  # The share of pairs of members that name different classes.
+    disagreement: np.ndarray  # The fraction of pairs of members that name different classes.
     probs: np.ndarray  # [N, K], in the order of `Classifier.class_names`.
 
 
@@ -48,7 +56,24 @@ class Decided(NamedTuple):
     probs: np.ndarray
     sets: np.ndarray | None  # [N, K]: whether each class is in the input's set.
     abstain: np.ndarray | None  # [N]
-    unfamiliar: np.ndarray | None  # [N]: whether the input is unlike the training data.
+    unfamiliar: np.ndarray | None  # [N]: whether the input is out of distribution (OOD).
+
+
+def load(
+    workdir: str | os.PathLike[str],
+    *,
+    backbone: Any = None,
+    kind: Any = None,
+    trust_code: bool = False,
+) -> "Classifier":
+    """The classifier that the run in `workdir` trained, from inputs `[N, ...]` to `[N, K]`.
+
+    If its `backbone` or `kind` was a Python object of another process, pass that again. If the run
+    names code that you have never named, that is run only with `trust_code`.
+    """
+    folder = RunFolder.of_finished_run(workdir)
+    with sources.everything(trust_code):
+        return Classifier(folder, load_model(folder, backbone, kind), trust_code)
 
 
 class Classifier:
@@ -61,14 +86,14 @@ class Classifier:
         trained: its weights, with pure functions from them to logits and to features.
     """
 
-    def __init__(
-        self, model: Model, result: dict[str, Any], find_familiar: Callable[[], Familiar]
-    ) -> None:
+    def __init__(self, folder: RunFolder, model: Model, trust_code: bool) -> None:
+        result = folder.read("result.json")
         self.class_names: Sequence[str] = model.info.class_names
         self.temperature: float = result["temperature"]
         self.scales_by_default = is_supported(self.temperature, result["validation"])
-        self.model, self.trained, self._result = model, model.trained, result
-        self._familiar = functools.cache(find_familiar)
+        self.folder, self.model, self.trained = folder, model, model.trained
+        self._digest, self._validation_size = record.model_of(folder), result["validation"]["n"]
+        self._trusts_code = trust_code
 
     def logits(self, inputs: Any) -> np.ndarray:
         """Each member's float32 logits `[M, N, K]`, for anything that `predict` takes."""
@@ -83,12 +108,10 @@ class Classifier:
         model, and `scaled=True` insists.
         """
         names, examples = self.model.read(inputs)
-        logits = self.model.logits(examples)
-        size = self._result["validation"]["n"]
-        if scaled and (caveat := Temperature(self.temperature).caveat(size)):
+        logits, is_scaled = self.model.logits(examples), self.is_scaled(scaled)
+        if scaled and (caveat := Temperature(self.temperature).caveat(self._validation_size)):
             warnings.warn(caveat, stacklevel=2)
-        probs = self.uncalibrated(logits, self.is_scaled(scaled)).probs
-        probs = noted(probs, self.origin(self.is_scaled(scaled)))
+        probs = noted(self.uncalibrated(logits, is_scaled).probs, self.origin(is_scaled))
         classes = [self.class_names[index] for index in probs.argmax(-1)]
         return Classified(names, classes, probs.max(-1), metrics.disagreement(logits), probs)
 
@@ -101,73 +124,54 @@ class Classifier:
         """As `predict`, with a `calibration` or its file: calibrated `probs [N, K]` and decisions.
 
         An input is `unfamiliar` if it is further from the training data's features than all but
-        the share `calibration.false_alarms` of the run's validation examples are. `scaled` says
+        the fraction `calibration.false_alarms` of the run's validation examples are. `scaled` says
         whether the calibration was fitted to scaled probabilities, if it does not know.
         """
         if not isinstance(calibration, Calibration):
             calibration = Calibration.load(calibration)
-        order, is_scaled = self.class_order(calibration), self.is_scaled(scaled, calibration)
-        names, examples = self.model.read(inputs)
+        run, (names, examples) = self.calibrated(calibration, scaled), self.model.read(inputs)
         try:
-            familiar = self._familiar()
-            limit = ood_threshold(familiar.validation, calibration.false_alarms)
+            is_ood = self.ood_test(calibration.false_alarms)
         except InputError as error:
-            warnings.warn(f"{error} So no input is tested for being unfamiliar.", stacklevel=2)
-            familiar = None
-        logits, *features = self.model_for(calibration).outputs(examples, bool(familiar))
-        # The sets of a file of format 1, which names no data, stay those that it gave.
-        is_later = calibration.data or calibration.fitted
-        needs_marks = calibration.sets and calibration.sets.score != "lac" and is_later
-        own = self.model.marks(examples, by_pixels=False)[:, 0] if needs_marks else None
-        found = calibration.decide(self.calibrated(logits, calibration, scaled), own)
-        back = order.argsort()
-        origin = self.origin(is_scaled)._replace(calibration=calibration.digest)
-        probs = noted(np.asarray(found.probs)[:, back], origin)
+            warnings.warn(f"{error} So no input is flagged as unfamiliar.", stacklevel=2)
+            is_ood = None
+        logits, *features = run.model.outputs(examples, with_features=is_ood is not None)
+        is_random = calibration.sets and calibration.sets.score != "lac"
+        by_input = is_random and file_format.draws_sets_by_input(calibration)
+        hashes = self.model.marks(examples, by_pixels=False)[:, 0] if by_input else None
+        calibrated = run.of_logits(logits)
+        found = calibration.decide(calibrated, hashes)
         return Decided(
             names,
-            [self.class_names[index] for index in order[probs[:, order].argmax(-1)]],
+            [self.class_names[index] for index in run.order[calibrated.predicted]],
             found.confidence,
             metrics.disagreement(logits),
-            probs,
-            None if found.sets is None else found.sets[:, back],
+            noted(calibrated.probs[:, run.indices], run.origin),
+            None if found.sets is None else found.sets[:, run.indices],
             found.abstain,
-            familiar.distances(features[0]) > limit if familiar else None,
+            is_ood(features[0]) if is_ood else None,
         )
 
-    def model_for(self, calibration: Calibration | None) -> Model:
-        """The model, with any statistics for its BatchNorm that `calibration` has."""
-        if not calibration or calibration.renewal is None:
-            return self.model
-        self.class_order(calibration)  # It refuses another model's.
-        return dataclasses.replace(self.model, trained=self.norms.applied(calibration.renewal))
+    def calibrated(self, calibration: Calibration | None, scaled: bool | None) -> "CalibratedRun":
+        """With `calibration`; or else with one that gives the probabilities of `predict`."""
+        if not calibration:
+            calibrator = Temperature(self.temperature if self.is_scaled(scaled) else 1.0)
+            names, size, raw = tuple(self.class_names), self._validation_size, self.origin(False)
+            own = Calibration(names, "temperature", calibrator, size, origin=raw)
+            return CalibratedRun(self, own, False, np.arange(len(names)))
+        if calibration.is_top_label:
+            raise InputError(
+                "This calibration is for top labels only. Run `camix calibrate` on the run."
+            )
+        order = calibration.order_of(respelt(self.class_names, calibration.class_names))
+        calibration.check_origin(Origin(self._digest))
+        return CalibratedRun(self, calibration, self.is_scaled(scaled, calibration), order)
 
-    @functools.cached_property
-    def norms(self) -> Norms:
-        """Its BatchNorm layers."""
-        return Norms(self.trained)
-
-    def uncalibrated(self, logits: np.ndarray, is_scaled: bool) -> Predictions:
-        """The `logits [M, N, K]` as `predict` gives them. Their labels mean nothing."""
-        raw = Predictions.from_logits(logits, np.zeros(logits.shape[1], np.int32), self.class_names)
+    def uncalibrated(self, logits: Any, is_scaled: bool, labels: Any = None) -> Predictions:
+        """The `logits [M, N, K]` as `predict` gives them, with any `labels [N]`."""
+        labels = np.zeros(logits.shape[1], np.int32) if labels is None else labels
+        raw = Predictions.from_logits(logits, labels, self.class_names)
         return Temperature(self.temperature).apply(raw) if is_scaled else raw
-
-    def calibrated(
-        self, logits: np.ndarray, calibration: Calibration, scaled: bool | None
-    ) -> Predictions:
-        """The `logits [M, N, K]` of `model_for(calibration)`, calibrated and in its order."""
-        order, unknown = self.class_order(calibration), np.zeros(logits.shape[1], np.int32)
-        given = Predictions.from_logits(logits[..., order], unknown, calibration.class_names)
-        if self.is_scaled(scaled, calibration):
-            given = Temperature(self.temperature).apply(given)
-        return calibration.after_renewal.calibrated(given)
-
-    def own_calibration(self, scaled: bool | None = None) -> Calibration:
-        """The calibration with which `decide` gives the probabilities of `predict`."""
-        calibrator = Temperature(self.temperature if self.is_scaled(scaled) else 1.0)
-        examples, origin = self._result["validation"]["n"], self.origin(is_scaled=False)
-        return Calibration(
-            tuple(self.class_names), "temperature", calibrator, examples, origin=origin
-        )
 
     def is_scaled(self, scaled: bool | None, calibration: Calibration | None = None) -> bool:
         """Whether the temperature applies: as asked, by default, or as `calibration` was fitted."""
@@ -187,38 +191,103 @@ class Classifier:
 
     def origin(self, is_scaled: bool) -> Origin:
         """What a file of this classifier's predictions says made them."""
-        return Origin(self._result["model"], SCALED if is_scaled else RAW)
+        return Origin(self._digest, SCALED if is_scaled else RAW)
 
-    def class_order(self, calibration: Calibration) -> np.ndarray:
-        """The place `[K]` here of each of the calibration's classes. Another model's is refused."""
-        if calibration.is_top_label:
+    def ood_test(self, false_alarms: float) -> Callable[[np.ndarray], np.ndarray]:
+        """From features `[N, F]` to whether each is OOD: a conformal test of the k-NN distance."""
+        familiar, needed = self._familiar, fewest_examples(1 - false_alarms)
+        if len(familiar.validation) < needed:
             raise InputError(
-                "This calibration is for top labels only. Run `camix calibrate` on the run."
+                f"False alarms of {false_alarms:g} need {needed:,} validation examples, and the "
+                f"run has {len(familiar.validation):,}. Allow more, or raise data.validation."
             )
-        order = calibration.order_of(respelt(self.class_names, calibration.class_names))
-        calibration.check_origin(Origin(self._result["model"]))
-        return order
+        limit = upper_quantile(familiar.validation, 1 - false_alarms)
+        return lambda features: familiar.distances(features) > limit
+
+    def identify(
+        self, examples: Inputs, groups: np.ndarray | None, by_pixels: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The example hashes `[N, C]`; and a number `[N]` shared by each group and its copies."""
+        contents = self.model.marks(examples, by_pixels)
+        of_groups = example_hashes.of_groups(groups, len(examples))
+        units = example_hashes.group_numbers(contents, of_groups, self.folder.config().data.copies)
+        return example_hashes.of_examples(contents, of_groups), units
+
+    @functools.cached_property
+    def norms(self) -> Norms:
+        """Its BatchNorm layers."""
+        return Norms(self.trained)
+
+    @functools.cached_property
+    def _familiar(self) -> Familiar:
+        with sources.everything(self._trusts_code):
+            return familiar_of(self.folder, self.model)
 
 
-def load(
-    workdir: str | os.PathLike[str],
-    *,
-    backbone: Any = None,
-    kind: Any = None,
-    trust_code: bool = False,
-) -> Classifier:
-    """The classifier that the run in `workdir` trained, from inputs `[N, ...]` to `[N, K]`.
+@dataclasses.dataclass(frozen=True, eq=False)
+class CalibratedRun:
+    """A `classifier` with a `calibration` that suits it. `Classifier.calibrated` makes one.
 
-    If its `backbone` or `kind` was a Python object of another process, pass that again. If the run
-    names code that you have never named, that is run only with `trust_code`.
+    It takes logits and labels in the run's class order, and gives them in the calibration's.
+
+    Attributes:
+        is_scaled: whether the run's own temperature comes before the calibration.
+        order: the run's index `[K]` of each of the calibration's classes.
     """
-    folder = RunFolder.of_finished_run(workdir)
-    with sources.everything(trust_code):
-        model = load_model(folder, backbone, kind)
 
-    def find_familiar() -> Familiar:
-        with sources.everything(trust_code):
-            return familiar_of(folder, model)
+    classifier: Classifier
+    calibration: Calibration
+    is_scaled: bool
+    order: np.ndarray
 
-    result = folder.read("result.json") | {"model": record.model_of(folder)}
-    return Classifier(model, result, find_familiar)
+    @property
+    def indices(self) -> np.ndarray:
+        """The calibration's index `[K]` of each of the run's classes."""
+        return self.order.argsort()
+
+    @property
+    def origin(self) -> Origin:
+        """What a file of these predictions says made them."""
+        return self.calibration.origin_after(self.classifier.origin(self.is_scaled))
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """The run's model, with any BatchNorm statistics that the calibration has re-estimated."""
+        model, renewal = self.classifier.model, self.calibration.renewal
+        if renewal is None:
+            return model
+        return dataclasses.replace(model, trained=self.classifier.norms.applied(renewal))
+
+    def of_logits(self, logits: Any, labels: Any = None) -> Predictions:
+        """The calibrated predictions for `logits [M, N, K]` of `model`, with any `labels [N]`."""
+        labels = None if labels is None else self.indices[labels]
+        given = self.classifier.uncalibrated(logits[..., self.order], self.is_scaled, labels)
+        given = dataclasses.replace(given, class_names=self.calibration.class_names)
+        return dataclasses.replace(self.calibration, renewal=None).calibrated(given)
+
+    def validation_reference(self, reads_data: bool) -> Reference:
+        """The summary of validation, as predicted so. See `with_image_statistics`."""
+        folder = self.classifier.folder
+        saved = saved_predictions(folder, "validation")
+        sample = saved.take(sample_rows(saved))
+        reference = Reference.of(self.of_logits(sample.scores, sample.labels))
+        return with_image_statistics(reference, folder, self.order, reads_data)
+
+
+def with_image_statistics(
+    reference: Reference, folder: RunFolder, order: Any = slice(None), reads_data: bool = False
+) -> Reference:
+    """The `reference` of a run's validation, with its image statistics, for classes in `order`.
+
+    An old run kept none. They are then computed now, if it `reads_data`. With folds, the reference
+    loses its confidence: their models have trained on less than the run's own, and are less sure.
+    """
+    names, summary = [field.name for field in dataclasses.fields(FeatureSummary)], None
+    if folder.has(LOOKS):
+        summary = FeatureSummary(*map(folder.predictions("looks", *names).get, names))
+    elif reads_data:
+        folder.cache("looks", arrays := validation_statistics(dataset_of(folder)))
+        summary = FeatureSummary(**arrays)
+    confidence = None if has_folds(folder.config()) else reference.confidence
+    looks = summary and summary.in_order(order)
+    return dataclasses.replace(reference, confidence=confidence, looks=looks)

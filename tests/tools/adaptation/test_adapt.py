@@ -21,11 +21,9 @@ from camix.runs.folder import RunFolder
 from camix.runs.identity import Config
 from camix.sweep.experiment import find_experiment
 from camix.sweep.trials import expand
-from camix.tools.adaptation import evaluation
-from camix.tools.adaptation.batch_norm import Norms
-from camix.tools.adaptation.given import ESTIMATE
-from camix.tools.adaptation.steps import NewInputs
-from camix.tools.adaptation.validation import baseline_in
+from camix.tools.adaptation import scenarios
+from camix.tools.adaptation.adjustments import ESTIMATE, Adjustment, NewInputs
+from camix.tools.adaptation.batch_norm import Norms, baseline_in
 from camix.tools.calibration.shift_test import Reference, Shift
 
 pytestmark = pytest.mark.slow
@@ -66,7 +64,7 @@ def test_renewing_towards_the_stored_statistics_is_batchnorm_in_training(test, t
     )
     norms = Norms(trained)
     target = norms.target(np.array([[mean, var + mean**2]]), np.ones(1))
-    logits, renewal = norms.renewed(images, trained.predictor.framing, target)
+    logits, renewal = norms.reestimate(images, trained.predictor.framing, target)
     x = trained.model.preprocess(images.astype(np.float32))[None]
     expected = trained.model.outputs(trained.variables, x, train=True).logits
     np.testing.assert_allclose(logits, expected, atol=2e-3)
@@ -97,8 +95,8 @@ def test_every_model_is_renewed_and_no_prediction_depends_on_its_batch(settings,
 def test_a_corruption_is_undone_in_at_most_three_further_passes(run, test, monkeypatch):
     classifier, images = camix.load(run), faded(test.inputs)
     camix.adapt(run, images)  # It measures validation, once for the run.
-    passes, renewed = [], Norms.renewed
-    monkeypatch.setattr(Norms, "renewed", lambda *x: passes.append(1) or renewed(*x))
+    passes, renewed = [], Norms.reestimate
+    monkeypatch.setattr(Norms, "reestimate", lambda *x: passes.append(1) or renewed(*x))
     order = np.argsort(test.labels)  # As a folder of classes gives them.
     after = classifier.decide(images, camix.adapt(run, images[order]).calibration)
     clean = accuracy(classifier.predict(test.inputs), test.labels)
@@ -205,7 +203,9 @@ def test_a_weak_model_is_not_made_confident_of_what_a_corruption_leaves():
     old, new = generator.normal(size=(2, 2000, 5)) + np.eye(5)[labels]
     before, after = (Predictions.from_logits(new + x * np.eye(5)[0], labels) for x in (3, 1.5))
     reference = Reference.of(Predictions.from_logits(old, labels))
-    inputs = NewInputs(before, reference, labels, renew=lambda *_: (after, np.zeros((2, 1))))
+    inputs = NewInputs(
+        before, reference, labels, None, lambda *_: Adjustment(after, np.zeros((2, 1)))
+    )
     unasked, asked = (inputs.choose(Shift(True, True), x).corrected for x in (None, ESTIMATE))
     assert measure(unasked)["ece"] < measure(before)["ece"] < measure(asked)["ece"]
 
@@ -280,8 +280,8 @@ def test_a_run_that_kept_no_looks_makes_them_again(run, test, tmp_path):
 
 
 def test_the_experiment_and_evaluate_give_the_table(run, test, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluation, "SIZES", dict.fromkeys(evaluation.SIZES, 2))
-    monkeypatch.setattr(evaluation, "TYPES", ("contrast", "brightness"))
+    monkeypatch.setattr(scenarios, "SIZES", dict.fromkeys(scenarios.SIZES, 2))
+    monkeypatch.setattr(scenarios, "TYPES", ("contrast", "brightness"))
     found = json.loads(cli("evaluate", run, "--shift", "--adapt", "--json"))
     even = found["trials"][0]
     assert even["sets"] == 10 and even["after"]["accuracy"] > even["before"]["accuracy"] + 0.1

@@ -16,9 +16,9 @@ import camix
 from camix.data.image_statistics import FeatureSummary, statistics_of
 from camix.data.images import Framing
 from camix.metrics import Predictions
-from camix.tools.adaptation.given import places_of, shares_of
-from camix.tools.calibration.label_shift import estimate_shares, imbalance, standard_errors
-from camix.tools.calibration.shift_test import Reference, chance_of_counts, chance_of_means
+from camix.tools.adaptation.known import checked_priors, label_indices
+from camix.tools.calibration.label_shift import estimate_priors, imbalance, standard_errors
+from camix.tools.calibration.shift_test import Reference, p_value_of_counts, p_value_of_means
 from camix.tools.files.some_labels import read_some_labels
 
 NAMES = ["cat", "dog", "owl"]
@@ -54,7 +54,7 @@ def test_em_finds_the_likeliest_shares():
         return -np.log(probs @ shares).sum() - 0.5 * np.log(shares).sum()
 
     best = scipy.special.softmax(scipy.optimize.minimize(cost, np.zeros(3)).x)
-    np.testing.assert_allclose(estimate_shares(probs, EVEN), best, atol=2e-4)
+    np.testing.assert_allclose(estimate_priors(probs, EVEN), best, atol=2e-4)
     np.testing.assert_allclose(best, SKEWED, atol=0.03)
 
 
@@ -84,7 +84,7 @@ def test_the_test_of_signs_is_hotellings():
 def test_the_test_of_counts_is_pearsons():
     old, new = np.array([300, 350, 350]), np.array([70, 60, 70])
     expected = scipy.stats.chi2_contingency([old, new]).pvalue
-    assert chance_of_counts(old, new) == pytest.approx(expected, abs=0.04)
+    assert p_value_of_counts(old, new) == pytest.approx(expected, abs=0.04)
 
 
 @pytest.mark.parametrize(("classes", "count"), [(2, 30), (10, 50), (10, 1000), (100, 150)])
@@ -171,7 +171,7 @@ def test_a_rare_class_raises_few_false_alarms(size, count):
     for seed in range(400):
         old, new = (screened([seed, n], n, 0.02, signal=2)[0] for n in (size, count))
         old, new = (np.column_stack([1 - x, x]) for x in (old, new))
-        chances.append(chance_of_means(np.array([old.mean(0), (old**2).mean(0)]), size, new))
+        chances.append(p_value_of_means(np.array([old.mean(0), (old**2).mean(0)]), size, new))
     assert np.mean(np.less(chances, 0.02)) <= 0.03
 
 
@@ -179,7 +179,7 @@ def test_the_shares_intervals_cover_and_are_not_much_too_wide():
     gaps = []
     for seed in range(150):
         old, new = draw([seed, 0], 500)[0].mean(0), draw([seed, 1], 1000, SKEWED)[0]
-        shares = estimate_shares(new, old)
+        shares = estimate_priors(new, old)
         gaps.append((shares - SKEWED) / standard_errors(new, old, shares, 1000, 500))
     assert np.mean(np.abs(gaps) < 1.96) >= 0.95 and np.std(gaps) > 0.6
 
@@ -455,10 +455,17 @@ def test_an_edited_value_is_refused_by_name(fitted, tmp_path, path, value):
 
 
 def test_labels_and_shares_in_each_form():
-    assert places_of(["Owl", None, 0, np.nan, -1, 1.0], 6, NAMES).tolist() == [2, -1, 0, -1, -1, 1]
-    assert places_of([-1, 1, None], 3, ["-1", "1"]).tolist() == [0, 1, -1]
+    assert label_indices(["Owl", None, 0, np.nan, -1, 1.0], 6, NAMES).tolist() == [
+        2,
+        -1,
+        0,
+        -1,
+        -1,
+        1,
+    ]
+    assert label_indices([-1, 1, None], 3, ["-1", "1"]).tolist() == [0, 1, -1]
     np.testing.assert_allclose(
-        shares_of({"dog": 0.7}, NAMES, SKEWED * 0 + [2, 1, 1]), [0.2, 0.7, 0.1]
+        checked_priors({"dog": 0.7}, NAMES, SKEWED * 0 + [2, 1, 1]), [0.2, 0.7, 0.1]
     )
 
 
@@ -481,7 +488,7 @@ FILES = ["a/x.png", "a/y.png", "b/z.png", "b/w.png"]
 def test_some_labels_as_people_save_them(tmp_path, text):
     (tmp_path / "some.csv").write_bytes(text.encode())
     labels, _ = read_some_labels(tmp_path / "some.csv", 4, {"": FILES})
-    assert places_of(labels, 4, NAMES).tolist() == [0, -1, 2, -1]
+    assert label_indices(labels, 4, NAMES).tolist() == [0, -1, 2, -1]
 
 
 @pytest.mark.parametrize(
@@ -517,4 +524,4 @@ def test_some_labels_in_arrays(tmp_path):
     np.savez(tmp_path / "b.npz", index=[2, 0], labels=[2, 0])
     np.savez(tmp_path / "c.npz", images=np.zeros((4, 8, 8)), labels=[0, np.nan, 2, np.nan])
     for file in tmp_path.iterdir():
-        assert places_of(read_some_labels(file, 4, {})[0], 4, NAMES).tolist() == [0, -1, 2, -1]
+        assert label_indices(read_some_labels(file, 4, {})[0], 4, NAMES).tolist() == [0, -1, 2, -1]

@@ -12,7 +12,7 @@ from helpers import simulated
 
 import camix
 from camix.cli.parser import parse
-from camix.tools.calibration import commands
+from camix.tools.calibration import calibrate_and_apply
 
 NAMES = np.array(["cat", "dog, wild", "=fox"])
 LOGITS, LABELS = simulated(600, classes=3)
@@ -132,7 +132,7 @@ def test_whatever_else_a_file_holds_is_kept_or_named(here, cli):
     assert np.load("out.npz")["file"][7] == "00007"
     np.savez("new.npz", probs=PROBS, epoch=5, ids=np.array([None] * 600), who=["=1"] * 600)
     with pytest.warns(UserWarning) as found:
-        commands.apply_command(parse(["apply", "cal.json", "new.npz", "--out=o.csv"]))
+        calibrate_and_apply.apply_command(parse(["apply", "cal.json", "new.npz", "--out=o.csv"]))
     assert len(found) == 2 and set(read("o.csv")["who"]) == {"'=1"}
 
 

@@ -211,7 +211,7 @@ def test_a_models_output_beside_images_is_not_their_truth(header, cells, tmp_pat
 
 def test_minus_one_is_not_both_a_class_and_an_unknown_label():
     probs, labels, _ = simulated(2000, 2)
-    check_labels(Predictions.from_probs(probs, labels, ["-1", "1"]), marks_unknown=True)
+    check_labels(Predictions.from_probs(probs, labels, ["-1", "1"]), may_be_unknown=True)
     some = Predictions.from_probs(probs, labels * (np.arange(2000) < 400), ["-1", "1"])
     with pytest.raises(camix.InputError, match="not known"):
-        check_labels(some, marks_unknown=True)
+        check_labels(some, may_be_unknown=True)

@@ -13,6 +13,7 @@ from camix.metrics.evaluator import SUM_TOLERANCE
 from camix.metrics.predictions import RAW, Origin, Predictions, origin_of
 from camix.metrics.reliability import YES_AND_NO
 
+# Patterns of the words that mark a column as a class's score, as in `prob_cat` or `cat_logit`.
 MARKS = ("probabilit(?:y|ies)|proba|probs?|p", "softmax|scores?", "prediction|pred", "logits?")
 _FIRST = r"\W*(?:y_?)?(?:pred_)?(?:{0})(?:[\s_.:]+(-[\d.]+)|[\s_.:-]+(.+)|\((.+)\)|\[(.+)\]|(\d+))"
 _LAST = r"(.+)[\s_.-](?:{0})"
@@ -53,7 +54,7 @@ def checked_predictions(
         values, class_names = _by_name(values, list(scores.columns), class_names, labels)
     names = [*map(str, class_names)]
     make = Predictions.from_logits if are_logits else Predictions.from_probs
-    predictions = make(values, _places(labels, class_names), names)
+    predictions = make(values, _indices(labels, class_names), names)
     _check_scores(predictions)
     origin = Origin(calibration=RAW) if are_logits else origin_of(scores)
     return with_sampling(dataclasses.replace(predictions, origin=origin), weights, groups)
@@ -94,12 +95,35 @@ def checked_weights(given: ArrayLike) -> np.ndarray:
     return weights
 
 
-def _two_classes(labels: np.ndarray) -> Sequence[Any]:
+def labels_from(names: Sequence[str]) -> np.ndarray:
+    """Classes `[K]` as pandas reads them from a file: whole numbers, truth values, or text."""
+    if all(name.removeprefix("-").isdecimal() and len(name) < 19 for name in names):
+        return np.array(names).astype(np.int64)
+    return np.array(names) == "True" if {*names} == {"False", "True"} else np.array(names)
+
+
+def classes_as_labelled(labels: np.ndarray, names: Sequence[str], given: Sequence[Any]) -> list:
+    """The classes of these `names`, in the form of the `labels` of a caller who has `given` any."""
+    if labels.dtype.kind in "OU":
+        return list(names)
+    values = labels_from(names)
+    are_text = len(given) and np.asarray(given).dtype.kind not in "iub"
+    if values.dtype.kind == "U" or (are_text and not _are_names(labels, names)):
+        values = np.arange(len(names))  # The labels are indices.
+    return values.astype(labels.dtype).tolist()
+
+
+def listed(items: Sequence[str], most: int) -> str:
+    """The first of the `items`, for a message."""
+    return ", ".join([*items[:most], "..."] if len(items) > most else items)
+
+
+def _two_classes(labels: np.ndarray) -> Any:
     """The negative and the positive class, in the labels' own spelling."""
     if labels.dtype.kind == "b" or (labels.dtype.kind in "iuf" and labels.min() >= 0):
         return ()
     if labels.dtype.kind in "if":
-        return np.array([-1, 1])  # type: ignore[return-value]
+        return np.array([-1, 1])
     spelt = {str(name).casefold(): str(name) for name in set(labels.flat)}
     for pair in YES_AND_NO:
         if set(spelt) <= set(pair):
@@ -111,24 +135,24 @@ def _two_classes(labels: np.ndarray) -> Sequence[Any]:
 
 def _by_name(
     values: np.ndarray, columns: list[Any], class_names: Sequence[Any], labels: np.ndarray
-) -> tuple[np.ndarray, Sequence[Any]]:
+) -> tuple[np.ndarray, Any]:
     """A data frame's scores in the order of `class_names`; or, without those, its own classes."""
     texts, wanted = [*map(str, columns)], [*map(str, class_names)]
-    places = [*map(str, range(len(columns)))]
+    numbers = [*map(str, range(len(columns)))]
     spellings = [texts, [*map(_class_in, texts)]]
     if not wanted:
         present = {*np.unique(labels.astype(str))}
         own = next((names for names in spellings if present <= {*names}), spellings[-1])
         is_numbered = all(re.fullmatch(r"-?\d+", name) for name in own)
-        return values, np.array(own, int) if is_numbered else own  # type: ignore[return-value]
+        return values, np.array(own, int) if is_numbered else own
     for names in spellings:
         if sorted(names) == sorted(wanted):
             return values[:, [*map(names.index, wanted)]], class_names
-    if places in (*spellings, wanted):  # One side has no names to match.
+    if numbers in (*spellings, wanted):  # One side has no names to match.
         return values, class_names
     raise InputError(
-        f"The columns {', '.join(texts[:8])} are not the classes {', '.join(wanted[:8])}. Name "
-        "them after the classes, or pass an array in that order."
+        f"The columns {listed(texts, 8)} are not the classes {listed(wanted, 8)}. Name them "
+        "after the classes, or pass an array in that order."
     )
 
 
@@ -140,18 +164,18 @@ def _class_in(column: str) -> str:
     return column
 
 
-def are_names(labels: np.ndarray, class_names: Sequence[str]) -> bool:
+def _are_names(labels: np.ndarray, class_names: Sequence[str]) -> bool:
     """Whether whole numbers `[N]` are all among `class_names`, and so are names, as in a file."""
     return {str(int(x)) for x in np.unique(labels)} <= {*class_names}
 
 
-def _places(labels: np.ndarray, class_names: Sequence[Any]) -> np.ndarray:
+def _indices(labels: np.ndarray, class_names: Sequence[Any]) -> np.ndarray:
     """The column `[N]` of each label."""
     names = [*map(str, class_names)]
     if len(names) and labels.dtype.kind in "iufb" and not (labels % 1).any():
         if np.asarray(class_names).dtype.kind in "iub":  # As `classes_` may be.
             labels = labels.astype(np.asarray(class_names).dtype).astype(str)
-        elif are_names(labels, names):
+        elif _are_names(labels, names):
             labels = labels.astype(int).astype(str)
     if labels.dtype.kind not in "OU":
         return labels
