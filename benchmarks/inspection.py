@@ -11,7 +11,7 @@ import optax
 import ours
 from jax.flatten_util import ravel_pytree
 
-from camix.models.layers import convolve
+from camix.models import Layers
 from camix.runs import inspection
 
 BATCH = 4
@@ -39,7 +39,7 @@ def against_the_cpu(config: str, overrides: dict[str, Any]) -> dict[str, float]:
             grads, logits = gradient(jax.device_put(state.params, device))
         return [np.asarray(logits), np.asarray(ravel_pytree(grads)[0])]
 
-    plain, errors = tuned.clone(convolve=convolve, folds_rank1=False, trims_pixels=False), {}
+    plain, errors = tuned.clone(backend_layers=Layers()), {}
     expected = outputs(plain, jax.devices("cpu")[0], "highest")
     # Only the first must agree closely. The others are what a run computes.
     ways = {"float32": ("float32", "highest"), "default float32": ("float32", None)}

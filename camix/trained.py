@@ -15,14 +15,13 @@ from camix.data import batches
 from camix.data.images import Framing
 from camix.data.source import EncodedImages, Split
 from camix.errors import InputError, TrainingError
-from camix.models import Ensemble
-from camix.models.ensemble import VARIANCE, draws_noise
-from camix.models.layers import convolve
+from camix.models import Ensemble, Layers
+from camix.models.ensemble import VARIANCE, Variables, draws_noise
 from camix.runtime.devices import Devices, Options, own_key, unreplicate, whole_batch
 
-Variables = dict[str, Any]  # Flax's collections by name, such as "params" and "batch_stats".
 Inputs = np.ndarray | EncodedImages
-# For each value of `augment.test_time`: the weight of each shift, in pixels down and to the right.
+# For each value of `augment.test_time`: the weight of each diagonal shift, by its pixels down and
+# to the right. Each shifted image splits its weight with its mirror.
 _SHIFTS = {"flip": {0: 1.0}, "flip_and_shift": {0: 0.5, -1: 0.25, 1: 0.25}}
 
 
@@ -62,8 +61,7 @@ class Predictor:
         """
         if not isinstance(inputs, np.ndarray):
             return inputs
-        count = math.ceil(len(inputs) / self.size)
-        return Resident(len(inputs), list(self._dispatches(inputs, count)))
+        return Resident(len(inputs), [self._dispatch(np.stack([*self._batches(inputs)]), first=0)])
 
     def program(self, with_features: bool = False) -> Any:
         """The compiled function of the variables and of one of `Resident.dispatches`."""
@@ -85,7 +83,8 @@ class Predictor:
     ) -> list[np.ndarray]:
         """The logits; and the features `[M, N, F]`, or `[1, N, F]` where the members share them."""
         if not isinstance(inputs, Resident):
-            inputs = Resident(len(inputs), self._dispatches(inputs))
+            each = (self._dispatch(x[None], step) for step, x in enumerate(self._batches(inputs)))
+            inputs = Resident(len(inputs), each)
         forward, parts = self.program(with_features), list[Any]()
         for arguments in inputs.dispatches:
             parts.append(forward(variables, *arguments))
@@ -94,15 +93,16 @@ class Predictor:
         parts[-1] = unreplicate(parts[-1])
         return [np.concatenate(x, axis=1)[:, : inputs.examples] for x in zip(*parts, strict=True)]
 
-    def _dispatches(self, inputs: Inputs, count: int = 1) -> Iterator[tuple[jax.Array, jax.Array]]:
-        """`count` batches, filled up with the last input; and the seed with the first's number."""
-        devices, steps = self.devices, math.ceil(len(inputs) / self.size)
-        ids = np.arange(math.ceil(steps / count) * count * self.size).reshape(-1, count, self.size)
-        own = devices.host_share(np.minimum(ids, len(inputs) - 1), axis=2)
-        found = batches.evaluation_batches(inputs, own.reshape(len(own), -1), self.framing)
-        for number, x in enumerate(found):
-            place = devices.replicate(np.array([self.seed, number * count], np.int32))
-            yield devices.shard(x.reshape(count, -1, *x.shape[1:]), axis=1), place
+    def _batches(self, inputs: Inputs) -> Iterator[np.ndarray]:
+        """This host's slice of each batch. The last batch is padded with the last input."""
+        ids = np.arange(math.ceil(len(inputs) / self.size) * self.size).reshape(-1, self.size)
+        own = self.devices.host_share(np.minimum(ids, len(inputs) - 1), axis=1)
+        return batches.evaluation_batches(inputs, own, self.framing)
+
+    def _dispatch(self, stacked: np.ndarray, first: int) -> tuple[jax.Array, jax.Array]:
+        """On the devices: the `stacked` batches, and the seed with the `first` one's number."""
+        numbers = np.array([self.seed, first], np.int32)
+        return self.devices.shard(stacked, axis=1), self.devices.replicate(numbers)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -128,8 +128,8 @@ class Trained:
     @property
     def model(self) -> Ensemble:
         """The Flax module, for one device and in float32."""
-        plain: Any = {"convolve": convolve, "folds_rank1": False, "trims_pixels": False}
-        return self.predictor.model.clone(dtype=jnp.float32, axis_name=None, **plain)
+        model = self.predictor.model
+        return model.clone(dtype=jnp.float32, axis_name=None, backend_layers=Layers())
 
     def forward(self, variables: Variables, inputs: Any) -> jax.Array:
         """Logits `[M, B, K]` for `inputs [B, ...]` in the data's own units, as a pure function.
@@ -137,21 +137,19 @@ class Trained:
         It can be differentiated and compiled. It has no test-time augmentation, and any noise is
         drawn from one fixed key.
         """
-        return self._outputs(variables, inputs).logits
+        return self.model.on_inputs(variables, inputs, jax.random.key(0)).logits
 
     def features(self, variables: Variables, inputs: Any) -> jax.Array:
         """What each member's head takes, `[M, B, F]`, as a pure function like `forward`."""
-        return self._outputs(variables, inputs, with_features=True).features
+        return self.model.on_inputs(
+            variables, inputs, jax.random.key(0), with_features=True
+        ).features
 
     def __call__(self, inputs: Inputs) -> np.ndarray:
         """Logits `[S·M, N, K]` for any number of `inputs [N, ...]`, as the run itself predicts."""
         # The weights go to the devices for each call, so that many models can be open.
-        return np.concatenate(
-            [
-                part.predictor.logits(part.predictor.devices.replicate(variables), inputs)
-                for part, variables in self.sets()
-            ]
-        )
+        sets = ((trained.predictor, variables) for trained, variables in self.sets())
+        return np.concatenate([x.logits(x.devices.replicate(own), inputs) for x, own in sets])
 
     def sets(self) -> list[tuple["Trained", Variables]]:
         """Each set of variables that predicts, with the model that it is for."""
@@ -170,11 +168,6 @@ class Trained:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(whole)):
             raise TrainingError(f"{what} are not finite. Look for a negative variance in it.")
         return dataclasses.replace(self, samples=whole, others=())
-
-    def _outputs(self, variables: Variables, inputs: Any, with_features: bool = False) -> Any:
-        x = self.model.preprocess(jnp.asarray(inputs, jnp.float32))
-        x = jnp.broadcast_to(x, (self.model.members(train=False), *x.shape))
-        return self.model.outputs(variables, x, jax.random.key(0), with_features=with_features)
 
 
 def fitted_to(wanted: Variables, found: Variables, what: str) -> Variables:
@@ -196,8 +189,8 @@ def fitted_to(wanted: Variables, found: Variables, what: str) -> Variables:
 def _forward(
     model: Ensemble, devices: Devices, test_time: str, options: Options, with_features: bool = False
 ) -> Callable[..., list[jax.Array]]:
-    def forward(variables: Variables, inputs: jax.Array, place: jax.Array) -> list[jax.Array]:
-        seed, first = place
+    def forward(variables: Variables, inputs: jax.Array, numbers: jax.Array) -> list[jax.Array]:
+        seed, first = numbers
         if len(inputs) == 1:
             return one_batch(variables, inputs[0], seed, first)
         steps = first + jnp.arange(len(inputs))

@@ -1,13 +1,13 @@
 """The training algorithm of Wen et al. (2021, https://arxiv.org/abs/2010.09875), top to bottom.
 
     for each epoch:                              Trainer.epochs
-        for each batch:                          Step
-            λ       ← policy                         augment/policies/camixup.py
+        for each batch:                          TrainStep
+            λ       ← policy, from Beta(α, α) or 1   augment/policies/policy.py
             views   ← augment, then blend        Views, and augment/blend.py
             loss    ← model on the views             models/kinds/, losses/
             weights ← update rule, and Lookahead     optim/
             the posterior observes the weights       posterior/
-        policy ← validation's predictions        Trainer.end_epoch
+        policy ← validation's predictions        Trainer.end_epoch, augment/policies/camixup.py
     members ← the posterior, or the last weights Trainer.finish
 
 There are M members and K classes. A device holds b of a batch's B examples. Keys are made for the
@@ -35,17 +35,17 @@ from camix.losses import View
 from camix.losses.loss import apply_loss
 from camix.metrics.scores import average_members
 from camix.models import Ensemble
-from camix.models.ensemble import count_marks
+from camix.models.ensemble import Variables
 from camix.optim import Pass
-from camix.optim.rules import follow_changes, look_ahead
+from camix.optim.update_rules import follow_changes, look_ahead
 from camix.posterior import Clock
 from camix.posterior.posterior import refit_norm
 from camix.runtime import devices
 from camix.runtime.backend import BackendChoices
-from camix.trained import Trained, Variables, fitted_to
+from camix.trained import Trained, fitted_to
 from camix.training import feed, states
-from camix.training.gradient_accumulation import gradient_in_parts
-from camix.training.manifold_mixup import blend_at_marks
+from camix.training.gradient_accumulation import accumulate
+from camix.training.manifold_mixup import blend_at_marks, count_places
 from camix.training.recipe import Recipe, in_network
 from camix.training.states import TrainState
 
@@ -60,7 +60,7 @@ class Epoch:
     scalars: dict[str, np.ndarray]  # Each step's "loss", "gradient_norm", and any of the loss's.
     logits: np.ndarray  # Validation's, [M, N, K].
     policy: Any  # The policy's state, before it saw those logits.
-    _state: devices.Snapshot
+    _state: devices.LazyCopy
 
     @property
     def state(self) -> TrainState:
@@ -109,7 +109,7 @@ class Trainer:
         `advance(steps)` is told of finished steps. `validate` may replace the method of that name.
         """
         start = start or self.initial_state()
-        state, snapshots = self.devices.replicate(start), devices.Snapshots()
+        state, copy = self.devices.replicate(start), None
         for number in range(int(start.step) // self.steps_per_epoch + 1, self.recipe.epochs + 1):
             state, scalars = self.train_epoch(state, number, advance)
             if self.recipe.refit_norm and number == self.recipe.epochs:
@@ -118,20 +118,19 @@ class Trainer:
             states.check_finite(logits, "Validation's logits", number)
             policy = devices.unreplicate(state.policy)
             state = self.end_epoch(state, logits, number)
-            yield Epoch(number, scalars, logits, policy, snapshots.take(state))
+            copy = devices.LazyCopy(state, previous=copy)
+            yield Epoch(number, scalars, logits, policy, copy)
 
     def initial_state(self, weights: Variables | None = None) -> TrainState:
         """The state at step 0, with these `weights` or else new ones."""
         return states.initial_state(self.recipe, self.dataset, self.seed, weights)
 
-    def step(self, epoch: int) -> "Step":
+    def step(self, epoch: int) -> "TrainStep":
         """The step of an epoch. Epochs that freeze the same parameters share one."""
-        recipe, shape = self.recipe, self.dataset.info.shape
-        marks = (
-            recipe.blend.places(count_marks(self.model, shape)) if recipe.blend.acts_inside else 0
-        )
-        frozen, heads = tuple(recipe.backbone.frozen(epoch)), recipe.heads(self.dataset.info)
-        return Step(recipe.for_step(), self.model, len(self.dataset.train), frozen, marks, heads)
+        recipe, info, examples = self.recipe, self.dataset.info, len(self.dataset.train)
+        places = count_places(recipe.blend, recipe.summary(info).marks)
+        frozen, heads = tuple(recipe.backbone.frozen(epoch)), recipe.heads(info)
+        return TrainStep(recipe.for_step(), self.model, examples, frozen, places, heads)
 
     def order(self, epoch: int) -> np.ndarray:
         """The ids `[steps, 1 or M, B]` of an epoch's examples."""
@@ -140,7 +139,7 @@ class Trainer:
     def train_epoch(
         self, state: TrainState, epoch: int, advance: Callable[[int], object] = lambda steps: None
     ) -> tuple[TrainState, dict[str, np.ndarray]]:
-        """Takes a `Step` for each batch. `state` is on the devices, and is used up."""
+        """Takes a `TrainStep` for each batch. `state` is on the devices, and is used up."""
         dispatches = self.feed.dispatches(self.step(epoch), self.order(epoch), epoch)
         state, scalars = feed.run(state, dispatches, advance)
         return state, feed.fetch(scalars, epoch, type(self.recipe.loss).__name__)
@@ -168,7 +167,7 @@ class Trainer:
         return self.devices.replicate(state.with_variables(after))
 
     def refitted(self, state: TrainState) -> TrainState:
-        """`state` with BatchNorm's statistics of unmixed examples, in place of blended ones'."""
+        """`state` with BatchNorm's statistics re-estimated on unmixed examples."""
         return state.with_variables(refit_norm(self._trained(state), {}))
 
     def finish(self, state: TrainState) -> Trained:
@@ -208,57 +207,28 @@ class Keys(NamedTuple):
         own = jax.random.split(jax.random.fold_in(key, state.step), len(cls._fields) - 1)
         return cls(*own, run=jax.random.fold_in(key, _NO_STEP))  # type: ignore[misc]
 
-    def for_part(self, part: jax.Array | None) -> "Keys":
-        """Those of one part of a batch that is taken in parts."""
-        return self if part is None else Keys(*(jax.random.fold_in(key, part) for key in self))
+    def for_micro_batch(self, index: jax.Array | None) -> "Keys":
+        """Those of one micro-batch, under gradient accumulation."""
+        return self if index is None else Keys(*(jax.random.fold_in(key, index) for key in self))
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class TrainStep:
     """One update, on one of the devices. Runs whose steps are equal compile once."""
 
     recipe: Recipe
     model: Ensemble
     examples: int  # In the training set.
     frozen: tuple[str, ...]  # The parameters that stand still, as "layer/name".
-    marks: int  # How many places inside the network Manifold Mixup may blend at, or 0.
+    places: int  # How many there are inside the network at which Manifold Mixup may blend, or 0.
     heads: frozenset[Any]  # The last layers' parameters, for an optimiser that treats them apart.
 
     def __call__(self, state: TrainState, batch: feed.Minibatch) -> tuple[TrainState, feed.Scalars]:
         """The next state, and the scalars to log."""
-        recipe, kind, keys = self.recipe, self.recipe.kind, Keys.of(state)
-        clock = Clock(
-            state.step + 1, recipe.steps(self.examples), self.examples // recipe.batch_size
-        )
+        recipe, keys = self.recipe, Keys.of(state)
+        clock = Clock(state.step + 1, recipe.steps(self.examples), self.steps_per_epoch)
         pairs, views = self.views(state, batch)
-
-        def objective(params: Any, views: list[View], part: Any, parts: int) -> tuple[Any, Pass]:
-            own = keys.for_part(part)
-            at_mark = blend_at_marks(recipe.blend, views, own.blend, networks=len(params))
-            logits, features, collections = self.model.clone(parts=parts).outputs(
-                {"params": self.where_frozen(state.params, params), **state.collections},
-                self.model.preprocess(jnp.concatenate([view.inputs for view in views], axis=1)),
-                devices.own_key(own.dropout),
-                train=True,
-                with_features=recipe.loss.needs_features,
-                at_mark=at_mark if self.marks else None,
-            )
-            losses, scalars = apply_loss(recipe.loss, views, logits, features)
-            penalty = kind.penalty(params, state.step / clock.steps, self.examples)
-            return kind.objective(losses.mean(1)) + penalty, Pass(scalars, logits, collections)
-
-        def gradient(params: Any, in_each_group: Callable | None = None) -> tuple[Any, Pass]:
-            parts = recipe.groups(views[0].lam.shape[1]) if in_each_group else recipe.accumulate
-
-            def of_part(views: list[View], part: Any) -> tuple[Any, Pass]:
-                own = jax.grad(lambda at: objective(at, views, part, parts), has_aux=True)
-                return in_each_group(own, params) if in_each_group else own(params)
-
-            grads, found = gradient_in_parts(of_part, views, parts)
-            grads, scalars = devices.mean_over_devices((grads, found.scalars))
-            scalars["gradient_norm"] = optax.tree.norm(grads)
-            return grads, Pass(scalars, found.logits, state.collections | found.collections)
-
+        gradient = functools.partial(self.gradient, state, keys, views)
         rule = recipe.update_rule(state.collections, self.examples, self.heads)
         updates, optimizer, (scalars, logits, collections) = rule.update(
             gradient, state.params, state.optimizer, keys.optimizer
@@ -282,20 +252,12 @@ class Step:
             ),
         ), scalars
 
-    def where_frozen(self, old: Any, new: Any) -> Any:
-        """The parameters `new`, but for the frozen, which stay `old` and so get no gradient."""
-        fixed = flatten_dict(old)
-        return path_aware_map(lambda at, x: fixed[at] if in_network(at) in self.frozen else x, new)
-
-    def epoch(self, state: TrainState) -> jax.Array:
-        """The epoch that the next step belongs to, from 0."""
-        return state.step // (self.examples // self.recipe.batch_size)
-
     def views(self, state: TrainState, batch: feed.Minibatch) -> tuple[Pairs, list[View]]:
-        """The whole batch's pairs, and this device's part of each view that the loss asks for."""
+        """The whole batch's pairs, and this device's slice of each view that the loss asks for."""
         recipe, keys = self.recipe, Keys.of(state)
         shape = recipe.kind.members(train=True), batch.ids.shape[1]
         pairs = Pairs.of(jnp.broadcast_to(batch.ids, shape), jnp.broadcast_to(batch.labels, shape))
+        # Mixup's α is in the policy's state, from which each member draws a λ for each example.
         lam = jnp.broadcast_to(recipe.policy.draw(state.policy, keys.policy, pairs), shape)
         own_pairs = jax.tree.map(devices.own_share, pairs)
         views = recipe.loss.views(keys.loss, Views(self, state, batch.inputs, own_pairs, lam, keys))
@@ -303,12 +265,63 @@ class Step:
             views = jax.tree.map(lambda x: jnp.broadcast_to(x[:1], x.shape), views)
         return pairs, list(views)
 
+    def gradient(
+        self,
+        state: TrainState,
+        keys: Keys,
+        views: list[View],
+        params: Any,
+        in_each_group: Any = None,
+    ) -> tuple[Any, Pass]:
+        """The objective's gradient at `params`, on the whole batch. `UpdateRule` has the rest."""
+        recipe = self.recipe
+        count = recipe.groups(views[0].lam.shape[1]) if in_each_group else recipe.accumulate
+        model = self.model.clone(micro_batches=count)
+
+        def of_micro_batch(views: list[View], index: Any) -> tuple[Any, Pass]:
+            given = model, state, keys.for_micro_batch(index), views
+            gradient = jax.grad(functools.partial(self.objective, *given), has_aux=True)
+            return in_each_group(gradient, params) if in_each_group else gradient(params)
+
+        grads, found = accumulate(of_micro_batch, views, count)
+        grads, scalars = devices.mean_over_devices((grads, found.scalars))
+        scalars["gradient_norm"] = optax.tree.norm(grads)
+        return grads, Pass(scalars, found.logits, state.collections | found.collections)
+
+    def objective(
+        self, model: Ensemble, state: TrainState, keys: Keys, views: list[View], params: Any
+    ) -> tuple[jax.Array, Pass]:
+        """What is minimised, on this device's `views`: the members' losses, and any penalty."""
+        recipe, kind = self.recipe, self.recipe.kind
+        at_mark = blend_at_marks(recipe.blend, views, keys.blend, networks=len(params))
+        logits, features, collections = model.outputs(
+            {"params": self.where_frozen(state.params, params), **state.collections},
+            model.preprocess(jnp.concatenate([view.inputs for view in views], axis=1)),
+            devices.own_key(keys.dropout),
+            train=True,
+            with_features=recipe.loss.needs_features,
+            at_mark=at_mark if self.places else None,
+        )
+        losses, scalars = apply_loss(recipe.loss, views, logits, features)
+        penalty = kind.penalty(params, state.step / recipe.steps(self.examples), self.examples)
+        return kind.objective(losses.mean(1)) + penalty, Pass(scalars, logits, collections)
+
+    def where_frozen(self, old: Any, new: Any) -> Any:
+        """The parameters `new`, but for the frozen, which stay `old` and so get no gradient."""
+        fixed = flatten_dict(old)
+        return path_aware_map(lambda at, x: fixed[at] if in_network(at) in self.frozen else x, new)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Only whole batches count."""
+        return self.examples // self.recipe.batch_size
+
 
 @dataclasses.dataclass(frozen=True)
 class Views:
     """What a loss gets as its `batch`: it makes each `View` that is asked for, and no other."""
 
-    step: Step
+    step: TrainStep
     state: TrainState
     stored: jax.Array  # [1 or M, b, ...], as the data set holds them.
     pairs: Pairs  # Each [M, b].
@@ -343,24 +356,21 @@ class Views:
         lam = devices.own_share(jnp.broadcast_to(jnp.asarray(lam, jnp.float32), self.shape))
         own, deal = self._augmented, functools.partial(devices.deal_keys, shape=lam.shape)
         inputs, kept = blend.on_batch(self.keys.blend, lam, own, devices.partners(own), deal)
-        if not self.step.marks:
+        if not self.step.places:
             return self._view(inputs, kept)
-        place = jax.random.randint(self.keys.place, (), 0, self.step.marks + 1)  # 0 is the input.
+        place = jax.random.randint(self.keys.place, (), 0, self.step.places + 1)  # 0 is the input.
         return self._view(jnp.where(place > 0, own, inputs), jnp.where(place > 0, lam, kept), place)
 
     @functools.cached_property
     def _cropped(self) -> jax.Array:
         x, recipe = self.stored, self.step.recipe
         if recipe.crop:
-            crop = functools.partial(
-                augment.random_crop, padding=recipe.crop, fill=recipe.crop_fill
-            )
-            x = _each_example(crop)(self._image_keys(0, x), x)
+            x = self._on_each(augment.random_crop, 0, x, recipe.crop, recipe.crop_fill)
         if recipe.flip and recipe.alternate_flips:
-            epoch = self.step.epoch(self.state)
+            epoch = self.state.step // self.step.steps_per_epoch
             x = alternating_flips(self.keys.run, x, self.pairs.ids[: len(x)], epoch)
         elif recipe.flip:
-            x = _each_example(augment.random_flip)(self._image_keys(1, x), x)
+            x = self._on_each(augment.random_flip, 1, x)
         return jnp.broadcast_to(x, (self.shape[0], *x.shape[1:]))
 
     @functools.cached_property
@@ -389,10 +399,10 @@ class Views:
         partner = augment.smooth_labels(self.pairs.partner_labels, classes, smoothing)
         return augment.mix(lam, own, partner)
 
+    def _on_each(self, function: Callable, purpose: int, x: jax.Array, *settings: Any) -> jax.Array:
+        each = jax.vmap(jax.vmap(lambda key, image: function(key, image, *settings)))
+        return each(self._image_keys(purpose, x), x)
+
     def _image_keys(self, purpose: int, x: jax.Array) -> jax.Array:
         """Purposes 0 and 1 are crop and flip, and the others are draws of an augmentation."""
         return devices.deal_keys(jax.random.fold_in(self.keys.images, purpose), x.shape[:2])
-
-
-def _each_example(function: Callable) -> Callable:
-    return jax.vmap(jax.vmap(function))

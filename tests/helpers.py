@@ -188,7 +188,7 @@ def view_of(trainer, images, ask=Views.mixed, labels=None, ids=None, lam=1.0, st
 def step_and_scalars(trainer, state, ids, epoch=1):
     (batch,) = trainer.feed.stream(np.int32(ids)[None], epoch)
     options = trainer.feed.choices.compiler_options
-    step = feed.streamed_step(trainer.step(epoch), trainer.devices, options)
+    step = feed.compile_steps(trainer.step(epoch), trainer.devices, options)
     state, scalars = unreplicate(step(trainer.devices.replicate(state), batch))
     return state, {name: value.item() for name, value in scalars.items()}
 

@@ -16,8 +16,7 @@ from camix.augment.blend import (
 from camix.augment.policies.camixup import camixup
 from camix.augment.policies.feedback import feedback
 from camix.augment.policies.forgetting import forgetting
-from camix.augment.policies.mixup import mixup, no_mixing
-from camix.augment.policies.policy import Pairs, Policy, Table
+from camix.augment.policies.policy import Pairs, Policy, Table, mixup, no_mixing
 from camix.augment.trivial import TrivialAugment
 
 __all__ = [

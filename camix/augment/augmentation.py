@@ -1,7 +1,4 @@
-"""Random crop and flip of one image `[H, W, C]`, and what any further augmentation has.
-
-Cutout (DeVries and Taylor, 2017).
-"""
+"""Random crop and flip of one image `[H, W, C]`, what any further augmentation has, and Cutout."""
 
 import abc
 import dataclasses
@@ -80,11 +77,12 @@ class AugmentationFunction(Augmentation):
 
 @dataclasses.dataclass(frozen=True)
 class Cutout(Augmentation):
-    """Covers a random square of `size` pixels in every image (https://arxiv.org/abs/1708.04552).
+    """Covers a random square of `size` pixels in every image.
 
-    The square lies wholly inside the image, as in airbench (Jordan, 2024). A `size` of 0 is half of
-    the shorter side. `fill` is the square's colour. In a run it is by default the training set's
-    mean, which is 0 to the network; outside one, it is the image's own mean.
+    That is DeVries and Taylor (2017, https://arxiv.org/abs/1708.04552), but the square lies wholly
+    inside the image, as in airbench (Jordan, 2024). A `size` of 0 is half of the shorter side.
+    `fill` is the square's colour. In a run it is by default the training set's mean, which is 0 to
+    the network; outside one, it is the image's own mean.
     """
 
     size: int = 0

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 
 from camix.augment import image_ops
 from camix.augment.augmentation import Augmentation
+from camix.augment.image_ops import TONES, WARPS
 
-TONES = ("autocontrast", "equalize", "posterize", "solarize")
-WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
 OPERATIONS = TONES + WARPS
 _SKIP = len(OPERATIONS)
 
@@ -57,7 +56,7 @@ class Choices(NamedTuple):
 
     steps: tuple[jax.Array, ...]  # Each step's operation, level and sign: [width, depth].
     weights: jax.Array  # [width]: of the chains.
-    m: jax.Array  # The chains' share of the view.
+    m: jax.Array  # The chains' weight against the original image.
 
 
 def draw_choices(

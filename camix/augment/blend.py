@@ -9,7 +9,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-Deal = Callable[[jax.Array], jax.Array]
+Deal = Callable[[jax.Array], jax.Array]  # From one key to a key for each example, `[M, b]`.
 
 
 def sample_lambda(key: jax.Array, alpha: jax.Array) -> jax.Array:
@@ -56,7 +56,7 @@ def cutmix(
     """CutMix (Yun et al., 2019) of one image `[H, W, C]`: pastes in a box of area 1 − λ.
 
     That is x̃ = M ∘ x + (1 − M) ∘ x′ for the box's mask M (https://arxiv.org/abs/1905.04899).
-    Returns the image and the share of it that is still its own, after the border cut the box.
+    Returns the image and the actual λ: the fraction still its own, after the border cut the box.
     """
     chex.assert_rank(own, 3)
     chex.assert_equal_shape([own, partner])
@@ -82,7 +82,7 @@ class Blend(abc.ABC):
     def __call__(
         self, key: jax.Array, lam: jax.Array, own: jax.Array, partner: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """One blended example, in the shape of `own`; and the share of it that is still its own."""
+        """One blended example, in the shape of `own`; and the actual λ, to mix its label by."""
 
     def on_batch(
         self, key: jax.Array, lam: jax.Array, own: jax.Array, partner: jax.Array, deal: Deal
@@ -106,7 +106,7 @@ class BlendFunction(Blend):
     function: Callable[..., tuple[jax.Array, jax.Array]]
 
     def __call__(self, *arguments: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The function's example and share."""
+        """The function's example and λ."""
         return self.function(*arguments)
 
 
@@ -123,7 +123,7 @@ class Mixup(Blend):
 
 @dataclasses.dataclass(frozen=True)
 class ManifoldMixup(Mixup):
-    """Mixup of the inputs or of one stage's outputs (https://arxiv.org/abs/1806.05236).
+    """Manifold Mixup: of the inputs or of one stage's outputs (https://arxiv.org/abs/1806.05236).
 
     As in its authors' code, it never blends after the last of several stages, unless `last_stage`.
     """
@@ -140,9 +140,9 @@ class ManifoldMixup(Mixup):
 class CutMix(Blend):
     """`cutmix`, whose boxes under a policy have their published size unless `fold_cutmix`.
 
-    Folding λ changes nothing in Mixup, whose two images are alike in role. In CutMix it would halve
-    the boxes, so a coin undoes it. Where the box then covers most of the image and `own_dominates`,
-    the two swap roles: the box shows the example itself, on its partner.
+    A policy folds λ to max(λ, 1 − λ). That changes nothing in Mixup, which is symmetric. In CutMix
+    it would halve the boxes, so a coin undoes it. Where the box then covers most of the image and
+    `own_dominates`, the two swap roles: the box shows the example itself, on its partner.
     """
 
     fold_cutmix: bool = False
@@ -152,7 +152,7 @@ class CutMix(Blend):
     def __call__(
         self, key: jax.Array, lam: jax.Array, own: jax.Array, partner: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """One image `[H, W, C]` with a box pasted in, and the share that is still its own."""
+        """One image `[H, W, C]` with a box pasted in, and the fraction that is still its own."""
         if self.own_dominates is None:
             return cutmix(key, lam, own, partner)
         coin_key, box_key = jax.random.split(key)
@@ -164,7 +164,7 @@ class CutMix(Blend):
         return jnp.where(kept < 0.5, swapped, image), jnp.maximum(kept, 1 - kept)
 
     def for_policy(self, own_dominates: bool) -> Blend:
-        """The one that unfolds λ."""
+        """The CutMix that undoes the folding of λ."""
         return self if self.fold_cutmix else dataclasses.replace(self, own_dominates=own_dominates)
 
 
@@ -174,7 +174,7 @@ class MixupOrCutMix(CutMix):
     def on_batch(
         self, key: jax.Array, lam: jax.Array, own: jax.Array, partner: jax.Array, deal: Deal
     ) -> tuple[jax.Array, jax.Array]:
-        """The blended images `[M, b, H, W, C]`, and their own shares `[M, b]`."""
+        """The blended images `[M, b, H, W, C]`, and their actual λ `[M, b]`."""
         pasted, kept = super().on_batch(key, lam, own, partner, deal)
         is_cut = jax.vmap(jax.vmap(jax.random.bernoulli))(deal(jax.random.fold_in(key, 1)))
         images = jnp.where(is_cut[..., None, None, None], pasted, mix(lam, own, partner))
@@ -185,7 +185,7 @@ BLENDS = {"mixup": Mixup, "cutmix": CutMix, "both": MixupOrCutMix, "manifold": M
 
 
 def smooth_labels(labels: jax.Array, num_classes: int, smoothing: float = 0.0) -> jax.Array:
-    """Targets `[..., K]` for `labels [...]`, with the share `smoothing` spread over all classes.
+    """Targets `[..., K]` for `labels [...]`, with the mass `smoothing` spread over all classes.
 
     That is label smoothing (https://arxiv.org/abs/1512.00567); at 0 they are one-hot.
 

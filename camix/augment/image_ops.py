@@ -1,4 +1,4 @@
-"""AugMix's image operations as Pillow computes them, on one uint8 image `[H, W, C]`.
+"""The operations of AugMix and TrivialAugment as Pillow computes them, on a uint8 `[H, W, C]`.
 
 A tone operation is a look-up table `[C, 256]` and a warp is a matrix `[2, 3]`. Choosing among
 tables or matrices is cheap, so a random operation costs one look-up and one warp, even under
@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+TONES = ("autocontrast", "equalize", "posterize", "solarize")
+WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
 _LEVELS = np.arange(256, dtype=np.int32)
 
 
@@ -90,8 +92,8 @@ def warp(image: jax.Array, matrix: jax.Array) -> jax.Array:
         index = jnp.clip(row, 0, height - 1) * width + jnp.clip(column, 0, width - 1)
         return _take(image.reshape(-1, channels), index.astype(jnp.int32)).astype(jnp.float32)
 
-    def between(a: jax.Array, b: jax.Array, share: jax.Array) -> jax.Array:
-        return a + (b - a) * share[..., None]
+    def between(a: jax.Array, b: jax.Array, weight: jax.Array) -> jax.Array:
+        return a + (b - a) * weight[..., None]
 
     upper, lower = (between(pixel(r, left), pixel(r, left + 1), across) for r in (top, top + 1))
     return jnp.where(inside[..., None], between(upper, lower, down), 0).astype(jnp.uint8)

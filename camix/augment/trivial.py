@@ -1,4 +1,4 @@
-"""TrivialAugment (Müller and Hutter, 2021), with the wide ranges that torchvision gives it."""
+"""TrivialAugment (Müller and Hutter, 2021)."""
 
 import dataclasses
 
@@ -7,9 +7,8 @@ import jax.numpy as jnp
 
 from camix.augment import image_ops
 from camix.augment.augmentation import Augmentation
+from camix.augment.image_ops import TONES, WARPS
 
-TONES = ("autocontrast", "equalize", "posterize", "solarize")
-WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
 BLENDS = ("brightness", "color", "contrast", "sharpness")
 OPERATIONS = (*TONES, *WARPS, *BLENDS, "identity")
 LEVELS = 30
@@ -21,7 +20,8 @@ class TrivialAugment(Augmentation):
     """One of 14 operations at one of 31 strengths, all alike (https://arxiv.org/abs/2103.10158).
 
     Unlike AugMix's, its operations include brightness, contrast and sharpness, which the test
-    corruptions change too.
+    corruptions change too. The ranges are those of torchvision's `TrivialAugmentWide`, except that
+    warps are bilinear and a translation is at most the image's side.
     """
 
     needs_pixels = True

@@ -21,7 +21,8 @@ from tqdm import tqdm
 from camix.data import batches, images
 from camix.data.images import Framing, Resize
 from camix.data.source import EncodedImages
-from camix.models.layers import Convolve, convolve
+from camix.models.layers import convolve
+from camix.models.ops import Convolve
 from camix.models.pretrained.weights import Features, Pretrained
 from camix.runtime import progress
 from camix.runtime.devices import Devices

@@ -1,4 +1,4 @@
-"""Losses: which views of a batch a step needs, and what each member is charged for them."""
+"""Losses: which views of a batch a step needs, and each member's loss on them."""
 
 from camix.losses.consistency import Consistency
 from camix.losses.distillation import Distillation

@@ -13,9 +13,9 @@ from camix.losses.loss import Batch, Loss, View
 
 @dataclasses.dataclass(frozen=True)
 class Consistency(Loss):
-    """Cross-entropy on the clean view, plus a charge for how it and two AugMix views disagree.
+    """Cross-entropy on the clean view, plus its Jensen-Shannon divergence with two AugMix views.
 
-    The charge is `weight` · ⅓ Σᵥ KL(pᵥ ‖ m), where m is the mean of the three views' probabilities
+    That term is `weight` · ⅓ Σᵥ KL(pᵥ ‖ m), where m is the mean of the three views' probabilities
     pᵥ. Hendrycks et al. (2020, https://arxiv.org/abs/1912.02781) use a weight of 12. Nothing is
     mixed.
     """

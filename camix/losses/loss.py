@@ -1,7 +1,4 @@
-"""What every loss has, and what it is given. A device holds b of the batch's B examples.
-
-The ordinary loss.
-"""
+"""What every loss has and is given, and cross-entropy. A device holds b of a batch's B examples."""
 
 import abc
 import dataclasses
@@ -22,11 +19,11 @@ class View(NamedTuple):
     Attributes:
         inputs: `[M, b, ...]`, float32 in the data's own units, such as 0 to 255.
         targets: `[M, b, K]`, each row a distribution. Label smoothing is already applied.
-        lam: `[M, b]`, the share of each input that is its own; 1 where it is unmixed.
+        lam: `[M, b]`, the λ that each input was mixed by; 1 where it is unmixed.
         ids: `[M, b]`, each example's place in the training set.
         partner_ids: `[M, b]`, that of the example which it is blended with.
         features: `[M, b, F]`, what each member's head took, for a loss that `needs_features`.
-        place: `[M, b]`, the backbone's mark at which it is yet to be blended; 0 for none.
+        place: `[M, b]`, the `layers.mark` at which Manifold Mixup is yet to blend it; 0 for none.
     """
 
     inputs: jax.Array

@@ -1,8 +1,12 @@
 """Ensembles of any backbone: inputs `[M, B, ...]` in, logits `[M, B, K]` out."""
 
-from camix.models.backbones import Backbone, convnet, mlp, resnet50, wide_resnet
+from camix.models.backbones.backbone import Backbone
+from camix.models.backbones.resnet import resnet50, wide_resnet
+from camix.models.backbones.small import convnet, mlp
 from camix.models.ensemble import Ensemble
-from camix.models.kinds import BatchEnsemble, DeepEnsemble, Kind, MCDropout, Network, Single
+from camix.models.kinds.baselines import DeepEnsemble, MCDropout, Single
+from camix.models.kinds.batch_ensemble import BatchEnsemble
+from camix.models.kinds.kind import Kind, Network
 from camix.models.layers import Layers
 
 __all__ = [

@@ -1,12 +1,8 @@
-"""A backbone and a kind, joined into one Flax module.
-
-What a model is like, found by tracing it. Nothing is compiled or allocated.
-"""
+"""A backbone and a kind, joined into one Flax module; and what tracing that module tells of it."""
 
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,14 +15,14 @@ from flax.traverse_util import flatten_dict
 from jax.typing import DTypeLike
 
 from camix.errors import InputError
-from camix.models.batch_norm import renewing
-from camix.models.kinds import BatchEnsemble, Kind
-from camix.models.layers import Convolve, Layers, convolve
+from camix.models.kinds.batch_ensemble import BatchEnsemble
+from camix.models.kinds.kind import Kind
+from camix.models.layers import Layers
 
-Features = Callable[[jax.Array, Layers], jax.Array]
-# From the rows at a backbone's mark, their network's index and the mark's number, the new rows.
+Variables = dict[str, Any]  # Flax's collections by name, such as "params" and "batch_stats".
+# What replaces the rows at a `layers.mark`, given their network's index and the mark's number.
 AtMark = Callable[[jax.Array, int, int], jax.Array]
-# A collection that a posterior may add: a `basis [M, F + 1, F + 1]` and a `table [M, F + 1, K]`.
+# The collection of a Laplace posterior: a `basis [M, F + 1, F + 1]` and a `table [M, F + 1, K]`.
 # For features φ that end in a 1, the logits' variances are (φ · basis)² · table.
 VARIANCE = "variance"
 
@@ -34,7 +30,7 @@ VARIANCE = "variance"
 class _Network(nn.Module):
     """A backbone and its head, under one name. The head computes in float32."""
 
-    backbone: Features
+    backbone: Callable[[jax.Array, Layers], jax.Array]
     kind: Kind
     num_classes: int
     layers: Layers
@@ -52,12 +48,12 @@ class _Network(nn.Module):
             return self.kind.head(features.astype(jnp.float32), layers, self.num_classes)
 
 
-class Outputs(NamedTuple):
+class ModelOutputs(NamedTuple):
     """What one pass through an ensemble gives."""
 
     logits: jax.Array  # [M, B, K]
     features: Any  # [M, B, F] if they were asked for; [1, B, F] where the members share them.
-    collections: dict[str, Any]  # In training, as the pass has updated them.
+    collections: Variables  # In training, as the pass has updated them.
 
 
 class Ensemble(nn.Module):
@@ -67,17 +63,15 @@ class Ensemble(nn.Module):
         backbone: a `Backbone`, or a function `(x, layers) -> features` such as `mlp`.
         num_classes: K.
         kind: of ensemble. One that draws noise, as `MCDropout` does, needs a "dropout" key.
-        dtype: of the backbone's arithmetic. Weights, statistics and the head stay float32.
+        dtype: that the backbone computes in. Weights, statistics and the head stay float32.
         axis_name: the `pmap` axis over which BatchNorm takes its statistics.
-        convolve: the convolution to use, for a backend that has a faster one.
-        folds_rank1: as in `Layers`. It is the faster way on a CPU.
-        trims_pixels: as in `Layers`. It moves fewer bytes on an accelerator.
+        backend_layers: the plain layers, for a backend that has a faster way to convolve.
         norm_group: in training, BatchNorm takes its statistics over this many examples at a time,
             which must divide B; 0 is the whole batch. The caller then averages the running
             statistics over the devices.
         moments: the training set's mean and deviation of each channel, for `preprocess`.
         sows_features: whether each network's features go into the collection "intermediates".
-        parts: in how many passes a training step takes its batch.
+        micro_batches: how many of them a training step accumulates gradients over.
 
     >>> from camix.models import BatchEnsemble, mlp
     >>> model, x = Ensemble(mlp, num_classes=10, kind=BatchEnsemble(4)), jnp.ones((4, 8, 64))
@@ -90,13 +84,11 @@ class Ensemble(nn.Module):
     kind: Kind = dataclasses.field(default_factory=BatchEnsemble)
     dtype: DTypeLike = jnp.float32
     axis_name: str | None = None
-    convolve: Convolve = convolve
-    folds_rank1: bool = False
+    backend_layers: Layers = dataclasses.field(default_factory=Layers)
     norm_group: int = 0
     moments: tuple[Any, Any] = (0.0, 1.0)
     sows_features: bool = False
-    parts: int = 1
-    trims_pixels: bool = False
+    micro_batches: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.kind, Kind):
@@ -114,32 +106,24 @@ class Ensemble(nn.Module):
     ) -> jax.Array:
         """Logits `[M, B, K]` for `x [M, B, ...]`. With `train`, BatchNorm uses the batch."""
         chex.assert_axis_dimension(x, 0, self.members(train))
-        plain = Layers(
-            train,
-            members=None,
-            dropout_rate=0.0,
+        plain = dataclasses.replace(
+            self.backend_layers,
+            train=train,
             axis_name=self.axis_name,
-            convolve=self.convolve,
-            folds_rank1=self.folds_rank1,
-            trims_pixels=self.trims_pixels,
             norm_group=self.norm_group,
             examples=x.shape[1],
-            parts=self.parts,
+            micro_batches=self.micro_batches,
         )
-        networks: dict[int, _Network] = {}
 
-        def network(rows: jax.Array, index: int = 0) -> jax.Array:
-            if index not in networks:
-                layers, numbers = self.kind.layers(plain), itertools.count(1)
-                if at_mark:
-                    layers = dataclasses.replace(
-                        layers, mark=lambda rows: at_mark(rows, index, next(numbers))
-                    )
-                parts = self.backbone, self.kind, self.num_classes, layers, self.sows_features
-                networks[index] = _Network(*parts, name=f"network_{index}")
-            return networks[index](rows.astype(self.dtype))
+        @functools.cache
+        def network(index: int) -> _Network:
+            layers, numbers = plain, itertools.count(1)
+            if at_mark:
+                layers = dataclasses.replace(plain, mark=lambda x: at_mark(x, index, next(numbers)))
+            parts = self.backbone, self.kind, self.num_classes, self.kind.layers(layers)
+            return _Network(*parts, self.sows_features, name=f"network_{index}")
 
-        logits = self.kind(network, x)
+        logits = self.kind(lambda rows, index=0: network(index)(rows.astype(self.dtype)), x)
         if logits.shape != (wanted := (*x.shape[:2], self.num_classes)):
             raise InputError(
                 f"{self.kind} must return logits [M, B, K], {wanted}, not {logits.shape}."
@@ -154,37 +138,40 @@ class Ensemble(nn.Module):
     @nn.nowrap
     def outputs(
         self,
-        variables: dict[str, Any],
+        variables: Variables,
         x: jax.Array,
         key: jax.Array | None = None,
         *,
         train: bool = False,
         with_features: bool = False,
         at_mark: AtMark | None = None,
-    ) -> Outputs:
+    ) -> ModelOutputs:
         """One pass over `x [M, B, ...]`, as a pure function of the Flax `variables`."""
         updated = [name for name in variables if train and name != "params"]
         with_features = with_features or VARIANCE in variables
         collections: Any
-        with renewing(variables, x.shape[1]):
-            logits, collections = self.clone(sows_features=with_features).apply(
-                variables,
-                x,
-                train,
-                at_mark,
-                rngs={} if key is None else {"dropout": key},
-                mutable=[*updated, "intermediates"],
-            )
+        rngs, mutable = {} if key is None else {"dropout": key}, [*updated, "intermediates"]
+        model = self.clone(sows_features=with_features)
+        logits, collections = model.apply(variables, x, train, at_mark, rngs=rngs, mutable=mutable)
         sown, features = collections.pop("intermediates", {}), None
         if with_features:
             rows = jnp.concatenate([own for each in sown.values() for own in each["features"]])
             features = rows.reshape(-1, x.shape[1], rows.shape[-1]).astype(jnp.float32)
         if VARIANCE in variables:
-            logits = _moderated(logits, features, **variables[VARIANCE])
-        return Outputs(jnp.asarray(logits), features, collections)
+            logits = _probit_logits(logits, features, **variables[VARIANCE])
+        return ModelOutputs(jnp.asarray(logits), features, collections)
+
+    @nn.nowrap
+    def on_inputs(
+        self, variables: Variables, inputs: Any, key: jax.Array, train: bool = False, **options: Any
+    ) -> ModelOutputs:
+        """`outputs` where every member gets the same `inputs [B, ...]`, in the data's own units."""
+        x = self.preprocess(jnp.asarray(inputs, jnp.float32))
+        x = jnp.broadcast_to(x, (self.members(train), *x.shape))
+        return self.outputs(variables, x, key, train=train, **options)
 
 
-def _moderated(logits: Any, features: Any, basis: jax.Array, table: jax.Array) -> jax.Array:
+def _probit_logits(logits: Any, features: Any, basis: jax.Array, table: jax.Array) -> jax.Array:
     """The probit approximation to the mean prediction of Gaussian logits (MacKay, 1992)."""
     features = jnp.broadcast_to(features, (len(basis), *features.shape[1:]))
     with jax.default_matmul_precision("highest"):
@@ -192,21 +179,14 @@ def _moderated(logits: Any, features: Any, basis: jax.Array, table: jax.Array) -
     return logits / jnp.sqrt(1 + jnp.pi / 8 * variances)
 
 
-class ModelSummary(NamedTuple):
-    """Sizes are in bytes. `activations` are the products' outputs for one example a member."""
-
-    convolves: bool
-    weights: int
-    activations: int
-    shapes: dict[str, Any]  # Of the variables that a run carries.
-
-
-def initial_variables(model: Ensemble, key: jax.Array, shape: tuple[int, ...]) -> dict[str, Any]:
+def initial_variables(
+    model: Ensemble, key: jax.Array, shape: tuple[int, ...], at_mark: AtMark | None = None
+) -> Variables:
     """Random parameters for inputs `[M, B, *shape]`, and every collection that is state.
 
     `sow` appends to a tuple at every call, so what it writes is output, and is left out.
     """
-    variables = model.init(key, jnp.zeros((model.members(train=False), 1, *shape)))
+    variables = model.init(key, jnp.zeros((model.members(train=False), 1, *shape)), at_mark=at_mark)
     return {
         name: tree
         for name, tree in variables.items()
@@ -214,22 +194,37 @@ def initial_variables(model: Ensemble, key: jax.Array, shape: tuple[int, ...]) -
     }
 
 
+class ModelSummary(NamedTuple):
+    """What a model is like, found by tracing it. Nothing is compiled or allocated."""
+
+    convolves: bool
+    weights: int  # In bytes.
+    activations: int  # In bytes: the outputs of its products, for one example of each member.
+    marks: int  # How often the backbone calls `layers.mark`.
+    shapes: Variables  # Of the variables that a run carries.
+
+
 @functools.lru_cache(maxsize=32)
 def summarize_model(model: Ensemble, shape: tuple[int, ...]) -> ModelSummary:
     """The summary of `model` on inputs `[M, B, *shape]`."""
-    members = model.members(train=False)
+    marks = [0]
 
-    def initialize() -> Any:
-        return initial_variables(model, jax.random.key(0), shape)
+    def note_mark(rows: jax.Array, network: int, number: int) -> jax.Array:
+        marks.append(number)
+        return rows
+
+    def initialize() -> Variables:
+        return initial_variables(model, jax.random.key(0), shape, note_mark)
 
     jaxpr, variables = jax.make_jaxpr(initialize, return_shape=True)()
-    kinds = ("conv_general_dilated", "dot_general")
-    products = [each for each in _equations(jaxpr) if each.primitive.name in kinds]
+    names = ("conv_general_dilated", "dot_general")
+    products = [each for each in _equations(jaxpr) if each.primitive.name in names]
     outputs = _bytes([each.outvars[0].aval for each in products])
     return ModelSummary(
-        convolves=any(each.primitive.name == kinds[0] for each in products),
+        convolves=any(each.primitive.name == names[0] for each in products),
         weights=_bytes(jax.tree.leaves(variables["params"])),
-        activations=outputs * model.members(train=True) // members,
+        activations=outputs * model.members(train=True) // model.members(train=False),
+        marks=max(marks),
         shapes=variables,
     )
 
@@ -254,25 +249,6 @@ def draws_noise(model: Ensemble, shape: tuple[int, ...]) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=32)
-def count_marks(model: Ensemble, shape: tuple[int, ...]) -> int:
-    """How many places the backbone marks, at which a blend can act."""
-    numbers = [0]
-
-    def note(rows: jax.Array, network: int, number: int) -> jax.Array:
-        numbers.append(number)
-        return rows
-
-    x = jnp.zeros((model.members(train=False), 1, *shape))
-    jax.eval_shape(lambda: model.init(jax.random.key(0), x, at_mark=note))
-    if not max(numbers):
-        raise InputError(
-            "This backbone marks no place at which to blend. Pass its rows through layers.mark "
-            "after each stage, or set mixing.blend=mixup."
-        )
-    return max(numbers)
-
-
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
@@ -282,4 +258,4 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def _bytes(arrays: list[Any]) -> int:
-    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+    return sum(array.size * array.dtype.itemsize for array in arrays)

@@ -8,28 +8,19 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from camix.models import batch_norm
-from camix.models.pooling import convolve_for_pool, max_pool
+from camix.models.ops import BatchNorm, Convolve, Groups, convolve, convolve_for_pool, max_pool
 
-Convolve = Callable[[jax.Array, jax.Array, int], jax.Array]
-# From a key, the shape `[M, size]`, the factor's name and whether its layer is the first.
+# A factor's initialiser: of a key, its shape `[M, size]`, its name, and if its layer is the first.
 FactorStart = Callable[[jax.Array, tuple[int, ...], str, bool], jax.Array]
 RANK1 = ("r", "s")  # The names of the rank-1 factors, which weight decay spares.
 FROZEN = "frozen"  # The Flax collection of pretrained weights that are neither trained nor saved.
 HE_NORMAL = nn.initializers.he_normal()
 
 
-def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """Convolves `x [B, H, W, C]` with `kernel [k, k, C, F]`, padded by k // 2 on every side."""
-    padding = [(size // 2, size // 2) for size in kernel.shape[:2]]
-    layout = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=layout)
-
-
 def normal_around_one(
     key: jax.Array, shape: tuple[int, ...], name: str, is_first: bool
 ) -> jax.Array:
-    """Normal(1, 0.5²) in every factor, which is BatchEnsemble's published start."""
+    """Normal(1, 0.5²) in every factor, which is BatchEnsemble's published initialisation."""
     return 1 + 0.5 * jax.random.normal(key, shape)
 
 
@@ -125,11 +116,6 @@ class Linear(nn.Module):
         return self.param("bias", nn.initializers.zeros, (self.members or 1, self.features))
 
 
-def unchanged(rows: jax.Array) -> jax.Array:
-    """What `Layers.mark` does in a run that blends nothing inside the network."""
-    return rows
-
-
 @dataclasses.dataclass(frozen=True)
 class Layers:
     """What a backbone builds with, so that it is written once for every kind of ensemble.
@@ -140,37 +126,37 @@ class Layers:
     Attributes:
         train: whether this is a training step.
         members: the number of rank-1 members, or None for plain layers.
-        dropout_rate: the share that `dropout` drops.
+        dropout_rate: the probability with which `dropout` drops a unit.
         axis_name: the mapped axis of the devices that share the batch, if any.
         convolve: the backend's convolution.
-        folds_rank1: whether a first or strided convolution makes a kernel for each member. That
-            spares the first its input's gradient, and keeps a strided one within a CPU's cache.
+        folds_rank1: `(input channels, stride) ->` whether a convolution makes a kernel for each
+            member, as `Linear` describes.
         trims_pixels: whether `pooled_conv` computes only the pixels that its pool reads, and
             makes a kernel for each member. An accelerator then moves fewer bytes.
         dense_bias: whether `dense` has a bias.
         norm_group: how many examples share BatchNorm's statistics, or 0 for the whole batch.
         examples: how many examples of each member the rows hold.
-        parts: in how many passes a step takes its batch, of which this is one.
+        micro_batches: how many of them a step accumulates gradients over. This is one.
         is_frozen: whether kernels, embeddings and BatchNorm's statistics are pretrained and fixed.
         linear: what makes the layers of `dense` and `conv`.
         mark: a backbone passes its rows through this wherever Manifold Mixup may blend them.
     """
 
-    train: bool
-    members: int | None
-    dropout_rate: float
-    axis_name: str | None
-    convolve: Convolve
+    train: bool = False
+    members: int | None = None
+    dropout_rate: float = 0.0
+    axis_name: str | None = None
+    convolve: Convolve = convolve
     _: dataclasses.KW_ONLY
-    folds_rank1: bool = False
+    folds_rank1: Callable[[int, int], bool] = lambda channels, stride: False
     trims_pixels: bool = False
     dense_bias: bool = True
     norm_group: int = 0
     examples: int = 0
-    parts: int = 1
+    micro_batches: int = 1
     is_frozen: bool = False
     linear: Callable[..., Linear] = Linear
-    mark: Callable[[jax.Array], jax.Array] = unchanged
+    mark: Callable[[jax.Array], jax.Array] = lambda rows: rows
 
     def dense(self, x: jax.Array, features: int) -> jax.Array:
         """A dense layer: `[R, ..., C]` to `[R, ..., features]`."""
@@ -182,14 +168,15 @@ class Layers:
 
         It maps `[R, H, W, C]` to `[R, H / stride, W / stride, features]`, rounding up.
         """
-        folds = self.folds_rank1 and (stride > 1 or x.shape[-1] <= 4)
-        options = self.convolve, folds or self.convolve is convolve_for_pool, self.is_frozen
+        options = self.convolve, self.folds_rank1(x.shape[-1], stride), self.is_frozen
         return self.linear(features, self.members, window, stride, False, *options)(x)
 
     def pooled_conv(self, x: jax.Array, features: int) -> jax.Array:
         """A 3×3 `conv` and a 2×2 max-pool: `[R, H, W, C]` to `[R, H // 2, W // 2, features]`."""
-        own = dataclasses.replace(self, convolve=convolve_for_pool) if self.trims_pixels else self
-        return max_pool(own.conv(x, features))
+        if not self.trims_pixels:
+            return max_pool(self.conv(x, features))
+        trimmed = dataclasses.replace(self, convolve=convolve_for_pool, folds_rank1=lambda *_: True)
+        return max_pool(trimmed.conv(x, features))
 
     def embedding(self, *shape: int) -> jax.Array:
         """Float32 weights of this shape, shared by the members, such as tokens' positions."""
@@ -204,10 +191,10 @@ class Layers:
         options = {"momentum": 0.9, "epsilon": 1e-5, "dtype": x.dtype, **options}
         if self.is_frozen or not self.train:
             return nn.BatchNorm(use_running_average=True, **options)(x)
-        groups = batch_norm.Groups(axis_name=self.axis_name)
+        groups = Groups(axis_name=self.axis_name)
         if self.norm_group:  # No device waits for another, so the step averages their statistics.
-            groups = batch_norm.Groups(len(x) // self.examples, self.examples // self.norm_group)
-        return batch_norm.BatchNorm(groups=groups, **options)(x)
+            groups = Groups(len(x) // self.examples, self.examples // self.norm_group)
+        return BatchNorm(groups=groups, **options)(x)
 
     def dropout(self, x: jax.Array) -> jax.Array:
         """Dropout of `x [R, ...]` in an MC-Dropout model, at test time too; else nothing."""

@@ -2,9 +2,9 @@
 
 from camix.optim.ivon import ivon
 from camix.optim.muon import muon
-from camix.optim.rules import Pass, UpdateRule, adamw, sgd
 from camix.optim.sam import sam
 from camix.optim.schedules import Cosine, Linear, Schedule, Steps
+from camix.optim.update_rules import Pass, UpdateRule, adamw, sgd
 
 __all__ = [
     "Cosine",

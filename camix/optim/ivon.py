@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from camix.errors import InputError
-from camix.optim.rules import UpdateRule
+from camix.optim.update_rules import UpdateRule
 
 _AUTHORS_STEPS = 200_000  # Of their runs on CIFAR-10, in which β₂ is 1 − 10⁻⁵.
 _FEWEST_STEPS = 200  # A shorter run has this one's β₂, since ĥ is too noisy for a lower one.

@@ -6,7 +6,7 @@ from typing import Any
 import optax
 
 from camix.errors import InputError
-from camix.optim.rules import UpdateRule, adamw, sgd
+from camix.optim.update_rules import UpdateRule, adamw, sgd
 
 BASES = {"adamw": adamw, "sgd": sgd}
 
@@ -32,15 +32,10 @@ def sam(
     With `per_group`, each `model.norm_group` examples climb by their own g, and their gradients are
     averaged. That is the paper's m-sharpness, and its code does so on each device.
     """
-    _check(rho, base)
-    descent = BASES[base](
-        learning_rate,
-        momentum,
-        weight_decay,
-        norm_bias_rate_factor,
-        mask=mask,
-        norm_biases=norm_biases,
-    )
+    if base not in BASES or not (isinstance(rho, int | float) and rho > 0):
+        raise InputError(f"SAM's rho must be above 0, and its base {' or '.join(BASES)}.")
+    settings = learning_rate, momentum, weight_decay, norm_bias_rate_factor
+    descent = BASES[base](*settings, mask=mask, norm_biases=norm_biases)
 
     def at_distance_rho(grads: Any, _: Any) -> Any:
         return {
@@ -63,8 +58,3 @@ def sam(
         return updates, state, outputs
 
     return UpdateRule(descent.init if per_group else both.init, update)
-
-
-def _check(rho: Any, base: str) -> None:
-    if base not in BASES or not (isinstance(rho, int | float) and rho > 0):
-        raise InputError(f"SAM's rho must be above 0, and its base {' or '.join(BASES)}.")

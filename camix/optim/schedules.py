@@ -9,7 +9,7 @@ import optax
 
 @dataclasses.dataclass(frozen=True)
 class Schedule(abc.ABC):
-    """A rate that rises to `learning_rate` over the first share `warmup` of the run."""
+    """A rate that rises to `learning_rate` over the first fraction `warmup` of the run."""
 
     learning_rate: float = 2e-3
     warmup: float = 0.0
@@ -38,14 +38,14 @@ class Cosine(Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class Steps(Schedule):
-    """The rate is multiplied by `decay_factor` at each of the shares `decay_at` of the run."""
+    """The rate is multiplied by `decay_factor` at each of the fractions `decay_at` of the run."""
 
     decay_at: tuple[float, ...] = ()
     decay_factor: float = 0.2
 
     def __call__(self, step: Any, steps: int) -> Any:
         """The rate at `step` of `steps`."""
-        drops = [round(share * steps) - self._warmup_steps(steps) for share in self.decay_at]
+        drops = [round(at * steps) - self._warmup_steps(steps) for at in self.decay_at]
         scales = {at: self.decay_factor ** drops.count(at) for at in drops}
         decay = optax.piecewise_constant_schedule(self.learning_rate, scales)
         return self._after_warmup(decay, steps)(step)

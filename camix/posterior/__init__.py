@@ -1,11 +1,10 @@
 """Posteriors: which weights predict, when those of the last step are not the only choice."""
 
-from camix.posterior.ivon import IvonSamples
+from camix.posterior.ivon_samples import IvonSamples
 from camix.posterior.laplace import Laplace
 from camix.posterior.posterior import Clock, Combined, Posterior, refit_norm
 from camix.posterior.snapshots import Snapshots
-from camix.posterior.swa import SWA
-from camix.posterior.swag import SWAG
+from camix.posterior.swa import SWA, SWAG
 from camix.trained import Trained
 
 __all__ = [

@@ -9,9 +9,9 @@ import scipy
 
 from camix.errors import InputError
 from camix.models import Kind
-from camix.models.ensemble import VARIANCE
+from camix.models.ensemble import VARIANCE, Variables
 from camix.posterior.posterior import Posterior
-from camix.trained import Trained, Variables
+from camix.trained import Trained
 
 _EXAMPLES_AT_A_TIME = 8_192
 
@@ -74,7 +74,7 @@ def best_prior(curvatures: np.ndarray, square_norm: float) -> float:
 
 
 def _outputs(trained: Trained) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For one part of the training set after another, `φ [M, n, F + 1]` and logits `[M, n, K]`."""
+    """For each chunk of the training set, `φ [M, n, F + 1]` and logits `[M, n, K]`."""
     train = trained.training_set()
     predictor = dataclasses.replace(trained.predictor, test_time="none")
     variables = predictor.devices.replicate(trained.variables)

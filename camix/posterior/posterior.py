@@ -1,9 +1,4 @@
-"""What every posterior has.
-
-How the config of a run from `camix combine` says what it is.
-
-BatchNorm's statistics for weights or inputs that training never ran with.
-"""
+"""What every posterior has, and the re-estimation of BatchNorm's statistics for its weights."""
 
 import dataclasses
 import functools
@@ -17,9 +12,10 @@ import numpy as np
 from camix.data import batches
 from camix.errors import InputError
 from camix.models import Ensemble, Kind
+from camix.models.ensemble import Variables
 from camix.optim import Schedule
 from camix.runtime.devices import Devices, Options, mean_over_devices, own_key, unreplicate
-from camix.trained import Trained, Variables
+from camix.trained import Trained
 
 
 class Clock(NamedTuple):
@@ -77,7 +73,7 @@ def check_other_weights(name: str, kind: Kind, epochs: int, fewest_epochs: int =
 
 @dataclasses.dataclass(frozen=True)
 class Combined(Posterior):
-    """The members of so many finished `runs`, which `differ_in` these settings and their seeds."""
+    """In the config of `camix combine`'s run: so many `runs`, which `differ_in` these settings."""
 
     runs: int = 2
     differ_in: str = ""
@@ -91,7 +87,7 @@ class Combined(Posterior):
 
 
 def refit_norm(trained: Trained, variables: Variables, examples: int = 2_000) -> Variables:
-    """`variables`, made whole from `trained`'s, with "batch_stats" taken anew in the same shapes.
+    """`variables`, made whole from `trained`'s, with "batch_stats" re-estimated in its shapes.
 
     Each statistic is its mean over batches of about so many training `examples`, which are neither
     augmented nor mixed. Those of a frozen pretrained network stay.
@@ -111,8 +107,8 @@ def refit_norm(trained: Trained, variables: Variables, examples: int = 2_000) ->
         numbers = devices.replicate((np.float32(start), np.int32(step)))
         return unreplicate(one_pass(weights, batch, *numbers))
 
-    # A pass moves a running statistic by its layer's share of the way to the batch's. From 0 it
-    # reaches share · batch's, and from 1 it reaches 1 − share more than that.
+    # A pass turns a running statistic s into (1 − rate) s + rate · the batch's. Each layer has a
+    # rate of its own, which shows in the difference between a pass from s = 1 and one from s = 0.
     moved = []
     own_ids = devices.host_share(ids, axis=1)
     for step, own in enumerate(batches.evaluation_batches(inputs, own_ids, predictor.framing)):
@@ -120,8 +116,8 @@ def refit_norm(trained: Trained, variables: Variables, examples: int = 2_000) ->
         moved.append(after(batch, 0, step))
 
     def fitted(was: np.ndarray, from_one: np.ndarray, *from_zero: np.ndarray) -> np.ndarray:
-        share = 1 - np.median(from_one - from_zero[-1])
-        return np.mean(from_zero, 0) / share if share > 1e-5 else was
+        rate = 1 - np.median(from_one - from_zero[-1])
+        return np.mean(from_zero, 0) / rate if rate > 1e-5 else was
 
     return variables | {"batch_stats": jax.tree.map(fitted, old, after(batch, 1, step), *moved)}
 
@@ -130,10 +126,8 @@ def refit_norm(trained: Trained, variables: Variables, examples: int = 2_000) ->
 def _one_pass(model: Ensemble, devices: Devices, options: Options) -> Callable[..., Any]:
     def statistics(variables: Variables, inputs: jax.Array, start: Any, step: Any) -> Any:
         started = jax.tree.map(lambda x: jnp.full_like(x, start), variables["batch_stats"])
-        x = model.preprocess(inputs.astype(jnp.float32))
-        x = jnp.broadcast_to(x, (model.members(train=True), *x.shape))
         key = own_key(jax.random.key(step))
-        found = model.outputs(variables | {"batch_stats": started}, x, key, train=True)
+        found = model.on_inputs(variables | {"batch_stats": started}, inputs, key, train=True)
         return mean_over_devices(found.collections["batch_stats"])
 
     return devices.map(statistics, options=options)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from camix.models import Kind
+from camix.models.ensemble import Variables
 from camix.optim import Schedule
 from camix.posterior.posterior import Clock, Posterior, check_other_weights
-from camix.trained import Trained, Variables
+from camix.trained import Trained
 
 
 @dataclasses.dataclass(frozen=True)

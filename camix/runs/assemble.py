@@ -17,13 +17,13 @@ from camix.data.pretrained import load_for_model
 from camix.errors import InputError
 from camix.losses import Consistency, Distillation
 from camix.models import BatchEnsemble
-from camix.models.backbones.initializers import IdentityStart, Whitened
+from camix.models.backbones.airbench import IdentityStart, Whitened
+from camix.models.ensemble import Variables
 from camix.models.pretrained.weights import FineTuned, Pretrained
 from camix.runs import registry, schema
 from camix.runs.learner import Learner
 from camix.runs.network import NeuralNetwork
 from camix.runs.registry import KIND, LOSS, MODEL, START, Part, Seam, Settings, fine_tunes
-from camix.trained import Variables
 from camix.training.recipe import Recipe
 
 

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from camix import plugins
 from camix.data.dataset import is_path
 from camix.errors import InputError, unknown
-from camix.models.kinds.batch import DEFAULT_START
+from camix.models.kinds.batch_ensemble import DEFAULT_START
 from camix.models.pretrained import hub
 from camix.runs import assemble, migrations, registry, schema
 from camix.runs.identity import Config

@@ -17,7 +17,7 @@ from camix.runtime import resources
 from camix.runtime.backend import PLAIN, BackendChoices
 from camix.runtime.devices import AXIS
 from camix.trained import views_for
-from camix.trainer import Step, Trainer
+from camix.trainer import Trainer, TrainStep
 from camix.training import states
 from camix.training.feed import Minibatch
 from camix.training.recipe import Recipe
@@ -49,7 +49,7 @@ def count_flops(
     }
 
 
-def _step(step: Step, *arguments: Any) -> Any:
+def _step(step: TrainStep, *arguments: Any) -> Any:
     return jax.vmap(step, axis_name=AXIS)(*arguments)
 
 

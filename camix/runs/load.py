@@ -11,7 +11,7 @@ from camix.data.dataset import DataInfo, framing_of
 from camix.data.encoder import Encoder
 from camix.errors import InputError
 from camix.metrics.predictions import RAW, Origin, Predictions
-from camix.models.ensemble import VARIANCE, draws_noise
+from camix.models.ensemble import VARIANCE, Variables, draws_noise
 from camix.plugins import chosen
 from camix.runs import assemble, migrations, schema
 from camix.runs.checkpoints import DamagedCheckpoint
@@ -22,7 +22,7 @@ from camix.runs.record import Record, file_digests, model_of
 from camix.runs.registry import KIND, MODEL, Settings, family_of, fine_tunes
 from camix.runs.summary import as_predictions
 from camix.runtime import process
-from camix.trained import Trained, Variables, fitted_to
+from camix.trained import Trained, fitted_to
 from camix.training.states import with_frozen
 
 

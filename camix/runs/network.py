@@ -16,13 +16,14 @@ from camix.metrics import Predictions
 from camix.metrics.intervals import accuracy_interval
 from camix.metrics.metric import measure
 from camix.metrics.reliability import class_gaps
+from camix.models.ensemble import Variables
 from camix.runs import cost
 from camix.runs.journal import Journal
 from camix.runs.learner import Learner, fold_datasets, pooled
 from camix.runtime import hosts
 from camix.runtime.devices import unreplicate
 from camix.runtime.progress import Progress, say
-from camix.trained import Trained, Variables
+from camix.trained import Trained
 from camix.trainer import Epoch, Trainer
 from camix.training.recipe import Recipe
 from camix.training.states import TrainState, check_finite

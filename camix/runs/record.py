@@ -36,8 +36,8 @@ _ALGORITHM = [
 _ONLY_FINDING = ("camix.runs.registry", "camix.runs.schema", "camix.plugins.lookup")
 _RESULTS = [("camix.runs.summary", "summarize")]
 _SWITCHED_ON_BY = {
-    "model.whiten": ("camix.models.backbones.initializers", "Whitened"),
-    "model.identity_init": ("camix.models.backbones.initializers", "IdentityStart"),
+    "model.whiten": ("camix.models.backbones.airbench", "Whitened"),
+    "model.identity_init": ("camix.models.backbones.airbench", "IdentityStart"),
     "model.pretrained": ("camix.models.pretrained.weights", "FineTuned"),
     "augment.augmix": ("camix.augment.augmix", "AugMix"),
     "augment.jensen_shannon": ("camix.losses.consistency", "Consistency"),

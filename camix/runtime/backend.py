@@ -1,7 +1,4 @@
-"""What each backend does fastest. Every choice gives the same numbers, to its dtype's tolerance.
-
-The CPU's choices are measured in docs/performance.md.
-"""
+"""What each backend does fastest. Every choice gives the same numbers, up to rounding."""
 
 import functools
 from pathlib import Path
@@ -10,11 +7,10 @@ from typing import NamedTuple
 import jax
 import joblib
 
-from camix.models.layers import Convolve, convolve
-from camix.runtime.cpu.convolution import convolve_on_cpu, convolve_with_amx
+from camix.models import Layers
+from camix.runtime.cpu_convolution import convolve_on_cpu, convolve_with_amx, folds_rank1_on_cpu
 from camix.runtime.devices import Devices, Options
 
-STEPS_PER_DISPATCH = 64
 _FOR_CPU_CONVOLUTIONS = (
     # Keeps the barriers between Winograd's passes, which XLA would drop before it fuses.
     ("xla_disable_hlo_passes", "cse_barrier_expander"),
@@ -32,28 +28,24 @@ class BackendChoices(NamedTuple):
     """How to run a step.
 
     Attributes:
-        convolve: the convolution.
+        layers: the plain layers, with the backend's way to convolve.
         steps_per_dispatch: about how many steps one call takes. The count divides an epoch's.
         most_cpu_devices: None for no limit.
-        folds_rank1: whether a BatchEnsemble's convolutions make a kernel for each member.
         compiler_options: XLA's.
         dtype: of the activations, if not the recipe's.
-        trims_pixels: whether a convolution leaves out the pixels that its pool would drop.
         devices: those to compile for, if not this host's.
     """
 
-    convolve: Convolve
-    steps_per_dispatch: int
-    most_cpu_devices: int | None
-    folds_rank1: bool = False
+    layers: Layers = Layers()
+    steps_per_dispatch: int = 64
+    most_cpu_devices: int | None = None
     compiler_options: Options = ()
     dtype: str | None = None
-    trims_pixels: bool = False
     devices: Devices | None = None
 
 
-PLAIN = BackendChoices(convolve, STEPS_PER_DISPATCH, None)
-ACCELERATOR = PLAIN._replace(trims_pixels=True)
+PLAIN = BackendChoices()
+ACCELERATOR = BackendChoices(Layers(trims_pixels=True))
 
 
 def choices_for(convolves: bool, dtype: str = "float32") -> BackendChoices:
@@ -61,12 +53,12 @@ def choices_for(convolves: bool, dtype: str = "float32") -> BackendChoices:
     if jax.default_backend() != "cpu":
         return ACCELERATOR
     # XLA converts bfloat16 activations to float32 and back around each operation.
-    on_cpu = PLAIN._replace(dtype="float32")
+    on_cpu = BackendChoices(dtype="float32")
     if not convolves:
         # Its step is so short that averaging gradients over devices costs more than they save.
         return on_cpu._replace(most_cpu_devices=1)
     # A convolution's gradient is 14 to 25 times slower inside a loop (jax-ml/jax#12868).
-    choices = on_cpu._replace(steps_per_dispatch=1, folds_rank1=True)
+    choices = on_cpu._replace(steps_per_dispatch=1, layers=Layers(folds_rank1=folds_rank1_on_cpu))
     if not _options_work():
         return choices
     options = dict(_FOR_CPU_CONVOLUTIONS)
@@ -75,7 +67,8 @@ def choices_for(convolves: bool, dtype: str = "float32") -> BackendChoices:
         options["xla_disable_hlo_passes"] += ",cpu-parallel-task-assigner"
     # Without AMX, bfloat16's products gain less than Winograd's algorithm saves in float32.
     own = convolve_with_amx if dtype == "bfloat16" and cpu_has("amx_bf16") else convolve_on_cpu
-    return choices._replace(convolve=own, compiler_options=tuple(options.items()))
+    layers = Layers(convolve=own, folds_rank1=folds_rank1_on_cpu)
+    return choices._replace(layers=layers, compiler_options=tuple(options.items()))
 
 
 @functools.cache

@@ -30,13 +30,13 @@ class Devices:
 
     @classmethod
     def for_batch(
-        cls, batch_size: int, most_cpus: int | None = None, group: int = 0, parts: int = 1
+        cls, batch_size: int, most_cpus: int | None = None, group: int = 0, accumulate: int = 1
     ) -> "Devices":
         """Every accelerator; or, of each host's CPU devices, as many as divide the batch.
 
-        In each of a batch's `parts`, each device gets whole groups of `group` examples.
+        In each of `accumulate` micro-batches, each device gets whole groups of `group` examples.
         """
-        unit = (group or 1) * parts
+        unit = (group or 1) * accumulate
         hosts = [jax.local_devices(host) for host in range(jax.process_count())]
         per_host = min(map(len, hosts))
         if jax.default_backend() == "cpu":
@@ -48,7 +48,7 @@ class Devices:
         if batch_size % (multiple := len(devices) * unit):
             nearest = max(round(batch_size / multiple), 1) * multiple
             how = f" in groups of model.norm_group={group}" if group else ""
-            how += f" in train.accumulate={parts} parts" if parts > 1 else ""
+            how += f" in train.accumulate={accumulate} micro-batches" if accumulate > 1 else ""
             raise InputError(
                 f"train.batch_size={batch_size} cannot be divided among {len(devices)} devices"
                 f"{how}. Use a multiple of {multiple}, such as {nearest}."
@@ -141,10 +141,16 @@ def unreplicate(tree: Any) -> Any:
     return jax.tree.map(lambda x: np.array(x.addressable_data(0))[0], tree)
 
 
-class Snapshot:
-    """A copy of replicated arrays, which stays on this host's first device until it is read."""
+class LazyCopy:
+    """A copy of replicated arrays that outlives them, and stays on one device until it is read.
 
-    def __init__(self, tree: Any) -> None:
+    In a chain of copies, each made after a `previous` one, all but the last two move to the host.
+    """
+
+    def __init__(self, tree: Any, previous: "LazyCopy | None" = None) -> None:
+        if previous and (older := previous._previous()):
+            older.on_host()
+        self._previous: Callable[[], Any] = weakref.ref(previous) if previous else lambda: None
         own = jax.tree.map(lambda x: x.addressable_data(0), tree)
         self._tree, self._is_on_host = jax.device_put(own, may_alias=False), False
 
@@ -153,20 +159,6 @@ class Snapshot:
         if not self._is_on_host:
             self._tree, self._is_on_host = unreplicate(self._tree), True
         return self._tree
-
-
-class Snapshots:
-    """Takes them in turn. All but the last two move to the host, if they are still wanted."""
-
-    def __init__(self) -> None:
-        self._taken: list[weakref.ref[Snapshot]] = []
-
-    def take(self, tree: Any) -> Snapshot:
-        """One that outlives `tree`, which the next step uses up."""
-        if len(self._taken) > 1 and (older := self._taken.pop(0)()):
-            older.on_host()
-        self._taken.append(weakref.ref(snapshot := Snapshot(tree)))
-        return snapshot
 
 
 # These work inside a mapped function.

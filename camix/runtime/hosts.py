@@ -50,9 +50,7 @@ def join(coordinator: str | None, count: int | None, index: int | None, wait: in
             coordinator,
             count,
             index,
-            cluster_detection_method="deactivate"
-            if None not in (coordinator, count, index)
-            else None,
+            cluster_detection_method=None if None in (coordinator, count, index) else "deactivate",
             initialization_timeout=wait + 60,
             heartbeat_timeout_seconds=max(wait, 10),
             coordinator_bind_address=coordinator if on_loopback else None,

@@ -1,10 +1,4 @@
-"""Settings for the whole process. The command makes them; `import camix` never does.
-
-Keeps glibc's heap warm for steps on the CPU, without letting it swell.
-
-XLA frees a step's scratch memory when the step ends. By default glibc hands it back to the kernel,
-and the next step pays a page fault for every 4 KiB of it.
-"""
+"""Settings for the whole process. The command makes them; `import camix` never does."""
 
 import ctypes
 import importlib.metadata
@@ -18,6 +12,11 @@ import joblib
 import pooch
 
 MOST_CPU_DEVICES = 8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_GROWTH = 2**26  # Bytes. Less is not worth the page faults that follow a release.
+
+_libc: Any = None
+_last_end = 0
 
 
 def configure(cores: int | None = None) -> None:
@@ -36,7 +35,7 @@ def configure(cores: int | None = None) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     devices_are_set = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 1 and not devices_are_set:
-        # XLA spreads one convolution over cores poorly; a share of the batch each does better.
+        # XLA spreads one convolution over cores poorly; a slice of the batch each does better.
         jax.config.update("jax_num_cpu_devices", min(cores or joblib.cpu_count(), MOST_CPU_DEVICES))
     if keeps_freed_memory():
         keep_freed_memory()
@@ -73,15 +72,12 @@ def _own_cache() -> str:
     return str(pooch.os_cache("camix") / "compiled")
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
-_GROWTH = 2**26  # Bytes. Less is not worth the page faults that follow a release.
-
-_libc: Any = None
-_last_end = 0
-
-
 def keep_freed_memory() -> None:
-    """From now on, freed memory stays with the process. Other C libraries are left as they are."""
+    """Has glibc keep freed memory from now on. Other C libraries are left as they are.
+
+    XLA frees a step's scratch memory when the step ends. By default glibc hands it back to the
+    kernel, and the next step pays a page fault for every 4 KiB of it.
+    """
     global _libc
     if platform.libc_ver()[0] == "glibc":
         _libc = ctypes.CDLL(None)

@@ -39,7 +39,7 @@ def shows_bars() -> bool:
 
 @contextlib.contextmanager
 def watched_by(watcher: Callable[[float], None]) -> Iterator[None]:
-    """Meanwhile, work tells `watcher` what share of it is done, and draws no bar of its own."""
+    """Meanwhile, work tells `watcher` what fraction of it is done, and draws no bar of its own."""
     _watchers.append(watcher)
     try:
         yield
@@ -47,10 +47,10 @@ def watched_by(watcher: Callable[[float], None]) -> Iterator[None]:
         _watchers.pop()
 
 
-def tell_watcher(share: float) -> None:
-    """Passes on that `share`, from 0 to 1, of the present piece of work is done."""
+def tell_watcher(done: float) -> None:
+    """Passes on which fraction, from 0 to 1, of the present piece of work is `done`."""
     for watcher in _watchers[-1:]:
-        watcher(share)
+        watcher(done)
 
 
 class Progress:
@@ -107,7 +107,7 @@ class _Running(NamedTuple):
     piece: Piece
     title: str
     began: float
-    marks: list[tuple[float, float]]  # The time and the share done: the first, and the latest.
+    readings: list[tuple[float, float]]  # The time and the fraction done: first and latest.
 
 
 class Display:
@@ -142,16 +142,16 @@ class Display:
             self.running[name] = _Running(piece, title, time.monotonic(), [])
             self._show()
 
-    def advance(self, name: str, share: float, title: str = "") -> None:
-        """Notes that `share` of a piece is done, and any new `title`."""
+    def advance(self, name: str, done: float, title: str = "") -> None:
+        """Notes which fraction of a piece is `done`, and any new `title`."""
         if name not in self.running:
             return
         self.running[name] = self.running[name]._replace(title=title or self.running[name].title)
-        piece, _, began, marks = self.running[name]
-        marks[1:] = [(time.monotonic(), share)]
-        (first, first_share), (now, _) = marks[0], marks[-1]
-        if now - first >= _SECONDS_TO_TELL and share > first_share:
-            whole = (now - first) / (share - first_share)
+        piece, _, began, readings = self.running[name]
+        readings[1:] = [(time.monotonic(), done)]
+        (first, first_done), (now, _) = readings[0], readings[-1]
+        if now - first >= _SECONDS_TO_TELL and done > first_done:
+            whole = (now - first) / (done - first_done)
             self.seconds_per_work[piece.row] = (first - began + whole) / piece.work
         self._show()
 
@@ -159,10 +159,10 @@ class Display:
         """Learns a row's pace from a piece that has ended."""
         if name not in self.running:
             return
-        piece, _, began, marks = self.running.pop(name)
+        piece, _, began, readings = self.running.pop(name)
         # A run says little if it was resumed late, or if another process had just finished it.
         seconds = time.monotonic() - began
-        if (marks[0][1] <= 0.5) if marks else (seconds > 1):
+        if (readings[0][1] <= 0.5) if readings else (seconds > 1):
             self.seconds_per_work[piece.row] = seconds / piece.work
         if self.bar.disable and self.waiting and (left := self.seconds_left()) is not None:
             say(f"The experiment has {self._times(left)}.")
@@ -173,8 +173,9 @@ class Display:
             return None
         usual = statistics.median(rates.values())
         left = [(piece, 1.0) for piece in self.waiting.values()]
-        left += [(x.piece, 1 - x.marks[-1][1] if x.marks else 1) for x in self.running.values()]
-        each = [share * piece.work * rates.get(piece.row, usual) for piece, share in left]
+        for piece, _, _, readings in self.running.values():
+            left.append((piece, 1 - readings[-1][1] if readings else 1))
+        each = [rest * piece.work * rates.get(piece.row, usual) for piece, rest in left]
         return max([sum(each) / self.jobs, *each])
 
     def close(self) -> None:

@@ -1,7 +1,4 @@
-"""How much memory is left. Asking first is quicker than failing, and failing can hang.
-
-Divides a host's cores and GPUs among jobs, each of which trains one run at a time.
-"""
+"""What this host has: the memory that is left, and the cores and GPUs to divide among jobs."""
 
 import contextlib
 import multiprocessing
@@ -21,13 +18,13 @@ from camix.runtime import process
 
 def available_bytes() -> int:
     """What this process can still allocate, under the machine's, its own and its group's limits."""
-    process = psutil.Process()
-    used = process.memory_info()
+    own = psutil.Process()
+    used = own.memory_info()
     # With `configure`, memory that this process has freed stays in its resident size.
     room = [psutil.virtual_memory().available + psutil.swap_memory().free + used.rss]
-    if hasattr(process, "rlimit"):
+    if hasattr(own, "rlimit"):
         caps = [(psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)]
-        room += [cap - taken for kind, taken in caps if (cap := process.rlimit(kind)[0]) > 0]
+        room += [cap - taken for kind, taken in caps if (cap := own.rlimit(kind)[0]) > 0]
     with contextlib.suppress(OSError):
         room += group_limits(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))
     return max(min(room), 0)
@@ -49,7 +46,10 @@ def group_limits(membership: str, root: Path) -> list[int]:
 
 
 def check_fits(what: str, size: int, remedy: str, available: int | None = None) -> None:
-    """Refuses `size` bytes that exceed what is `available`, by default on the host."""
+    """Refuses `size` bytes that exceed what is `available`, by default on the host.
+
+    Asking first is quicker than failing, and failing can hang.
+    """
     available = available_bytes() if available is None else available
     if size > available:
         raise InputError(
@@ -95,10 +95,8 @@ def of_this_host(jobs: int) -> list[Share]:
     """The shares of `jobs` jobs in what this process may use."""
     has_affinity = hasattr(psutil.Process, "cpu_affinity")
     cores = psutil.Process().cpu_affinity() if has_affinity else [*range(joblib.cpu_count())]
-    if (
-        os.environ.get("JAX_PLATFORMS", "").startswith("cpu")
-        or not process.has_accelerator_plugin()
-    ):
+    wants_cpu = os.environ.get("JAX_PLATFORMS", "").startswith("cpu")
+    if wants_cpu or not process.has_accelerator_plugin():
         return divide(jobs, cores, [])
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         backend, count = pool.submit(_accelerators).result()  # This process must hold no card.

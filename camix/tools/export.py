@@ -19,13 +19,14 @@ from camix.errors import InputError
 from camix.files import OutputFiles
 from camix.metrics.predictions import COLUMN
 from camix.metrics.scores import average_logs, log_softmax
+from camix.models.ensemble import Variables
 from camix.posthoc import Temperature
 from camix.posthoc.calibrator import Scaling
 from camix.runs.model import Model
 from camix.runtime.progress import say
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.predict.classifier import CalibratedRun, Classifier, load
-from camix.trained import Trained, Variables, views_for
+from camix.trained import Trained, views_for
 
 OPSET = 21
 TOLERANCE = 1e-4  # Between the file's probabilities and `predict`'s.

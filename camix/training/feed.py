@@ -27,6 +27,19 @@ class Minibatch(NamedTuple):
     ids: Any  # [streams, B]
 
 
+class ResidentData(NamedTuple):
+    """The whole training set, on each device, and an epoch's `order [steps, streams, B]`."""
+
+    inputs: Any
+    labels: Any
+    order: Any
+
+    def batch(self, step: jax.Array) -> Minibatch:
+        """The data of the run's `step`."""
+        ids = self.order[step % len(self.order)]
+        return Minibatch(self.inputs[own_share(ids)], self.labels[ids], ids)
+
+
 Scalars = dict[str, Any]
 Update = Callable[[Any, Minibatch], tuple[Any, Scalars]]  # From a state to the next. Hashable.
 Dispatch = tuple[Callable[..., Any], Any]  # A compiled function of the state and this data.
@@ -44,18 +57,17 @@ class Feed:
         Resident data needs one transfer, of that order, and it is made by this call.
         """
         if jax.config.values["jax_debug_nans"]:
-            streamed_step.cache_clear()  # A notebook may have compiled them without that.
-            resident_steps.cache_clear()
+            compile_steps.cache_clear()  # A notebook may have compiled them without that.
         program, count = self._program(step, len(order))
         if self._streams:
             return ((program, batch) for batch in self.stream(order, epoch))
-        data = (*self._resident, self.devices.replicate(order))
+        data = ResidentData(*self._resident, self.devices.replicate(order))
         return itertools.repeat((program, data), len(order) // count)
 
     def abstract_dispatch(self, step: Update, order: np.ndarray) -> tuple[Any, Any]:
         """The first of `dispatches`, with shapes in place of its data."""
         train, (program, _) = self.dataset.train, self._program(step, len(order))
-        data: Any = train.inputs, train.labels, order
+        data: Any = ResidentData(train.inputs, train.labels, order)
         if self._streams:
             streams, size = order[0].shape
             shape = streams, size // len(self.devices), *self.dataset.framing.shape
@@ -77,14 +89,12 @@ class Feed:
 
     def _program(self, step: Update, steps: int) -> tuple[Callable[..., Any], int]:
         """The one program of an epoch of so many `steps`, and how many of them a call takes."""
-        compiled = step, self.devices, self.choices.compiler_options
-        if self._streams:
-            return streamed_step(*compiled), 1
         # A NaN is traced to its line by running its step again, so each is then a dispatch.
-        wanted = 1 if jax.config.values["jax_debug_nans"] else self.choices.steps_per_dispatch
+        is_single = self._streams or jax.config.values["jax_debug_nans"]
+        wanted = 1 if is_single else self.choices.steps_per_dispatch
         divisors = (count for count in range(1, steps + 1) if steps % count == 0)
         count = min(divisors, key=lambda count: max(count / wanted, wanted / count))
-        return resident_steps(*compiled, count), count
+        return compile_steps(step, self.devices, self.choices.compiler_options, count), count
 
     @property
     def _streams(self) -> bool:
@@ -121,41 +131,28 @@ def run(
 def fetch(found: list[Scalars], epoch: int, loss: str) -> dict[str, np.ndarray]:
     """Each scalar's values `[steps]` on the host. A `loss` that is not finite stops the run."""
     scalars = jax.tree.map(lambda *parts: np.concatenate(parts), *unreplicate(found))
-    is_sound = np.isfinite(scalars["loss"])
-    if is_sound.all():
+    finite = np.isfinite(scalars["loss"])
+    if finite.all():
         return scalars
-    step = (is_sound & np.isfinite(scalars["gradient_norm"])).argmin()
-    what = "The gradient of the loss" if is_sound[step] else "The loss"
+    step = (finite & np.isfinite(scalars["gradient_norm"])).argmin()
+    what = "The gradient of the loss" if finite[step] else "The loss"
     advice = "" if (epoch, step) == (1, 0) else "Try a lower train.learning_rate. "
     raise TrainingError(
-        f"{what} {loss} became non-finite in epoch {epoch}, at step {step + 1} of {len(is_sound)}. "
+        f"{what} {loss} became non-finite in epoch {epoch}, at step {step + 1} of {len(finite)}. "
         f"{advice}To see which line makes a NaN, repeat the command with JAX_DEBUG_NANS=1."
     )
 
 
 @functools.lru_cache(maxsize=32)
-def streamed_step(step: Update, devices: Devices, options: Options = ()) -> Callable[..., Any]:
-    """One step on a `Minibatch`, compiled."""
+def compile_steps(step: Update, devices: Devices, options: Options, count: int = 1) -> Any:
+    """`count` steps as one program, of the state and a `Minibatch` or else `ResidentData`.
 
-    def one_step(state: Any, batch: Minibatch) -> tuple[Any, Scalars]:
-        state, scalars = step(state, batch)
-        return state, {name: value[None] for name, value in scalars.items()}
+    The count is static, or a GPU would wait for the host at each step.
+    """
 
-    return devices.map(one_step, donate_first=True, options=options)
-
-
-@functools.lru_cache(maxsize=32)
-def resident_steps(
-    step: Update, devices: Devices, options: Options, count: int
-) -> Callable[..., Any]:
-    """`count` steps, compiled. The count is static, or a GPU would wait for the host at each."""
-
-    def steps(state: Any, data: Any) -> tuple[Any, Scalars]:
-        inputs, labels, order = data
-
+    def steps(state: Any, data: Minibatch | ResidentData) -> tuple[Any, Scalars]:
         def next_step(state: Any, _: None) -> tuple[Any, Scalars]:
-            ids = order[state.step % len(order)]
-            return step(state, Minibatch(inputs[own_share(ids)], labels[ids], ids))
+            return step(state, data if isinstance(data, Minibatch) else data.batch(state.step))
 
         if count > 1:
             return jax.lax.scan(next_step, state, length=count)

@@ -1,4 +1,4 @@
-"""Blending inside the network, at the places that a backbone marks with `layers.mark`."""
+"""Manifold Mixup: blending inside the network, wherever a backbone calls `layers.mark`."""
 
 import functools
 from collections.abc import Sequence
@@ -11,6 +11,16 @@ from camix.errors import InputError
 from camix.losses import View
 from camix.models.ensemble import AtMark
 from camix.runtime import devices
+
+
+def count_places(blend: Blend, marks: int) -> int:
+    """At how many places inside a backbone of so many `marks` the `blend` may act, or 0."""
+    if blend.acts_inside and not marks:
+        raise InputError(
+            "This backbone marks no place at which to blend. Pass its rows through layers.mark "
+            "after each stage, or set mixing.blend=mixup."
+        )
+    return blend.places(marks) if blend.acts_inside else 0
 
 
 def blend_at_marks(blend: Blend, views: Sequence[View], key: jax.Array, networks: int) -> AtMark:

@@ -19,12 +19,12 @@ from camix.data.images import Framing
 from camix.errors import InputError
 from camix.losses import CrossEntropy, Loss
 from camix.models import Backbone, BatchEnsemble, Ensemble, Kind
+from camix.models.backbones.airbench import Whitened
 from camix.models.backbones.backbone import BackboneFunction
-from camix.models.backbones.initializers import Whitened
 from camix.models.ensemble import ModelSummary, head_parameters, summarize_model
 from camix.models.layers import RANK1
 from camix.optim import Cosine, Schedule, UpdateRule, adamw
-from camix.optim.rules import as_rule
+from camix.optim.update_rules import as_rule
 from camix.posterior import Posterior
 from camix.runtime.backend import PLAIN, BackendChoices, choices_for
 from camix.runtime.devices import AXIS, Devices
@@ -40,8 +40,8 @@ class Recipe:
         kind: of ensemble.
         policy: which pairs of examples are mixed, and how much.
         augmentation: an `Augmentation` or a function `(key, image) -> image`, if any.
-        blend: a `Blend`, or a function `(key, λ, own, partner) -> (example, its own share)`.
-        loss: which views a step needs, and what each member is charged for them.
+        blend: a `Blend`, or a function `(key, λ, own, partner) -> (example, its actual λ)`.
+        loss: which views a step needs, and each member's loss on them.
         optimizer: a function from `learning_rate` to an optax transformation or an `UpdateRule`.
         schedule: of the learning rate.
         posterior: which weights predict in the end.
@@ -74,7 +74,7 @@ class Recipe:
     dtype: str = "float32"
     norm_group: int = 0
     test_time: str = "none"
-    _holders: tuple[int, ...] = dataclasses.field(init=False, repr=False)
+    _stateful_ids: tuple[int, ...] = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, base, from_function in [
@@ -85,7 +85,9 @@ class Recipe:
             if not isinstance(method := getattr(self, name), base | None):
                 object.__setattr__(self, name, from_function(method))
         methods = self.loss, self.posterior, self.schedule, self.blend, self.augmentation
-        object.__setattr__(self, "_holders", tuple(id(x) for x in methods if _holds_more(x)))
+        object.__setattr__(
+            self, "_stateful_ids", tuple(id(x) for x in methods if _has_hidden_state(x))
+        )
         if not callable(self.optimizer):
             raise InputError(
                 "The optimiser must be a function of `learning_rate`, such as optax.adam itself, "
@@ -100,11 +102,9 @@ class Recipe:
             self.kind,
             dtype=jnp.dtype(choices.dtype or self.dtype),
             axis_name=AXIS,
-            convolve=choices.convolve,
-            folds_rank1=choices.folds_rank1,
-            trims_pixels=choices.trims_pixels,
+            backend_layers=choices.layers,
             norm_group=self.norm_group,
-            parts=self.accumulate,
+            micro_batches=self.accumulate,
             moments=(info.mean, info.std),
         )
 
@@ -133,14 +133,12 @@ class Recipe:
 
     def devices(self, choices: BackendChoices) -> Devices:
         """Those that share each batch here. A batch that they cannot divide is refused."""
-        most, parts = choices.most_cpu_devices, self.accumulate
-        devices = choices.devices or Devices.for_batch(
-            self.batch_size, most, self.norm_group, parts
-        )
-        if self.blend.acts_inside and parts > 1 and self.batch_size // (len(devices) * parts) % 2:
+        size, most, count = self.batch_size, choices.most_cpu_devices, self.accumulate
+        devices = choices.devices or Devices.for_batch(size, most, self.norm_group, count)
+        if self.blend.acts_inside and count > 1 and size // (len(devices) * count) % 2:
             raise InputError(
-                f"With train.accumulate={parts}, a part would end between two examples that are "
-                "blended inside the network. Choose a value that leaves each device an even number."
+                f"With train.accumulate={count}, a micro-batch would split a pair of examples that "
+                "Manifold Mixup blends. Choose a value that leaves each device an even number."
             )
         return devices
 
@@ -267,7 +265,7 @@ class Recipe:
             raise InputError(f"{name} needs images of whole numbers from 0 to 255, not floats.")
 
 
-def _holds_more(method: Any) -> bool:
+def _has_hidden_state(method: Any) -> bool:
     """Whether a method has attributes, such as a teacher's logits, that its inherited `==` ignores.
 
     Two such methods must not share a compiled step.

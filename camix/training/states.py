@@ -11,11 +11,11 @@ from camix.data import images
 from camix.data.dataset import Dataset
 from camix.errors import InputError, TrainingError
 from camix.models import Backbone, Ensemble
-from camix.models.ensemble import initial_variables
+from camix.models.ensemble import Variables, initial_variables
 from camix.models.layers import FROZEN
-from camix.optim.rules import averaged_part
+from camix.optim.update_rules import averaged_part
 from camix.runtime.devices import mean_over_devices
-from camix.trained import Variables, fitted_to
+from camix.trained import fitted_to
 from camix.training.recipe import Recipe
 
 
@@ -47,7 +47,7 @@ def initial_state(
 ) -> TrainState:
     """The state at step 0, on the host, with another run's `weights` or else the backbone's."""
     model = recipe.model(dataset.info)
-    key, variables = jax.device_get(_draw(model, dataset.info.shape, np.int32(seed)))
+    key, variables = jax.device_get(_random_weights(model, dataset.info.shape, np.int32(seed)))
     variables = with_frozen(variables, recipe.backbone)
     if weights:
         found = with_frozen(weights, recipe.backbone)
@@ -68,7 +68,9 @@ def initial_state(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _draw(model: Ensemble, shape: tuple[int, ...], seed: Any) -> tuple[jax.Array, Variables]:
+def _random_weights(
+    model: Ensemble, shape: tuple[int, ...], seed: Any
+) -> tuple[jax.Array, Variables]:
     weights_key, steps_key = jax.random.split(jax.random.key(seed))
     return jax.random.key_data(steps_key), initial_variables(model, weights_key, shape)
 
@@ -83,13 +85,15 @@ def _state_at(recipe: Recipe, dataset: Dataset, key: Any, variables: Variables) 
     sizes = recipe.kind.members(train=True), len(dataset.info.class_names), len(dataset.train)
     policy = jax.tree.map(jnp.asarray, recipe.policy.init(*sizes))
     heads, own = recipe.heads(dataset.info), without_frozen(variables)
-    optimizer, *others = _others_at(recipe.for_step(), sizes[2], heads, own)
+    optimizer, *others = _method_states(recipe.for_step(), sizes[2], heads, own)
     state = TrainState(np.int32(0), key, None, None, optimizer, policy, *others)
     return state.with_variables(variables)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _others_at(recipe: Recipe, examples: int, heads: Any, variables: Variables) -> tuple[Any, ...]:
+def _method_states(
+    recipe: Recipe, examples: int, heads: Any, variables: Variables
+) -> tuple[Any, ...]:
     """The optimiser's, Lookahead's and the posterior's states, for these first weights."""
     optimizer = recipe.update_rule(variables, examples, heads).init(variables["params"])
     average = averaged_part(variables) if recipe.lookahead else None
@@ -118,7 +122,7 @@ def shaped_like(old: Any, new: Any) -> Any:
 
 
 def same_on_all_devices(collections: Variables, norm_group: int) -> Variables:
-    """The same on every device, as a checkpoint assumes. Statistics of the whole batch are."""
+    """Averages over the devices each collection that can differ, since a checkpoint holds one."""
 
     def agree(x: jax.Array) -> jax.Array:
         return mean_over_devices(x) if jnp.issubdtype(x.dtype, jnp.floating) else x

@@ -10,7 +10,8 @@ from PIL import Image, ImageOps
 from sklearn.datasets import load_sample_image
 
 from camix.augment import augmix, image_ops, jensen_shannon
-from camix.augment.augmix import OPERATIONS, TONES, WARPS, apply_operation, draw_choices
+from camix.augment.augmix import OPERATIONS, apply_operation, draw_choices
+from camix.augment.image_ops import TONES, WARPS
 
 PHOTO = np.asarray(Image.fromarray(load_sample_image("china.jpg")).resize((40, 32)))
 apply = jax.jit(apply_operation)

@@ -16,7 +16,7 @@ from helpers import (
 )
 
 import camix
-from camix.augment.policies.steered import steered
+from camix.augment.policies.feedback import steered
 from camix.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow

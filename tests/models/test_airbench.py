@@ -19,8 +19,8 @@ from helpers import (
 import camix
 from camix.data.dataset import blank_dataset
 from camix.experiments import airbench
-from camix.models.backbones.initializers import whitening_filters
-from camix.models.pooling import max_pool
+from camix.models.backbones.airbench import whitening_filters
+from camix.models.ops import max_pool
 from camix.runs import assemble, schema
 from camix.runs.identity import Config
 from camix.runtime.backend import ACCELERATOR

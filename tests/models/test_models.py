@@ -15,7 +15,7 @@ from camix.models.kinds import KINDS
 from camix.models.layers import Linear, convolve
 from camix.runtime import backend
 from camix.runtime.backend import choices_for
-from camix.runtime.cpu.convolution import convolve_on_cpu, convolve_with_amx
+from camix.runtime.cpu_convolution import convolve_on_cpu, convolve_with_amx
 
 KEY = jax.random.key(0)
 SMALL = functools.partial(models.convnet, depth=1, width=4)
@@ -212,17 +212,17 @@ def test_amx_convolves_rounded_inputs_and_sums_in_float32(shape, features):
 def test_a_cpu_keeps_float32_activations_and_needs_amx_to_use_bfloat16(monkeypatch, has_it):
     monkeypatch.setattr(backend, "cpu_has", lambda name: has_it or name != "amx_bf16")
     choices = choices_for(convolves=True, dtype="bfloat16")
-    assert choices.dtype == "float32" and (choices.convolve is convolve_with_amx) == has_it
+    assert choices.dtype == "float32" and (choices.layers.convolve is convolve_with_amx) == has_it
     assert (choices == choices_for(convolves=True)) != has_it
 
 
 def test_an_xla_without_our_options_gets_the_plain_convolution(monkeypatch):
-    assert choices_for(convolves=True).convolve is convolve_on_cpu
+    assert choices_for(convolves=True).layers.convolve is convolve_on_cpu
     for options in [(("xla_no_such_option", "1"),), (("xla_disable_hlo_passes", "renamed"),)]:
         monkeypatch.setattr(backend, "_FOR_CPU_CONVOLUTIONS", options)
         monkeypatch.setattr(backend, "_options_work", backend._options_work.__wrapped__)
         choices = choices_for(convolves=True)
-        assert (choices.convolve, choices.compiler_options) == (convolve, ())
+        assert (choices.layers.convolve, choices.compiler_options) == (convolve, ())
         monkeypatch.undo()
 
 

@@ -203,17 +203,17 @@ def test_the_allocator_is_tuned_only_for_a_cpu(monkeypatch, platforms, plugins, 
 def test_freed_memory_is_kept_until_the_heap_has_grown():
     program = """
 import numpy as np
-from camix.runtime.cpu import heap
+from camix.runtime import process
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * 4096 // 10**8
 
-heap.keep_freed_memory()
+process.keep_freed_memory()
 before = resident()
 for _ in range(2):  # The second array takes the first one's place.
     np.ones(5 * 10**7)
     kept = resident() - before
-    heap.release_if_grown()
+    process.release_if_grown()
     print(kept >= 3, resident() - before >= 3)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

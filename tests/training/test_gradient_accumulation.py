@@ -70,7 +70,7 @@ def test_each_part_has_its_own_dropout():
     ("flags", "message"),
     [
         ("train.accumulate=5", "train.accumulate=5 must divide train.batch_size=64"),
-        ("train.accumulate=4 model.norm_group=32", "in train.accumulate=4 parts"),
+        ("train.accumulate=4 model.norm_group=32", "in train.accumulate=4 micro-batches"),
         ("train.accumulate=64 mixing.method=mixup mixing.blend=manifold", "an even number"),
     ],
 )

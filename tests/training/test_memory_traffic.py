@@ -15,9 +15,9 @@ from helpers import (
 
 import camix
 from camix import trained
-from camix.models import batch_norm
+from camix.models import ops
 from camix.models.layers import convolve
-from camix.models.pooling import convolve_for_pool, max_pool
+from camix.models.ops import convolve_for_pool, max_pool
 from camix.runs.checkpoints import Checkpoints
 from camix.runtime import devices
 from camix.runtime.backend import ACCELERATOR, PLAIN
@@ -34,7 +34,7 @@ def value_and_gradients(function, *arguments):
 )
 def test_batch_norm_equals_flaxs_with_automatic_differentiation(shape, options):
     x = np.random.default_rng(0).normal(1, 2, shape).astype("f")
-    ours, flaxs = batch_norm.BatchNorm(**options), nn.BatchNorm(False, **options)
+    ours, flaxs = ops.BatchNorm(**options), nn.BatchNorm(False, **options)
     start = jax.tree.map(lambda x: x + np.arange(4, dtype="f"), flaxs.init(jax.random.key(0), x))
 
     def outputs(layer):
@@ -50,7 +50,7 @@ def test_batch_norm_equals_flaxs_with_automatic_differentiation(shape, options):
 def test_the_gpus_paired_sums_equal_the_others(monkeypatch):
     first, second = np.random.default_rng(0).normal(size=(2, 12, 3, 2, 5)).astype("f")
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cuda, default: cuda(*x))
-    found = batch_norm.Groups(members=2, count=3).sums(first, second)
+    found = ops.Groups(members=2, count=3).sums(first, second)
     assert_close(found, np.stack([first, second]).reshape(2, 2, 3, -1, 5).sum((1, 3)))
 
 

@@ -1,12 +1,12 @@
 """Mixing policies decide which pairs of examples are mixed, and how much."""
 
-from camix.augment.policies import camixup, feedback, forgetting, mixup, steered
+from camix.augment.policies import camixup, feedback, forgetting, policy
 
 POLICIES = {
-    "none": mixup.no_mixing,
-    "mixup": mixup.mixup,
+    "none": policy.no_mixing,
+    "mixup": policy.mixup,
     "camixup": camixup.camixup,
     "forgetting": forgetting.forgetting,
     "feedback": feedback.feedback,
-    "steered": steered.steered,
+    "steered": feedback.steered,
 }

@@ -1,4 +1,11 @@
-"""What every mixing policy has. λ is the share of an example that stays its own."""
+"""What every mixing policy has, and the two fixed ones: no mixing, and Mixup.
+
+An example becomes λ · itself + (1 − λ) · its partner. `mixing.alpha` reaches that λ as follows:
+
+    mixup(alpha), camixup(alpha)   the config's α is an argument of the function that it names
+    Policy.init                    puts α in the policy's state, a `Table`, in `TrainState.policy`
+    Policy.draw                    in each step, `draw_from_table` samples λ ~ Beta(α, α) from it
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from camix.augment.blend import partners, sample_lambda
+from camix.plugins import titled
 
 
 class Pairs(NamedTuple):
@@ -87,3 +95,27 @@ class Policy:
     describe: Callable[[Any], dict[str, jax.Array]] = describe_table
     label_lambda: Callable[[Any, Pairs, jax.Array], jax.Array] = same_lambda
     own_dominates: bool = True
+
+
+@titled("no mixing")
+def no_mixing() -> Policy:
+    """The policy whose λ `[M, B]` is always 1. Its state is a `Table` of zero probabilities."""
+    return Policy(lambda members, classes, examples: Table.full(members, classes, 0.0, 1.0))
+
+
+@titled("Mixup")
+def mixup(alpha: float = 1.0) -> Policy:
+    """Blends every example with a partner, in its input and in its label (Mixup).
+
+    Each becomes λ · own + (1 − λ) · partner's, with λ from Beta(α, α) (Zhang et al., 2018,
+    https://arxiv.org/abs/1710.09412). Each example and member has a draw of its own, `[M, B]`,
+    folded to at least ½. α = 1 is uniform, and a smaller α mixes less.
+
+    >>> mixup(alpha=0.2).init(1, 3, 100).probability
+    Array([[1., 1., 1.]], dtype=float32)
+    """
+
+    def init(members: int, classes: int, examples: int) -> Table:
+        return Table.full(members, classes, probability=1.0, alpha=alpha)
+
+    return Policy(init, own_dominates=False)

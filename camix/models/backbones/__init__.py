@@ -3,12 +3,9 @@
 from typing import Any
 
 from camix.models.backbones.airbench import Airbench
-from camix.models.backbones.backbone import Backbone
 from camix.models.backbones.resnet import resnet18, resnet50, wide_resnet
 from camix.models.backbones.small import Head, convnet, mlp
 from camix.models.backbones.vit import VisionTransformer
-
-__all__ = ["BACKBONES", "Backbone", "convnet", "mlp", "resnet50", "wide_resnet"]
 
 BACKBONES: dict[str, Any] = {
     "mlp": mlp,

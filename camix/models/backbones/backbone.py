@@ -1,4 +1,4 @@
-"""What every backbone has."""
+"""What every backbone has, and the functions that several of them use."""
 
 import abc
 import dataclasses
@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import path_aware_map
 
 from camix.models.layers import Layers
 
@@ -94,3 +95,12 @@ def gelu(x: jax.Array) -> jax.Array:
 def average_pool(x: jax.Array) -> jax.Array:
     """The mean over pixels, `[R, H, W, C]` to `[R, C]`, summed in float32."""
     return x.mean((1, 2), dtype=jnp.float32).astype(x.dtype)
+
+
+def map_kernels(variables: dict[str, Any], function: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """One network's `variables`, with `function(its layer's name, kernel)` for each kernel."""
+
+    def replace(path: tuple[Any, ...], weights: Any) -> Any:
+        return function(path[0], weights) if path[-1] == "kernel" else weights
+
+    return variables | {"params": path_aware_map(replace, variables["params"])}

@@ -1,7 +1,4 @@
-"""ResNet-18 and ResNet-50 (He et al., 2016).
-
-The Wide ResNet (Zagoruyko and Komodakis, 2016).
-"""
+"""ResNet-18 and -50 (He et al., 2016), and the Wide ResNet (Zagoruyko and Komodakis, 2016)."""
 
 from collections.abc import Iterator
 

@@ -1,7 +1,4 @@
-"""Two small networks, for a CPU.
-
-A head for the features of a frozen pretrained model.
-"""
+"""Small networks: an MLP and a convnet for a CPU, and a head for a frozen model's features."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,9 +7,8 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.traverse_util import path_aware_map
 
-from camix.models.backbones.backbone import Backbone, average_pool, for_images, gelu
+from camix.models.backbones.backbone import Backbone, average_pool, for_images, gelu, map_kernels
 from camix.models.layers import Layers
 
 
@@ -59,8 +55,4 @@ class Head(Backbone):
 
     def initialize(self, variables: dict[str, Any], examples: Callable[[int], Any]) -> Any:
         """The last layer starts at 0. Few examples would leave most of a random start in it."""
-
-        def start(path: tuple[Any, ...], weights: Any) -> Any:
-            return 0 * weights if path[0] != "Linear_0" and path[-1] == "kernel" else weights
-
-        return variables | {"params": path_aware_map(start, variables["params"])}
+        return map_kernels(variables, lambda layer, x: x if layer == "Linear_0" else 0 * x)

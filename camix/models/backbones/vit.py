@@ -13,7 +13,7 @@ from camix.models.layers import Layers
 
 @dataclasses.dataclass(frozen=True)
 class VisionTransformer(Backbone):
-    """`depth` pre-norm blocks on tokens of `width` numbers, one for each patch and one for all.
+    """`depth` pre-norm blocks on tokens of `width` numbers, one for each patch and a class token.
 
     Attributes:
         heads: of attention; they must divide `width`.
@@ -63,9 +63,8 @@ class VisionTransformer(Backbone):
                 f"Images of {height}×{width} pixels are smaller than one patch of {side}×{side}. "
                 "Raise data.image_size, or lower model.options.patch."
             )
-        x = x[:, : rows * side, : columns * side].reshape(
-            count, rows, side, columns, side, channels
-        )
+        x = x[:, : rows * side, : columns * side]
+        x = x.reshape(count, rows, side, columns, side, channels)
         return x.swapaxes(2, 3).reshape(count, rows * columns, side * side * channels)
 
     def _attend(self, x: jax.Array, layers: Layers) -> jax.Array:

@@ -1,16 +1,12 @@
 """Kinds of ensemble: ways to build, feed and call one backbone so that it has members."""
 
-from camix.models.kinds.batch import BatchEnsemble, TabM
-from camix.models.kinds.deep import DeepEnsemble
-from camix.models.kinds.dropout import MCDropout
-from camix.models.kinds.kind import Kind, Network, Single
+from camix.models.kinds.baselines import DeepEnsemble, MCDropout, Single
+from camix.models.kinds.batch_ensemble import BatchEnsemble, TabM
 from camix.models.kinds.lora import LoRAEnsemble
 from camix.models.kinds.mimo import MIMO
 from camix.models.kinds.packed import PackedEnsemble
 from camix.models.kinds.rank1 import Rank1BNN
 from camix.models.kinds.sngp import SNGP
-
-__all__ = ["KINDS", "BatchEnsemble", "DeepEnsemble", "Kind", "MCDropout", "Network", "Single"]
 
 KINDS = {
     "batch": BatchEnsemble,

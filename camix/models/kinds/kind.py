@@ -1,7 +1,4 @@
-"""What every kind of ensemble has.
-
-One network.
-"""
+"""What every kind of ensemble has."""
 
 import abc
 import dataclasses
@@ -29,7 +26,7 @@ class Kind(abc.ABC):
     called `size` is given `ensemble.size`, and any other is set by `ensemble.options.NAME`.
     """
 
-    keeps_kernels: ClassVar[bool] = True  # Whether a pretrained network's can be its own.
+    keeps_kernels: ClassVar[bool] = True  # Whether it can start from pretrained kernels.
     has_linear_head: ClassVar[bool] = True  # Whether a member's logits are linear in its features.
 
     @abc.abstractmethod
@@ -99,11 +96,11 @@ class Kind(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class Single(Kind):
-    """An ordinary network, as an ensemble of M = 1."""
+class SizedKind(Kind):
+    """A kind that has the same number of members in training and in prediction."""
 
-    title = "Single"
+    size: int = 4
 
     def members(self, train: bool) -> int:
-        """Always one."""
-        return 1
+        """`size`."""
+        return self.size

@@ -7,12 +7,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from camix.models.kinds.kind import Kind
+from camix.models.kinds.kind import SizedKind
 from camix.models.layers import Layers, separate_heads
 
 
 @dataclasses.dataclass(frozen=True)
-class LoRAEnsemble(Kind):
+class LoRAEnsemble(SizedKind):
     """`size` members that share each weight, and add to it an update of a low `rank`.
 
     Member i's weight is W + AᵢBᵢ (Halbheer et al., 2024, https://arxiv.org/abs/2405.14438). Each
@@ -21,7 +21,6 @@ class LoRAEnsemble(Kind):
     since A starts large.
     """
 
-    size: int = 4
     rank: int = 8
     rate_factor: float = 0.05
     title = "LoRA-Ensemble"
@@ -29,10 +28,6 @@ class LoRAEnsemble(Kind):
     def __post_init__(self) -> None:
         if self.rank < 1:
             raise ValueError("ensemble.options.rank must be at least 1.")
-
-    def members(self, train: bool) -> int:
-        """`size`, in training and in prediction."""
-        return self.size
 
     def layers(self, plain: Layers) -> Layers:
         """Layers that add each member's update to their output."""

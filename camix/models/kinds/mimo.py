@@ -6,21 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from camix.models.kinds.kind import Kind, Network
+from camix.models.kinds.kind import Network, SizedKind
 from camix.models.layers import Layers
 
 
 @dataclasses.dataclass(frozen=True)
-class MIMO(Kind):
+class MIMO(SizedKind):
     """One network with `size` inputs, stacked on their channels, and a head for each.
 
     Training minimises Σᵢ loss(fᵢ(x₁, x₂, …), yᵢ) on different examples, and member i predicts
     fᵢ(x, x, …) (Havasi et al., 2021, https://arxiv.org/abs/2010.06610). A step has each example
-    `batch_repetitions` times, and so costs that many steps of a single network. In the share
+    `batch_repetitions` times, and so costs that many steps of a single network. In the fraction
     `input_repetition` of its rows, all members see the same example.
     """
 
-    size: int = 4
     batch_repetitions: int = 4
     input_repetition: float = 0.0
     title = "MIMO"
@@ -31,10 +30,6 @@ class MIMO(Kind):
             raise ValueError("ensemble.options.batch_repetitions must be at least 1.")
         if not 0 <= self.input_repetition <= 1:
             raise ValueError("ensemble.options.input_repetition must be from 0 to 1.")
-
-    def members(self, train: bool) -> int:
-        """`size`, in training and in prediction."""
-        return self.size
 
     def head(self, features: jax.Array, layers: Layers, classes: int) -> jax.Array:
         """All members' logits side by side, `[B, M·K]`."""

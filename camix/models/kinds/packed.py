@@ -10,14 +10,14 @@ import jax.numpy as jnp
 
 from camix.errors import InputError
 from camix.models import layers
-from camix.models.kinds.kind import Kind, Network
+from camix.models.kinds.kind import Network, SizedKind
 from camix.models.layers import Layers
 
 FEWEST_CHANNELS_IN_A_GROUP = 64  # Of a convolution's input, as in torch-uncertainty.
 
 
 @dataclasses.dataclass(frozen=True)
-class PackedEnsemble(Kind):
+class PackedEnsemble(SizedKind):
     """`size` narrow networks that together are `alpha` times as wide as the backbone.
 
     Each hidden layer of a member is cut into `gamma` groups that do not see each other's inputs,
@@ -26,7 +26,6 @@ class PackedEnsemble(Kind):
     the paper (https://arxiv.org/abs/2210.09184).
     """
 
-    size: int = 4
     alpha: float = 2.0
     gamma: int = 2
     title = "Packed-Ensembles"
@@ -36,15 +35,11 @@ class PackedEnsemble(Kind):
         if not 0 < self.alpha < math.inf or self.gamma < 1:
             raise ValueError("ensemble.options.alpha must be above 0, and gamma at least 1.")
 
-    def members(self, train: bool) -> int:
-        """`size`, in training and in prediction."""
-        return self.size
-
     def layers(self, plain: Layers) -> Layers:
         """Layers with α / M of the features that a backbone asks for."""
         linear = functools.partial(Linear, gamma=self.gamma)
         fields = vars(dataclasses.replace(plain, linear=linear))
-        return _NarrowLayers(**fields, share=self.alpha / self.size, gamma=self.gamma)
+        return _NarrowLayers(**fields, width_factor=self.alpha / self.size, gamma=self.gamma)
 
     def head(self, features: jax.Array, layers: Layers, classes: int) -> jax.Array:
         """A member's logits `[B, K]`, from all its `features [B, F]`."""
@@ -57,7 +52,7 @@ class PackedEnsemble(Kind):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _NarrowLayers(Layers):
-    share: float
+    width_factor: float
     gamma: int
 
     def dense(self, x: jax.Array, features: int) -> jax.Array:
@@ -70,7 +65,7 @@ class _NarrowLayers(Layers):
         raise InputError("Packed-Ensembles cannot narrow a transformer. Use another kind with it.")
 
     def _narrowed(self, features: int) -> int:
-        return self.gamma * math.ceil(features * self.share / self.gamma)
+        return self.gamma * math.ceil(features * self.width_factor / self.gamma)
 
 
 class Linear(layers.Linear):

@@ -1,7 +1,6 @@
 """Rank-1 Bayesian neural networks (Dusenberry et al., 2020)."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -11,10 +10,10 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from camix.models import layers
-from camix.models.kinds.batch import STARTS, BatchEnsemble
+from camix.models.kinds.batch_ensemble import BatchEnsemble
 from camix.models.layers import Layers
 
-FIRST_DEVIATION = 0.03  # Of each factor's posterior.
+FIRST_DEVIATION = 0.03  # Of each factor's posterior; our choice, not the paper's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Rank1BNN(BatchEnsemble):
 
     On N training examples it minimises loss + β · KL(posterior ‖ prior) / N (Dusenberry et al.,
     2020, https://arxiv.org/abs/2005.07186). The prior is Normal(1, `prior_deviation`²), and β grows
-    from 0 to 1 over the share `annealing` of the run. The means start as signs, as in
+    from 0 to 1 over the fraction `annealing` of the run. The means start as signs, as in
     uncertainty-baselines. Prediction takes one sample of each member, and with `fixed_noise` a run
     gives every input the same one.
     """
@@ -42,8 +41,7 @@ class Rank1BNN(BatchEnsemble):
 
     def layers(self, plain: Layers) -> Layers:
         """Layers that sample their factors."""
-        linear = functools.partial(Linear, factor_start=STARTS[self.start])
-        return dataclasses.replace(plain, members=self.size, linear=linear)
+        return super().layers(dataclasses.replace(plain, linear=Linear))
 
     def penalty(self, params: Any, progress: jax.Array, examples: int) -> Any:
         """The annealed KL(posterior ‖ prior) of all factors, in nats for each example."""

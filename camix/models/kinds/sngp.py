@@ -11,7 +11,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from camix.models import layers
-from camix.models.kinds.kind import Kind
+from camix.models.kinds.baselines import Single
 from camix.models.layers import HE_NORMAL, Layers, convolve
 
 FREQUENCY = 0.05  # The deviation of the random features' weights.
@@ -19,8 +19,8 @@ POSTERIOR = "posterior"  # The Flax collection of the precision and the covarian
 
 
 @dataclasses.dataclass(frozen=True)
-class SNGP(Kind):
-    """One network that keeps distances, with a Gaussian process in place of its head.
+class SNGP(Single):
+    """One distance-preserving network, with a Gaussian process in place of its head.
 
     No layer stretches its input by more than `bound`. The head is linear in `random_features`
     cosines φ. Each epoch sums the precision P = I + Σ φφᵀ over its examples, and prediction divides
@@ -43,20 +43,14 @@ class SNGP(Kind):
         if min(self.bound, self.random_features) <= 0 or min(self.mean_field, self.projection) < 0:
             raise ValueError("bound and random_features must be above 0, and the others not below.")
 
-    def members(self, train: bool) -> int:
-        """Always one."""
-        return 1
-
     def layers(self, plain: Layers) -> Layers:
-        """Layers whose largest singular value is held to `bound`."""
+        """Spectrally normalised layers, whose largest singular value is held to `bound`."""
         linear = functools.partial(Linear, bound=self.bound, train=plain.train)
         return dataclasses.replace(plain, linear=linear)
 
     def head(self, features: jax.Array, layers: Layers, classes: int) -> jax.Array:
         """The Gaussian process's logits `[B, K]`, from `features [B, F]`."""
-        return GaussianProcess(classes, self, layers.train, layers.axis_name, layers.parts)(
-            features
-        )
+        return GaussianProcess(classes, self, layers)(features)
 
     def end_epoch(self, variables: dict[str, Any], is_last: bool) -> dict[str, Any]:
         """Inverts the epoch's precision for prediction, and starts the next one's at I."""
@@ -102,13 +96,11 @@ class GaussianProcess(nn.Module):
 
     classes: int
     kind: SNGP
-    train: bool
-    axis_name: str | None
-    parts: int
+    layers: Layers
 
     @nn.compact
     def __call__(self, features: jax.Array) -> jax.Array:
-        count = self.kind.random_features
+        count, layers = self.kind.random_features, self.layers
 
         def fixed(name: str, draw: Any, *shape: int) -> jax.Array:
             return self.variable("random", name, lambda: draw(self.make_rng("params"), shape)).value
@@ -123,10 +115,10 @@ class GaussianProcess(nn.Module):
 
         precision = self.variable(POSTERIOR, "precision", jnp.eye, count)
         covariance = self.variable(POSTERIOR, "covariance", jnp.zeros, (count, count))
-        if self.train:
-            # The step averages each collection over devices and parts, and this is to be their sum.
-            devices = jax.lax.axis_size(self.axis_name) if self.axis_name else 1
-            precision.value += devices * self.parts * jax.lax.stop_gradient(phi.T @ phi)
+        if layers.train:
+            # The step averages each collection over devices and micro-batches. This must be a sum.
+            devices = jax.lax.axis_size(layers.axis_name) if layers.axis_name else 1
+            precision.value += devices * layers.micro_batches * jax.lax.stop_gradient(phi.T @ phi)
             return logits
         variance = (phi @ covariance.value * phi).sum(-1, keepdims=True)
         return logits / jnp.sqrt(1 + self.kind.mean_field * variance)

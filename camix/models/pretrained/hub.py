@@ -43,12 +43,12 @@ def fetch(name: str, file: str, revision: str = "") -> Path:
     repository, _, named = name.partition("@")
     revision = revision or named or "main"
     try:
-        cached = hub.try_to_load_from_cache(repository, file, revision=revision)
-        if not isinstance(cached, str):
-            # Asked first, since a download would go on trying an unreachable host.
-            address = hub.hf_hub_url(repository, file, revision=revision)
-            _patiently(lambda: hub.get_hf_file_metadata(address, timeout=10))
-            cached = _patiently(lambda: hub.hf_hub_download(repository, file, revision=revision))
+        if cached := _cached(name, file, revision):
+            return cached
+        # Asked first, since a download would go on trying an unreachable host.
+        address = hub.hf_hub_url(repository, file, revision=revision)
+        _with_retries(lambda: hub.get_hf_file_metadata(address, timeout=10))
+        return Path(_with_retries(lambda: hub.hf_hub_download(repository, file, revision=revision)))
     except hub.errors.RemoteEntryNotFoundError:
         raise _lacks(name, file) from None
     except (hub.errors.HfHubHTTPError, hub.errors.HFValidationError) as error:
@@ -68,12 +68,11 @@ def fetch(name: str, file: str, revision: str = "") -> Path:
             f"to the network; or run `hf download {repository} --local-dir FOLDER` elsewhere, copy "
             "that here and set model.pretrained=FOLDER, for a finished run in its config.json."
         ) from error
-    return Path(cached)
 
 
 def fetch_weights(name: str, revision: str = "") -> list[Path]:
     """The model's safetensors files: its one, or the shards that its index lists."""
-    if not _is_cached(name, INDEX, revision):
+    if is_folder(name) or not _cached(name, INDEX, revision):  # Cached shards need no network.
         with contextlib.suppress(MissingFile):
             return [fetch(name, WEIGHTS, revision)]
     index = fetch(name, INDEX, revision)
@@ -86,18 +85,16 @@ def fetch_weights(name: str, revision: str = "") -> list[Path]:
     return [fetch(name, shard, revision) for shard in shards]
 
 
-def _is_cached(name: str, file: str, revision: str) -> bool:
-    """So that a sharded model which has been downloaded needs no network either."""
-    if is_folder(name):
-        return False
+def _cached(name: str, file: str, revision: str) -> Path | None:
+    """A file of a model on Hugging Face, if it has been downloaded."""
     import huggingface_hub as hub
 
     repository, _, named = name.partition("@")
     found = hub.try_to_load_from_cache(repository, file, revision=revision or named or "main")
-    return isinstance(found, str)
+    return Path(found) if isinstance(found, str) else None
 
 
-def _patiently(request: Callable[[], Any]) -> Any:
+def _with_retries(request: Callable[[], Any]) -> Any:
     for seconds in _WAITS:
         try:
             return request()
@@ -126,9 +123,9 @@ def read_json(path: Path) -> dict[str, Any]:
 def sha256(paths: list[Path]) -> str:
     """The digest of one file, or of several files' digests. Each is read once unless it changes."""
     digests = [_sha256(path, path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
-    return (
-        digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
-    )
+    if len(digests) == 1:
+        return digests[0]
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 @functools.cache

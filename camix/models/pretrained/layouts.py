@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from camix.models.backbones import Backbone
-from camix.models.backbones.backbone import BackboneFunction
+from camix.models.backbones.backbone import Backbone, BackboneFunction
 from camix.models.backbones.resnet import BLOCKS, resnet18, resnet50
 from camix.models.backbones.vit import VisionTransformer
 
@@ -39,7 +38,7 @@ class Preparation(NamedTuple):
     std: tuple[float, ...]
 
 
-class Layout(NamedTuple):
+class Architecture(NamedTuple):
     """A backbone, its tensors' names, the side that they were trained at, and its preparation."""
 
     backbone: Backbone
@@ -54,7 +53,7 @@ def architecture_of(config: Settings) -> str:
     return str(config.get("architecture") or config.get("model_type") or "unnamed")
 
 
-def _transformer(config: Settings, preprocessor: Settings) -> Layout:
+def _transformer(config: Settings, preprocessor: Settings) -> Architecture:
     is_dinov2, width = config["model_type"] == "dinov2", config["hidden_size"]
     usual = {"hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False, "num_channels": 3}
     for key, value in usual.items():
@@ -94,7 +93,7 @@ def _transformer(config: Settings, preprocessor: Settings) -> Layout:
         ("LayerNorm", "layernorm"),
     ]
     features, side = width * (1 + is_dinov2), config["image_size"]
-    return Layout(backbone, features, _numbered(layers), side, _processor(preprocessor))
+    return Architecture(backbone, features, _numbered(layers), side, _processor(preprocessor))
 
 
 def _processor(settings: Settings) -> Preparation:
@@ -114,7 +113,7 @@ def _processor(settings: Settings) -> Preparation:
     return Preparation(*sides, resample, False, _times(unit, mean), _times(unit, std))
 
 
-def _resnet(config: Settings, preprocessor: Settings) -> Layout:
+def _resnet(config: Settings, preprocessor: Settings) -> Architecture:
     depth, settings = int(config["architecture"][-2:]), config["pretrained_cfg"]
     pairs = [("conv1", "bn1")]
     for stage, blocks in enumerate(BLOCKS[depth], 1):
@@ -128,7 +127,7 @@ def _resnet(config: Settings, preprocessor: Settings) -> Layout:
     mean, std = (_times(255, settings[key]) for key in ("mean", "std"))
     preparation = Preparation(side, int(side / settings["crop_pct"]), resample, True, mean, std)
     network, features = (resnet18, 512) if depth == 18 else (resnet50, 2048)
-    return Layout(BackboneFunction(network), features, _numbered(layers), side, preparation)
+    return Architecture(BackboneFunction(network), features, _numbered(layers), side, preparation)
 
 
 def _numbered(layers: Iterable[tuple[str, str]]) -> dict[Place, str]:
@@ -145,4 +144,9 @@ def _times(factor: float, values: Iterable[float]) -> tuple[float, ...]:
     return tuple(factor * value for value in values)
 
 
-LAYOUTS = {"dinov2": _transformer, "vit": _transformer, "resnet18": _resnet, "resnet50": _resnet}
+ARCHITECTURES = {
+    "dinov2": _transformer,
+    "vit": _transformer,
+    "resnet18": _resnet,
+    "resnet50": _resnet,
+}

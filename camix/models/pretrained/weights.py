@@ -1,7 +1,4 @@
-"""A pretrained model: what a run records of it, and its tensors as a backbone's variables.
-
-A pretrained network as a backbone that trains: in small parts, or all of it.
-"""
+"""A pretrained model: what a run records of it, its tensors, and a backbone that fine-tunes it."""
 
 import contextlib
 import dataclasses
@@ -9,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -19,10 +16,14 @@ import safetensors
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from camix.errors import InputError
-from camix.models.backbones import Backbone
-from camix.models.layers import RANK1, Convolve, Layers, convolve
+from camix.models.backbones.backbone import Backbone
+from camix.models.layers import RANK1, Layers, convolve
+from camix.models.ops import Convolve
 from camix.models.pretrained import hub
-from camix.models.pretrained.layouts import LAYOUTS, Layout, architecture_of
+from camix.models.pretrained.layouts import ARCHITECTURES, Architecture, architecture_of
+
+# Rank-1 factors start this much nearer to 1 than in a new network, or they would undo the weights.
+_FACTOR_SCALE = 0.02
 
 
 class Features(nn.Module):
@@ -33,7 +34,7 @@ class Features(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.backbone(x, Layers(False, None, 0.0, None, self.convolve))
+        return self.backbone(x, Layers(convolve=self.convolve))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,11 +56,11 @@ class Pretrained:
     preprocessor: dict[str, Any] = dataclasses.field(hash=False, repr=False)
 
     @classmethod
-    def find(cls, name: str) -> Self:
+    def find(cls, name: str) -> "Pretrained":
         """The model `name` as it is now, downloaded if need be, with its tensors checked."""
         path = hub.fetch(name, "config.json")
         config, revision = hub.read_json(path), "" if hub.is_folder(name) else path.parent.name
-        if architecture_of(config) not in LAYOUTS:
+        if architecture_of(config) not in ARCHITECTURES:
             raise InputError(
                 f"camix cannot build the architecture of {name}, {architecture_of(config)!r}. It "
                 "has transformers' vit and dinov2, and timm's resnet18 and resnet50. Try "
@@ -73,7 +74,7 @@ class Pretrained:
         return _checked(cls(name, revision, digest, config, preprocessor))
 
     @functools.cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> Architecture:
         """Its backbone, and how its images are prepared."""
         return _layout(self.name, self.config, self.preprocessor)
 
@@ -121,9 +122,9 @@ class Pretrained:
             ) from error
 
 
-def _layout(name: str, config: dict[str, Any], preprocessor: dict[str, Any]) -> Layout:
+def _layout(name: str, config: dict[str, Any], preprocessor: dict[str, Any]) -> Architecture:
     try:
-        return LAYOUTS[architecture_of(config)](config, preprocessor)
+        return ARCHITECTURES[architecture_of(config)](config, preprocessor)
     except (KeyError, TypeError, ValueError) as error:
         reason = f"its settings lack {error}" if isinstance(error, KeyError) else error
         raise InputError(f"camix cannot build {name}: {reason}. Use another model.") from error
@@ -137,11 +138,11 @@ def _shapes(backbone: Backbone, side: int) -> dict[tuple[str, ...], tuple[int, .
     return {path: x.shape for path, x in flatten_dict(jax.eval_shape(initialize)).items()}
 
 
-def _checked(model: Any) -> Any:
+def _checked(model: Pretrained) -> Pretrained:
     """Refuses a missing or misshapen tensor, from the file's header alone."""
     with model.tensors() as (files, prefix):
         for path, shape in model.shapes(model.layout.trained_side).items():
-            name = prefix + model.layout.tensors[path[1:]]
+            name = prefix + model.layout.tensors[path[1], path[2]]
             wanted = _their_shape(name, shape)
             found = files[name].get_slice(name).get_shape() if name in files else None
             if found != wanted:
@@ -173,10 +174,6 @@ def _as_ours(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarra
     return np.ascontiguousarray(tensor).reshape(shape)
 
 
-# Rank-1 factors start this much nearer to 1 than in a new network, or they would undo the weights.
-_SPREAD = 0.02
-
-
 @dataclasses.dataclass(frozen=True)
 class FineTuned(Backbone):
     """The `model` on images of `side` pixels. With `adapters`, its kernels are frozen."""
@@ -206,7 +203,7 @@ class FineTuned(Backbone):
                     return array  # The caller says how it does not fit.
                 return np.broadcast_to(array, random.shape) if path[-1] == "bias" else array
             if path[-2] in layers and path[-1] in RANK1:
-                return 1 + _SPREAD * (random - 1)
+                return 1 + _FACTOR_SCALE * (random - 1)
             is_head = path[0] == "params" and path[-1] == "kernel"
             return random / 10 if is_head else random
 

@@ -3,14 +3,18 @@
 Plain re-estimation (Schneider et al., 2020) normalises new inputs by their own statistics. Here
 they are mapped to the statistics that validation would have with the same class priors.
 
-C counts the channels of all BatchNorm layers. The *moments* `[2, C]` are the mean and the mean
-square of what enters them. The result, a `renewal [2, C]`, is a factor and an offset for that.
+C counts the channels of all BatchNorm layers, in the order of their use, and once for each member
+that shares a layer. The *moments* `[2, C]` are the mean and the mean square of what enters them.
+The result, a `renewal [2, C]`, is a factor and an offset for that.
 """
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,19 +27,71 @@ from camix.data.splits import MOST_INPUTS, some_rows
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.models import Ensemble
-from camix.models.batch_norm import RENEWAL, NormLayer, before_norms
+from camix.models.ensemble import Variables
 from camix.posthoc import Temperature
 from camix.runs.exposure import dataset_of
 from camix.runs.folder import LOOKS, MOMENTS, RunFolder
 from camix.runtime.devices import Options
 from camix.tools.calibration.label_shift import SMALLEST_PRIOR, imbalance
-from camix.trained import Inputs, Trained, Variables
+from camix.trained import Inputs, Predictor, Trained
 
 # The candidates for a shallow re-estimation, from the most thorough: the fraction of the layers
 # that it reaches, its strength, and how much of a single class's imbalance must outlast it. Where
 # the first layers know the classes, a mistake costs more, so more must outlast it.
 _SHALLOW = [(2 / 3, 1.0, 0.4), (1 / 2, 1.0, 0.4), *((1 / 2, x, 0.6) for x in (0.7, 0.5, 0.35, 0.2))]
 _CLASSES_TRIED, _OF_A_CLASS = 10, 64
+RENEWAL = "renewal"  # The Flax collection of the result: a `factor [C]` and an `offset [C]`.
+
+
+class NormLayer(NamedTuple):
+    """A BatchNorm layer: the network that it is in, and its place among the C channels."""
+
+    network: str
+    epsilon: float
+    channels: slice
+
+
+def before_norms(
+    examples: int, renewal_of: Callable[[NormLayer, jax.Array], tuple[Any, Any]]
+) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile each BatchNorm layer takes x · factor + offset, in a pass over B `examples`.
+
+    `renewal_of` gives the two for a layer's channels, from its inputs `[G, B, places, channels]`.
+    G is the number of members that share the layer.
+    """
+    first = 0
+
+    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        nonlocal first
+        module = context.module
+        is_norm = isinstance(module, nn.BatchNorm) and context.method_name == "__call__"
+        if not (is_norm and module.axis == -1 and args and len(args[0]) % examples == 0):
+            return call(*args, **kwargs)
+        x, *rest = args
+        rows = x.astype(jnp.float32).reshape(len(x) // examples, examples, -1, x.shape[-1])
+        channels = slice(first, first := first + len(rows) * x.shape[-1])
+        found = renewal_of(NormLayer(module.path[0], module.epsilon, channels), rows)
+        factor, offset = (each.reshape(len(rows), 1, 1, -1) for each in found)
+        return call((rows * factor + offset).reshape(x.shape).astype(x.dtype), *rest, **kwargs)
+
+    return nn.intercept_methods(intercept)
+
+
+class ReestimatedEnsemble(Ensemble):
+    """An ensemble that applies the collection `RENEWAL` of its variables."""
+
+    @nn.nowrap
+    def outputs(self, variables: Variables, x: jax.Array, *arguments: Any, **options: Any) -> Any:
+        """As `Ensemble.outputs`, with the re-estimated statistics."""
+        factor, offset = variables[RENEWAL]["factor"], variables[RENEWAL]["offset"]
+        with before_norms(x.shape[1], lambda at, _: (factor[at.channels], offset[at.channels])):
+            return super().outputs(variables, x, *arguments, **options)
+
+
+def _reestimated(predictor: Predictor) -> Predictor:
+    model = predictor.model
+    fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
+    return dataclasses.replace(predictor, model=ReestimatedEnsemble(**fields))
 
 
 class Target(NamedTuple):
@@ -124,7 +180,9 @@ class Norms:
             raise InputError("This calibration is for another model's BatchNorm. Adapt it anew.")
         first, *others = (
             Trained(
-                part.predictor, own | {RENEWAL: {"factor": x[0], "offset": x[1]}}, part.training_set
+                _reestimated(part.predictor),
+                own | {RENEWAL: {"factor": x[0], "offset": x[1]}},
+                part.training_set,
             )
             for (part, own), x in zip(self._sets, self._by_set(found), strict=True)
         )
@@ -217,9 +275,7 @@ def baseline_in(folder: RunFolder, norms: Norms, overrides: dict | None = None) 
 
 
 def _logits(model: Ensemble, variables: Variables, inputs: jax.Array, step: Any = 0) -> jax.Array:
-    x = model.preprocess(inputs.astype(jnp.float32))
-    x = jnp.broadcast_to(x, (model.members(train=False), *x.shape))
-    return model.clone(axis_name=None).outputs(variables, x, jax.random.key(step)).logits
+    return model.clone(axis_name=None).on_inputs(variables, inputs, jax.random.key(step)).logits
 
 
 def _layers_of(trained: Trained, variables: Variables) -> list[NormLayer]:

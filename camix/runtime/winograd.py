@@ -15,8 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from camix.runtime.cpu.chunks import in_chunks
-
 _WORKSPACE = 2**19  # The values in a chunk's largest array, so that it stays in the cache.
 _FEWEST_TILES = 256  # In a chunk, to share the cost of reading the kernel.
 
@@ -51,7 +49,7 @@ def _line(size: int) -> _Line:
 
 @jax.custom_vjp
 def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`layers.convolve` of `x [N, H, W, C]` with `kernel [3, 3, C, F]`, at stride 1."""
+    """`ops.convolve` of `x [N, H, W, C]` with `kernel [3, 3, C, F]`, at stride 1."""
     lines = _line(x.shape[1]), _line(x.shape[2])
     kernels = _kernels(kernel, *lines)
 
@@ -85,12 +83,20 @@ def _gradients(saved: _Pair, gradient: jax.Array) -> _Pair:
 convolve.defvjp(lambda x, kernel: (convolve(x, kernel), (x, kernel)), _gradients)
 
 
+def in_chunks(x: jax.Array, tiles: int, values: int) -> jax.Array:
+    """`x [N, …]` as `[N / n, n, …]`, with the largest n that divides N and fits the workspace.
+
+    An image has so many `tiles`, and each needs so many `values` of the workspace.
+    """
+    most = max(_WORKSPACE // values, _FEWEST_TILES, tiles) // tiles
+    size = max(n for n in range(1, most + 1) if len(x) % n == 0)
+    return x.reshape(-1, size, *x.shape[1:])
+
+
 def _chunks(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`x [N, H, W, C]` as `[N / n, n, H, W, C]`, with the largest n that the workspace allows."""
     down, across = _line(x.shape[1]), _line(x.shape[2])
     tiles, points = down.tiles * across.tiles, (down.m + 2) * (across.m + 2)
-    most = max(_WORKSPACE // (points * max(kernel.shape)), _FEWEST_TILES, tiles) // tiles
-    return in_chunks(x, most)
+    return in_chunks(x, tiles, points * max(kernel.shape))
 
 
 def _kernels(kernel: jax.Array, down: _Line, across: _Line) -> jax.Array:

@@ -1,21 +1,70 @@
-"""BatchNorm in training (Ioffe and Szegedy, 2015), with a gradient that takes two passes.
+"""The operations under the layers: convolution, max-pooling, and BatchNorm in training.
 
-New statistics for BatchNorm, as a factor and an offset on what enters each layer.
-
-Each member gets its own, even where the members share the layer. So C counts every channel of every
-such layer once for each member, in the order in which the layers are called.
+The last two have hand-written gradients, which move fewer bytes than automatic ones do.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+Convolve = Callable[[jax.Array, jax.Array, int], jax.Array]
+NHWC = ("NHWC", "HWIO", "NHWC")  # The axes of a convolution's input, kernel and output.
 _Arrays = tuple[jax.Array, ...]
+
+
+def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Convolves `x [B, H, W, C]` with `kernel [k, k, C, F]`, padded by k // 2 on every side."""
+    padding = [(size // 2, size // 2) for size in kernel.shape[:2]]
+    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=NHWC)
+
+
+def convolve_for_pool(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """`convolve` at a `stride` of 1, less an odd last row or column, which a pool drops."""
+    height, width = x.shape[1:3]
+    pad = len(kernel) // 2
+    padding = [(pad, pad - height % 2), (pad, pad - width % 2)]
+    if height % 2 or width % 2:
+        # cuDNN pads both sides alike. Without the barrier, XLA would fold this padding back in.
+        x = jax.lax.optimization_barrier(
+            jnp.pad(x, [(0, 0), *((a - b, 0) for a, b in padding), (0, 0)])
+        )
+        padding = [(after, after) for _, after in padding]
+    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=NHWC)
+
+
+@jax.custom_vjp
+def max_pool(x: jax.Array) -> jax.Array:
+    """The largest of each 2×2 pixels: `[R, H, W, C]` to `[R, H // 2, W // 2, C]`.
+
+    The gradient goes to the first of equal pixels, as in PyTorch. It needs a byte for each
+    output, where XLA's own keeps the whole input and searches it again.
+    """
+    return _pool_forward(x)[0]
+
+
+def _pool_forward(x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, np.ndarray]]:
+    rows, height, width, channels = x.shape
+    ends = rows, height // 2 * 2, width // 2 * 2, channels
+    a, b, c, d = (jax.lax.slice(x, (0, *at, 0), ends, (1, 2, 2, 1)) for at in np.ndindex(2, 2))
+    top, bottom = jnp.maximum(a, b), jnp.maximum(c, d)
+    winner = jnp.where(bottom > top, 2 + jnp.int8(d > c), jnp.int8(b > a))
+    return jnp.maximum(top, bottom), (winner, np.empty((height, width, 0)))
+
+
+def _pool_backward(saved: tuple[jax.Array, np.ndarray], gradient: jax.Array) -> tuple[jax.Array]:
+    winner, (height, width, _) = saved[0], saved[1].shape
+    places = np.arange(4, dtype=np.int8).reshape(2, 1, 2, 1)
+    spread = jnp.where(winner[:, :, None, :, None] == places, gradient[:, :, None, :, None], 0)
+    even = spread.reshape(len(spread), height // 2 * 2, width // 2 * 2, -1)
+    return (jnp.pad(even, [(0, 0), (0, height % 2), (0, width % 2), (0, 0)]),)
+
+
+max_pool.defvjp(_pool_forward, _pool_backward)
 
 
 class Groups(NamedTuple):
@@ -41,7 +90,7 @@ class Groups(NamedTuple):
             return tuple(x.sum(pixels) for x in pair)
 
         def together(*pair: jax.Array) -> _Arrays:
-            """A GPU's kernel holds two such sums, and XLA might otherwise part this pair."""
+            """A GPU's kernel holds two such sums, and XLA might otherwise split this pair."""
             return jax.lax.reduce(pair, (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), pixels)
 
         of_rows = jax.lax.platform_dependent(first, second, cuda=together, default=apart)
@@ -62,7 +111,7 @@ class Groups(NamedTuple):
 
 
 class BatchNorm(nn.BatchNorm):
-    """Flax's layer in training, with its name and variables, over `groups` of rows."""
+    """Flax's BatchNorm in training, with its name and variables, over `groups` of rows."""
 
     groups: Groups = Groups()
 
@@ -92,10 +141,10 @@ def normalize(
 
     It also returns μ and σ², `[G, C]`, which have no gradient. All sums are in float32.
     """
-    return _forward(x, scale, bias, epsilon, groups)[0]
+    return _norm_forward(x, scale, bias, epsilon, groups)[0]
 
 
-def _forward(
+def _norm_forward(
     x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, groups: Groups
 ) -> tuple[_Arrays, _Arrays]:
     x32 = x.astype(jnp.float32)
@@ -106,7 +155,7 @@ def _forward(
     return (y.astype(x.dtype), mean, variance), (x, mean, factor, scale)
 
 
-def _backward(epsilon: float, groups: Groups, saved: _Arrays, gradients: _Arrays) -> _Arrays:
+def _norm_backward(epsilon: float, groups: Groups, saved: _Arrays, gradients: _Arrays) -> _Arrays:
     """From y's gradient g, x's is scale / σ · (g − mean(g) − x̂ · mean(g · x̂)).
 
     One pass takes both means, which also give the parameters' gradients. Automatic
@@ -116,56 +165,10 @@ def _backward(epsilon: float, groups: Groups, saved: _Arrays, gradients: _Arrays
     spread, g = functools.partial(groups.spread, x=x), gradients[0].astype(jnp.float32)
     normal = (x.astype(jnp.float32) - spread(mean)) * spread(factor)
     sums = groups.sums(g * normal, g)
-    along, level = groups.means(sums, x)
-    of_x = (g - spread(level) - normal * spread(along)) * spread(factor * scale)
+    mean_g_normal, mean_g = groups.means(sums, x)
+    of_x = (g - spread(mean_g) - normal * spread(mean_g_normal)) * spread(factor * scale)
     of_scale, of_bias = sums.sum(1).astype(scale.dtype)
     return of_x.astype(x.dtype), of_scale, of_bias
 
 
-normalize.defvjp(_forward, _backward)
-
-
-RENEWAL = "renewal"  # A collection that `camix adapt` adds: a `factor [C]` and an `offset [C]`.
-
-
-class NormLayer(NamedTuple):
-    """A BatchNorm layer: the network that it is in, and its place among the C channels."""
-
-    network: str
-    epsilon: float
-    channels: slice
-
-
-def before_norms(
-    examples: int, renewal_of: Callable[[NormLayer, jax.Array], tuple[Any, Any]]
-) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile each BatchNorm layer takes x · factor + offset, in a pass over B `examples`.
-
-    `renewal_of` gives the two for a layer's channels, from its inputs `[G, B, places, channels]`.
-    G is the number of members that share the layer.
-    """
-    first = 0
-
-    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        nonlocal first
-        module = context.module
-        is_norm = isinstance(module, nn.BatchNorm) and context.method_name == "__call__"
-        if not (is_norm and module.axis == -1 and args and len(args[0]) % examples == 0):
-            return call(*args, **kwargs)
-        x, *rest = args
-        rows = x.astype(jnp.float32).reshape(len(x) // examples, examples, -1, x.shape[-1])
-        channels = slice(first, first := first + len(rows) * x.shape[-1])
-        found = renewal_of(NormLayer(module.path[0], module.epsilon, channels), rows)
-        factor, offset = (each.reshape(len(rows), 1, 1, -1) for each in found)
-        return call((rows * factor + offset).reshape(x.shape).astype(x.dtype), *rest, **kwargs)
-
-    return nn.intercept_methods(intercept)
-
-
-def renewing(variables: dict[str, Any], examples: int) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile any renewal among the `variables` applies, in a pass over so many `examples`."""
-    if not (own := variables.get(RENEWAL)):
-        return contextlib.nullcontext()
-    return before_norms(
-        examples, lambda at, _: (own["factor"][at.channels], own["offset"][at.channels])
-    )
+normalize.defvjp(_norm_forward, _norm_backward)

@@ -8,9 +8,10 @@ from flax.traverse_util import flatten_dict, path_aware_map
 
 from camix.errors import InputError
 from camix.models import Kind
+from camix.models.ensemble import Variables
 from camix.optim import ivon
 from camix.posterior.posterior import Posterior, check_other_weights
-from camix.trained import Trained, Variables
+from camix.trained import Trained
 
 
 @dataclasses.dataclass(frozen=True)

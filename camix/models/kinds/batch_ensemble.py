@@ -1,7 +1,4 @@
-"""BatchEnsemble (Wen, Tran and Ba, 2020), and the ways in which its members can start.
-
-BatchEnsemble with TabM's initialisation (Gorishniy, Kotelnikov and Babenko, 2025).
-"""
+"""BatchEnsemble (Wen, Tran and Ba, 2020) and its initialisations, among them TabM's."""
 
 import dataclasses
 import functools
@@ -13,10 +10,11 @@ import jax.numpy as jnp
 
 from camix.errors import unknown
 from camix.models import layers
-from camix.models.kinds.kind import Kind
+from camix.models.kinds.kind import SizedKind
 from camix.models.layers import RANK1, Layers, normal_around_one, separate_heads
 
-_MOST_SIGNS_DEALT = 10  # With more, two members all but never draw the same.
+_MOST_DISTINCT_SIGNS = 10  # With more signs, two members all but never draw the same pattern.
+_UNIFORM = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # ±1 / √fan-in
 
 
 def signs(key: jax.Array, shape: tuple[int, ...], name: str, is_first: bool) -> jax.Array:
@@ -38,7 +36,7 @@ def input_signs(key: jax.Array, shape: tuple[int, ...], name: str, is_first: boo
     members, size = shape
     if not (is_first and name == "r"):
         return jnp.ones(shape)
-    if size > _MOST_SIGNS_DEALT:
+    if size > _MOST_DISTINCT_SIGNS:
         return signs(key, shape, name, is_first)
     patterns = jnp.resize(jax.random.permutation(key, 2**size), (members,))
     return 1.0 - 2.0 * ((patterns[:, None] >> jnp.arange(size)) & 1)
@@ -49,20 +47,19 @@ DEFAULT_START = "ends"
 
 
 @dataclasses.dataclass(frozen=True)
-class BatchEnsemble(Kind):
+class BatchEnsemble(SizedKind):
     """`size` members that share each weight, and scale it by a rank-1 factor of their own.
 
     Member i's weight is W ∘ (rᵢ sᵢᵀ), so its output is ((x ∘ rᵢ) W) ∘ sᵢ (Wen et al., 2020,
     https://arxiv.org/abs/2002.06715). The members also share BatchNorm and each step's B examples.
-    r and s begin as `start` says, and learn at `rank1_learning_rate_factor` times the rate. Either
-    one, if it is None, is the config's. The defaults, with a config or without, are "ends" and 1.
+    `start` names the initialisation of r and s, which learn at `rank1_learning_rate_factor` times
+    the rate. Either one, if it is None, is the config's. The defaults are "ends" and 1.
 
     From the published start, "normal", the members stay nearly one network (Zamyatin et al.,
     https://arxiv.org/abs/2601.16936). With "ends" they differ at both ends of it: in their inputs'
     signs, and in a head of their own.
     """
 
-    size: int = 4
     rank1_learning_rate_factor: float | None = None
     start: str | None = dataclasses.field(default=None, kw_only=True)
     title = "BatchEnsemble"
@@ -70,10 +67,6 @@ class BatchEnsemble(Kind):
     def __post_init__(self) -> None:
         if self.start not in (None, *STARTS):
             raise unknown("ensemble.options.start", self.start, STARTS)
-
-    def members(self, train: bool) -> int:
-        """`size`, in training and in prediction."""
-        return self.size
 
     def layers(self, plain: Layers) -> Layers:
         """Layers with a pair of rank-1 factors for each member."""
@@ -96,31 +89,8 @@ class BatchEnsemble(Kind):
         return dict.fromkeys(RANK1, 1.0 if factor is None else factor)
 
 
-_UNIFORM = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # ±1 / √fan-in
-
-
-@dataclasses.dataclass(frozen=True)
-class TabM(BatchEnsemble):
-    """A BatchEnsemble whose members start alike, but for their heads and their inputs' signs.
-
-    In ((x ∘ rᵢ) W) ∘ sᵢ + bᵢ, the first layer's r starts as random signs, and every other r and s
-    at 1 (Gorishniy et al., 2025, https://arxiv.org/abs/2410.24210). On images a sign is a whole
-    channel's, so grey images have only two starts and RGB images eight.
-    """
-
-    title = "TabM"
-
-    def layers(self, plain: Layers) -> Layers:
-        """Rank-1 layers with TabM's start."""
-        return dataclasses.replace(plain, members=self.size, linear=Linear)
-
-    def head(self, features: jax.Array, layers: Layers, classes: int) -> jax.Array:
-        """Logits `[M·B, K]` from `features [M·B, F]`, by a dense layer for each member."""
-        return separate_heads(features, self.size, classes, layers)
-
-
 class Linear(layers.Linear):
-    """A layer whose kernel and bias start uniform in ±1 / √fan-in, the same for all members."""
+    """TabM's layer. Its kernel and bias start uniform in ±1 / √fan-in, the same for all members."""
 
     def make_kernel(self, x: jax.Array, start: Any = _UNIFORM) -> jax.Array:
         """W, with the uniform start."""
@@ -141,3 +111,23 @@ class Linear(layers.Linear):
             return jnp.tile(draw, (self.members or 1, 1))
 
         return self.param("bias", start)
+
+
+@dataclasses.dataclass(frozen=True)
+class TabM(BatchEnsemble):
+    """A BatchEnsemble whose members start alike, but for their heads and their inputs' signs.
+
+    In ((x ∘ rᵢ) W) ∘ sᵢ + bᵢ, the first layer's r starts as random signs, and every other r and s
+    at 1 (Gorishniy et al., 2025, https://arxiv.org/abs/2410.24210). On images a sign is a whole
+    channel's, so grey images have only two starts and RGB images eight.
+    """
+
+    title = "TabM"
+
+    def layers(self, plain: Layers) -> Layers:
+        """Rank-1 layers with TabM's initialisation."""
+        return super().layers(dataclasses.replace(plain, linear=Linear))
+
+    def head(self, features: jax.Array, layers: Layers, classes: int) -> jax.Array:
+        """Logits `[M·B, K]` from `features [M·B, F]`, by a dense layer for each member."""
+        return separate_heads(features, self.size, classes, layers)

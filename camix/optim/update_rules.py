@@ -1,6 +1,6 @@
-"""An optimiser is a function from `learning_rate` to an optax transformation or an `UpdateRule`.
+"""How the weights are updated: what an optimiser is, AdamW and SGD, and Lookahead on top of any.
 
-Lookahead (https://arxiv.org/abs/1907.08610), on the schedule of airbench (Jordan, 2024).
+An optimiser is a function from `learning_rate` to an optax transformation or an `UpdateRule`.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from camix.errors import InputError
+from camix.models.ensemble import Variables
 
 
 class Pass(NamedTuple):
@@ -103,20 +104,18 @@ def sgd(
     )
 
 
-Variables = dict[str, Any]
-
-
 def averaged_part(variables: Variables) -> Variables:
-    """What is averaged: the parameters, and BatchNorm's statistics."""
+    """What Lookahead averages: the parameters, and BatchNorm's statistics."""
     return {name: x for name, x in variables.items() if name in ("params", "batch_stats")}
 
 
 def look_ahead(
     variables: Variables, average: Variables, step: jax.Array, every: int, steps: int
 ) -> tuple[Variables, Variables]:
-    """Every `every` steps, moves the average towards the weights and copies it back to them.
+    """Lookahead (https://arxiv.org/abs/1907.08610), on the schedule of airbench (Jordan, 2024).
 
-    After step t of T, the average keeps the share 0.95^`every` · (t / T)³ of itself. Steps are
+    Every `every` steps, the average (the slow weights) moves towards the weights and is copied back
+    to them. After step t of T, it keeps the fraction 0.95^`every` · (t / T)³ of itself. Steps are
     counted back from the last, so that a run ends on its average.
     """
     is_due = (steps - step) % every == 0
@@ -130,6 +129,6 @@ def look_ahead(
 
 
 def follow_changes(average: Variables, before: Variables, after: Variables) -> Variables:
-    """The average, with each value that a kind has set, lest the next averaging undo that."""
+    """Copies into Lookahead's average what `Kind.end_epoch` changed, so that it is not undone."""
     parts = average, averaged_part(before), averaged_part(after)
     return jax.tree.map(lambda mean, was, now: np.where(was == now, mean, now), *parts)

@@ -1,1 +1,0 @@
-"""All that only a CPU needs: its convolutions, and a warm heap."""
