@@ -18,6 +18,7 @@ TOOLS = {
     "evaluating new data or a calibration": "camix.tools.predict.new_data:evaluate",
     "preparing to adapt": "camix.tools.adaptation.batch_norm:batch_norm_baseline",
     "trying adaptation": "camix.tools.adaptation.scenarios:try_adapting",
+    "the table of adaptation": "camix.tools.adaptation.scenarios:adaptation_table",
     "further commands": "camix.tools.commands:add_commands",
 }
 

@@ -55,7 +55,7 @@ def test_no_files_import_each_other_in_a_ring():
         module: {x for name in imports(file) for x in (name, name.rpartition(".")[0]) if x in files}
         for module, file in files.items()
     }
-    assert "camix.sweep.design" in needs["camix.sweep.trials"]
+    assert "camix.sweep.trials" in needs["camix.sweep.runner"]
     graphlib.TopologicalSorter(needs).prepare()
 
 

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from camix.errors import InputError
-from camix.report.run import describe_classes, describe_ood, describe_result, describe_shift
+from camix.report.tables import describe_classes, describe_ood, describe_result, describe_shift
 from camix.runs import ood
 from camix.runs.folder import RunFolder
 from camix.runs.load import saved_predictions

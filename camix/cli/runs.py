@@ -6,7 +6,7 @@ from pathlib import Path
 
 from camix.cli.startup import start
 from camix.files import OutputFiles, format_of
-from camix.report.run import (
+from camix.report.tables import (
     describe_ood,
     describe_result,
 )

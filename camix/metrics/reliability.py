@@ -57,6 +57,13 @@ def class_gaps(predictions: Predictions) -> np.ndarray:
     return bin_means(predictions, predictions.labels, predictions.gaps, classes)
 
 
+def hardest_classes(predictions: Predictions, most: int) -> np.ndarray:
+    """The `most` classes with the lowest accuracy, of those that have examples, in their order."""
+    present, codes = np.unique(predictions.labels, return_inverse=True)
+    accuracy = np.bincount(codes, predictions.right) / np.bincount(codes)
+    return np.sort(present[accuracy.argsort(kind="stable")[:most]])
+
+
 def binned_error(predictions: Predictions, num_bins: int = 15, equal_mass: bool = False) -> float:
     """ECE, as a fraction."""
     if equal_mass:

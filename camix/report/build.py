@@ -1,58 +1,84 @@
-"""Writes a study's tables, figures and `report.html`.
+"""Writes a study's tables, figures and `report.html`, and replaces no file of the user's.
 
-Writes a report's files, and replaces none of the user's.
+The figures are imported only when they are needed, as matplotlib is slow to load.
 """
 
 import base64
 import collections
+import contextlib
 import importlib.resources
-import json
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jinja2
 from etils import epath
-from matplotlib.figure import Figure
 
 from camix import plugins
+from camix.data.dataset import is_path
 from camix.errors import InputError
 from camix.files import LARGE, OutputFiles
-from camix.posthoc import Temperature
-from camix.report import compounding, figures, leaderboard, mistakes, style
-from camix.report.finding import MANIFEST
-from camix.report.formats import Table
-from camix.report.study import Study
-from camix.report.tables import adaptation_table, all_tables, describe_setup, results_csv
-from camix.runs.record import describe_change
+from camix.metrics.metric import METRICS
+from camix.posthoc import CALIBRATORS, Temperature
+from camix.report import differences, leaderboard, tables
+from camix.report.finding import check_manifest_is_free
+from camix.report.formats import Table, printable
+from camix.report.results_csv import results_csv
+from camix.report.study import Analysis, Study, grouped
+from camix.runs.record import describe_change, used_settings
+from camix.tool_table import tool
 
-FIGURES: dict[str, Callable[[Study], Figure | None]] = {
-    "error_and_ece": figures.error_and_ece,
-    "reliability": figures.reliability,
-    "label_smoothing": figures.label_smoothing,
-    "shift": figures.shift,
-    "confidence_maps": figures.confidence_maps,
-    "mixed_classes": figures.mixed_classes,
-    "class_gaps": figures.class_gaps,
-    "learning_curves": figures.learning_curves,
-    "nll_against_cost": leaderboard.nll_against_cost,
-    "swept": figures.swept,
-    "confidence_gap": compounding.confidence_gap,
-    "risk_coverage": mistakes.risk_coverage,
-    "confusion": mistakes.confusion,
-    "mistakes": mistakes.mistakes,
+PAGE = "report.html"
+TABLES: dict[str, Callable[[Study], Table | None]] = {
+    "mixup_effects": differences.mixup_effects,
+    "claims": differences.claims,
+    "leaderboard": leaderboard.leaderboard,
+    "adaptation": lambda study: tool("the table of adaptation")(study),
 }
 _IN_EVERY_REPORT = ("swept", "learning_curves", "risk_coverage", "confusion", "mistakes")
-TABLES: dict[str, Callable[[Study], Table | None]] = {
-    "mixup_effects": compounding.mixup_effects,
-    "claims": compounding.claims,
-    "leaderboard": leaderboard.leaderboard,
-    "adaptation": adaptation_table,
+_SAME_COMMAND_SECONDS = 60
+_SETUP = {
+    "data.name": "Data",
+    "data.train_limit": "Training examples, at most",
+    "model.pretrained": "Pretrained model",
+    "model.name": "Model",
+    "model.depth": "Depth",
+    "model.width": "Width",
+    "ensemble.size": "Members",
+    "ensemble.options.start": "Members' start",
+    "mixing.alpha": "Mixing's α",
+    "mixing.blend": "Blend",
+    "train.loss": "Loss",
+    "train.epochs": "Epochs",
+    "train.batch_size": "Batch",
+    "train.optimizer": "Optimiser",
+    "train.learning_rate": "Learning rate",
 }
 
 
-def find_all(what: str, names: Iterable[str], table: Mapping[str, Any]) -> dict[str, Any]:
+def checked_names(
+    figures: Sequence[Any],
+    metrics: Sequence[Any],
+    calibrators: Sequence[Any],
+    tables: Sequence[Any] = (),
+) -> dict[str, Any]:
+    """The names of what a user asks a report to show. One that leads nowhere is refused now."""
+    from camix.report.figures import FIGURES
+
+    names = {
+        "figures": [plugins.chosen(x, FIGURES) for x in figures],
+        "tables": [plugins.chosen(x, TABLES) for x in tables],
+        "metrics": [plugins.chosen(x, METRICS) for x in metrics],
+        "calibrators": [plugins.chosen(x, CALIBRATORS) for x in calibrators],
+    }
+    _find_all("figure", names["figures"], FIGURES)
+    _find_all("table", names["tables"], TABLES)
+    Analysis.named([], names["metrics"], names["calibrators"])
+    return names
+
+
+def _find_all(what: str, names: Iterable[str], table: Mapping[str, Any]) -> dict[str, Any]:
     """The function of each name, under a name for its files that no other has."""
     found: dict[str, Any] = {}
     for name in names:
@@ -68,44 +94,60 @@ def write_report(study: Study, force: bool = False) -> str:
 
     The page is made to be shared, so it has none of the user's pictures, file names or paths.
     """
-    makers = find_all("table", study.tables, TABLES).values()
-    own = [table for make in makers if study.by_kind() and (table := make(study))]
-    main, *others = all_tables(study)
-    others += [mistakes.classes(study)] if study.by_kind() else []
-    tables, best, notes = [main, *own, *others], _describe_best(study), _notes(study)
-    files = {"results.csv": results_csv(study)}
-    for table in tables:
+    makers = _find_all("table", study.tables, TABLES).values() if study.finished else ()
+    first = [tables.main_table(study), *filter(None, (make(study) for make in makers))]
+    others = [*tables.shift_tables(study), tables.ood_table(study)]
+    others += [*differences.interval_tables(study), tables.details_table(study)]
+    every = [*first, *filter(None, [*others, tables.classes_table(study)])]
+    files, best = {"results.csv": results_csv(study)}, _describe_best(study)
+    for table in every:
         files[f"{table.name}.md"] = table.markdown().encode()
         files[f"{table.name}.tex"] = table.latex(study.name).encode()
-
-    pictures, names = [], dict.fromkeys([*study.figures, *_IN_EVERY_REPORT])
-    with style.styled():
-        for name, draw in find_all("figure", names, FIGURES).items():
-            if study.by_kind() and (figure := draw(study)):
-                files |= {f"{name}.{form}": style.render(figure, form) for form in ("png", "pdf")}
-                caption = " ".join((draw.__doc__ or "").split())
-                if draw is not mistakes.mistakes:
-                    pictures.append((caption, base64.b64encode(files[f"{name}.png"]).decode()))
+    pictures, shown = _draw_figures(study) if study.finished else ({}, [])
 
     template = (importlib.resources.files("camix.report") / "page.html").read_text("utf-8")
     page = jinja2.Template(template, autoescape=True).render(
         study=study,
-        setup=describe_setup(study),
-        tables=tables,
-        tables_before_figures=1 + len(own),
+        setup=_setup(study),
+        tables=every,
+        tables_before_figures=len(first),
         best=_without_paths(best),
-        figures=pictures,
+        figures=shown,
         notes=[*map(_without_paths, _notes(study, in_full=False))],
         provenance=_provenance(study),
     )
-    files[PAGE] = page.encode(errors="backslashreplace")
-    write_files(study.directory, files, force)
+    files |= pictures | {PAGE: page.encode(errors="backslashreplace")}
+    outputs = _checked_outputs(study.directory, files, force)
+    for name, content in files.items():
+        outputs.write(study.directory / name, content)
 
-    printed = [main, *own, *(table for table in others if table.name in ("shift", "ood"))]
-    parts = [*(f"{table.text()}\n{table.note}" for table in printed), best, "\n".join(notes)]
+    printed = [*first, *(x for x in others if x and x.name in ("shift", "ood"))]
+    parts = [
+        *(f"{table.text()}\n{table.note}" for table in printed),
+        best,
+        "\n".join(_notes(study)),
+    ]
     places = [f"Mistakes: {study.directory / 'mistakes.png'}"] if "mistakes.png" in files else []
     places.append(f"Report: {study.directory / PAGE}")
     return "\n\n".join(filter(None, [*parts, "\n".join(places)]))
+
+
+def _draw_figures(study: Study) -> tuple[dict[str, bytes], list[tuple[str, str]]]:
+    """Their files by name; and, for the page, each one's caption and its PNG in base 64."""
+    from camix.report import style
+    from camix.report.figures import FIGURES
+
+    files: dict[str, bytes] = {}
+    shown, names = [], dict.fromkeys([*study.figures, *_IN_EVERY_REPORT])
+    with style.styled():
+        for name, draw in _find_all("figure", names, FIGURES).items():
+            if figure := draw(study):
+                png, pdf = style.render(figure, "png", "pdf")
+                files |= {f"{name}.png": png, f"{name}.pdf": pdf}
+                if draw is not FIGURES["mistakes"]:  # It has the user's pictures.
+                    caption = " ".join((draw.__doc__ or "").split())
+                    shown.append((caption, base64.b64encode(png).decode()))
+    return files, shown
 
 
 def _without_paths(text: str) -> str:
@@ -122,11 +164,11 @@ def _notes(study: Study, in_full: bool = True) -> list[str]:
         return run if in_full else f"the run …{run[-16:]}"
 
     notes = list(study.notes)
-    for changed in dict.fromkeys(run.changed for run in study.runs if run.changed):
-        names = [name_of(run.folder.path.name) for run in study.runs if run.changed == changed]
+    for changed, runs in grouped((x for x in study.runs if x.changed), lambda x: x.changed).items():
+        names = [name_of(run.folder.path.name) for run in runs]
         notes.append(f"{describe_change(changed, names)} That work is reused.")
-    for row in study.rows:
-        if len({run.data["fingerprint"] for run in row.finished}) > 1:
+    for row in study.finished:
+        if not row.fingerprint:
             notes.append(f"The data has changed between the seeds of {row.label()}.")
     if any(run.status == "awaiting rerun" for run in study.runs):
         notes.append(
@@ -136,19 +178,14 @@ def _notes(study: Study, in_full: bool = True) -> list[str]:
         note = f"The tables leave out the unfinished runs: {len(missing)}."
         note += " No row is named best until they finish." if study.rank_by else ""
         notes.append("\n  ".join([note, *missing]) if in_full else note)
-    failures = {
-        f"{name_of(run.folder.path.name)} failed": run.failure for run in study.runs if run.failure
-    }
-    failures |= {
-        f"Tuning left out {name_of(k)}, which failed": x for k, x in study.tuning_failures.items()
-    }
+    failures = {f"{name_of(x.folder.path.name)} failed": x.failure for x in study.runs if x.failure}
+    for name, reason in study.tuning_failures.items():
+        failures[f"Tuning left out {name_of(name)}, which failed"] = reason
     notes += [f"{what}: {why}" if in_full else f"{what}." for what, why in failures.items()]
-    if study.baseline and study.baseline not in (row.label() for row in study.rows if row.finished):
+    if study.baseline and study.baseline not in (row.label() for row in study.finished):
         notes.append(f"The baseline, {study.baseline}, has no results here to compare with.")
-    fits = [
-        (run.value("temperature"), run.value("validation.n")) for run in study.runs if run.result
-    ]
-    return notes + sorted({Temperature(fitted).caveat(n) for fitted, n in fits} - {""})
+    caveats = {Temperature(x["temperature"]).caveat(x["validation"]["n"]) for x in study.results}
+    return notes + sorted(caveats - {""})
 
 
 def _describe_best(study: Study) -> str:
@@ -161,45 +198,43 @@ def _describe_best(study: Study) -> str:
 
 def _provenance(study: Study) -> list[str]:
     lines: collections.Counter[str] = collections.Counter()
-    for run in study.runs:
-        if run.result:
-            device, versions = run.result["device"], run.result["versions"].items()
-            software = ", ".join(f"{name} {version}" for name, version in versions)
-            lines[f"{device['count']} × {device['kind']}; {software}"] += 1
+    for result in study.results:
+        software = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
+        lines[f"{result['device']['count']} × {result['device']['kind']}; {software}"] += 1
     return [f"{count} of the runs: {line}" for line, count in lines.items()]
 
 
-PAGE = "report.html"
-_SAME_COMMAND_SECONDS = 60
+def _setup(study: Study) -> dict[str, str]:
+    """The main settings by what the page calls them, each with every value that a row uses."""
+    rows = []
+    for folder in (row.finished[0].folder for row in study.finished):
+        with contextlib.suppress(InputError):  # The results do not need their config.
+            rows.append({key: folder.config().with_sizes[key] for key in used_settings(folder)})
+    values = {
+        term: [_setting_text(key, row[key]) for row in rows if row.get(key)]
+        for key, term in _SETUP.items()
+    }
+    return {term: ", ".join(dict.fromkeys(shown)) for term, shown in values.items() if shown}
+
+
+def _setting_text(key: str, value: Any) -> str:
+    if key == "data.name" and is_path(value):
+        return "your own"  # Even a folder's name can be private.
+    return printable(plugins.plain_name(value)) if isinstance(value, str) else f"{value:,.10g}"
 
 
 def check_is_free(directory: epath.Path, force: bool) -> None:
     """Refuses, before an experiment trains, a folder that has others' files by its main names."""
-    outputs = _outputs(directory, force)
-    for name in (PAGE, "results.csv", "table.md", "table.tex"):
-        outputs.check(directory / name)
-    if (
-        not force
-        and (directory / MANIFEST).exists()
-        and not _is_manifest_or_empty(directory / MANIFEST)
-    ):
-        raise InputError(
-            f"{directory / MANIFEST} exists, and is not an experiment's, or is damaged. Move it or "
-            "choose another --workdir; or add --force to replace it."
-        )
+    _checked_outputs(directory, [PAGE, "results.csv", "table.md", "table.tex"], force)
+    if not force:
+        check_manifest_is_free(directory)
 
 
-def write_files(directory: epath.Path, files: Mapping[str, bytes], force: bool) -> None:
-    """Writes all of these `files`, by name; or none, if one of them may not be replaced."""
-    outputs = _outputs(directory, force)
-    for name in files:
-        outputs.check(directory / name)
-    for name, content in files.items():
-        outputs.write(directory / name, content)
+def _checked_outputs(directory: epath.Path, names: Iterable[str], force: bool) -> OutputFiles:
+    """Refuses before any is written, if one of these files may not be replaced.
 
-
-def _outputs(directory: epath.Path, force: bool) -> OutputFiles:
-    """A report of release 0.1.0 has no receipts. Its files are those written with its page."""
+    A report of release 0.1.0 has no receipts. Its files are those written with its page.
+    """
     outputs, page = OutputFiles("report", force, directory), directory / PAGE
     is_short = not outputs.has_receipts and page.exists() and page.stat().length <= LARGE
     if is_short and b"; camix 0.1.0, " in page.read_bytes():
@@ -207,13 +242,6 @@ def _outputs(directory: epath.Path, force: bool) -> OutputFiles:
         for path in directory.iterdir():
             if not path.is_dir() and abs(path.stat().mtime - written) <= _SAME_COMMAND_SECONDS:
                 outputs.claim(path, path.read_bytes())
+    for name in names:
+        outputs.check(directory / name)
     return outputs
-
-
-def _is_manifest_or_empty(path: epath.Path) -> bool:
-    if not 0 < (size := path.stat().length) <= LARGE:
-        return not size
-    try:
-        return {"format", "title", "runs"} <= json.loads(path.read_bytes()).keys()
-    except (ValueError, AttributeError):
-        return False

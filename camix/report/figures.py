@@ -1,39 +1,39 @@
-"""Figures that compare the rows of a study. Each docstring is its figure's caption.
+"""The figures of lines, bars and points, and the table of all. Docstrings are captions."""
 
-Lines against each number that a study's rows vary.
-
-Figures that show each row of a study as an image. Each docstring is its figure's caption.
-"""
-
-import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import scipy
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from camix.data.corruptions import SEVERITIES
-from camix.metrics.scores import ensemble_log_probs
+from camix.metrics import metric
+from camix.report import heatmaps
 from camix.report.formats import printable
-from camix.report.study import Row, Study, describe
-from camix.report.style import GUIDE, accuracy_bars, line_styles, shared_legend
+from camix.report.leaderboard import COSTS, PUBLISHED, ranked_rows
+from camix.report.study import Row, Study, describe, grouped, values_at
+from camix.report.style import AXES, COLOURS, GUIDE, accuracy_bars, line_styles, shared_legend
+from camix.runs.registry import KIND
 
 FEWEST_IN_A_BIN = 5
+_MOST_TICKS = 10
+_LABEL_HEIGHT = 0.135  # In inches.
+_LEADER = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.5, "shrinkA": 0}
 
 
 def error_and_ece(study: Study) -> Figure:
     """Error and ECE. Bars are means and dots are seeds."""
-    rows = [row for row in study.rows if row.finished]
-    styles = line_styles(row.label(without="ensemble.method") for row in rows)
+    rows = study.finished
+    styles = line_styles(map(_method, rows))
     figure = Figure(figsize=(7.5, 0.8 + 0.27 * len(rows)))
     errors, eces = figure.subplots(1, 2, sharey=True)
     for place, row in enumerate(rows):
-        colour = styles[row.label(without="ensemble.method")]["color"]
-        accuracy, ece = (row.values(f"{study.split}.{name}") for name in ("accuracy", "ece"))
-        for axes, values in [(errors, 100 - 100 * accuracy), (eces, 100 * ece)]:
-            axes.barh(place, values.mean(), 0.7, color=colour, alpha=0.8)
+        accuracy, ece = (_seeds(row, study.split, name) for name in ("accuracy", "ece"))
+        for axes, values in [(errors, 100 - accuracy), (eces, ece)]:
+            axes.barh(place, values.mean(), 0.7, color=styles[_method(row)]["color"], alpha=0.8)
             axes.plot(values, [place] * len(values), "k.", markersize=3)
     errors.set_yticks(range(len(rows)), [row.label() for row in rows])
     errors.set(xlabel="Error (%)", ylim=(len(rows) - 0.5, -0.5))
@@ -49,7 +49,7 @@ def reliability(study: Study) -> Figure:
     """
     panels = study.by_kind()
     rows = [row for group in panels.values() for row in group]
-    panels, shared = ({"": rows}, "") if len(rows) <= 5 else (panels, "ensemble.method")
+    panels, shared = ({"": rows}, "") if len(rows) <= 5 else (panels, KIND.key)
     styles = line_styles(row.label(without=shared) for row in rows)
     figure = Figure(figsize=(max(2.4 * len(panels), 5.5), 4.4))
     grid = figure.subplots(
@@ -73,7 +73,7 @@ def reliability(study: Study) -> Figure:
         top.axhline(0, **GUIDE)
         top.set_title(title)
         bottom.set_xlabel("Confidence")
-    grid[0, 0].set_ylabel("Confidence − accuracy (points)")
+    grid[0, 0].set_ylabel(AXES["confidence_gap"].label)
     grid[1, 0].set(ylabel="Examples (%)", ylim=(0, None))  # Only now, as it ends the autoscaling.
     shared_legend(figure, styles)
     return figure
@@ -84,11 +84,12 @@ def learning_curves(study: Study) -> Figure | None:
 
     Mixed labels raise the training loss, so it does not compare across methods.
     """
-    titles = ["Training loss", "Accuracy (%)", "NLL", "Confidence − accuracy (points)"]
+    shown = {name: AXES[name] for name in ("accuracy", "nll", "confidence_gap")}
+    titles = ["Training loss", *(axis.label for axis in shown.values())]
 
     def read(line: dict[str, Any]) -> list[float]:
-        scales = {"accuracy": 100, "nll": 1, "confidence_gap": 100}  # A learner need not log all.
-        return [line["loss"], *(x * line["validation"].get(k, np.nan) for k, x in scales.items())]
+        logged = line["validation"]  # A learner need not log all.
+        return [line["loss"], *(x.scale * logged.get(name, np.nan) for name, x in shown.items())]
 
     curves = {row.label(): each for row in study.rows if (each := row.curve(read)) is not None}
     if not curves:
@@ -108,204 +109,198 @@ def learning_curves(study: Study) -> Figure | None:
 
 def label_smoothing(study: Study) -> Figure:
     """ECE and the confidence gap against label smoothing, with one standard deviation of seeds."""
-    groups, key = study.by_kind(), "train.label_smoothing"
-    styles = line_styles(groups)
-    figure = Figure(figsize=(7, 3.1))
-    panels = {"ece": "ECE (%)", "confidence_gap": "Confidence − accuracy (points)"}
-    for axes, (metric, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        for kind, rows in groups.items():
-            values = [row.values(f"{study.split}.{metric}") for row in rows]
-            _plot_means(axes, [row.settings.get(key, 0) for row in rows], values, styles[kind])
+    figure, styles = Figure(figsize=(7, 3.1)), line_styles(study.by_kind())
+    for axes, name in zip(figure.subplots(1, 2), ("ece", "confidence_gap"), strict=True):
+        for kind, rows in study.by_kind().items():
+            x = [row.settings.get("train.label_smoothing", 0) for row in rows]
+            _plot_spread(axes, x, [_seeds(row, study.split, name) for row in rows], styles[kind])
         axes.axhline(0, **GUIDE)
-        axes.set(xlabel="Label smoothing", ylabel=title)
+        axes.set(xlabel="Label smoothing", ylabel=AXES[name].label)
     shared_legend(figure, styles)
     return figure
 
 
 def shift(study: Study) -> Figure | None:
     """Accuracy and ECE by severity of corruption, over 15 types. Severity 0 is clean."""
-    groups = {
-        kind: [row for row in rows if row.values("shift.source").size]
-        for kind, rows in study.by_kind().items()
-    }
-    rows: list[Row] = [row for group in groups.values() for row in group]
-    if not rows:
+    if not (rows := [row for row in study.finished if row.values("shift.source").size]):
         return None
-    styles = line_styles(row.label(without="ensemble.method") for row in rows)
-    figure = Figure(figsize=(max(2.4 * len(groups), 5), 4.8))
-    grid = figure.subplots(2, len(groups), sharex=True, sharey="row", squeeze=False)
+    kinds, styles = grouped(rows, lambda row: row.kind), line_styles(map(_method, rows))
+    figure = Figure(figsize=(max(2.4 * len(kinds), 5), 4.8))
+    grid = figure.subplots(2, len(kinds), sharex=True, sharey="row", squeeze=False)
     prefixes = ["test", *(f"shift.by_severity.{severity}" for severity in SEVERITIES)]
-    for column, (kind, group) in zip(grid.T, groups.items(), strict=True):
-        for row in group:
-            for axes, metric in zip(column, ("accuracy", "ece"), strict=True):
-                values = [row.values(f"{prefix}.{metric}") for prefix in prefixes]
-                _plot_means(
-                    axes, range(len(values)), values, styles[row.label(without="ensemble.method")]
-                )
-        column[0].set_title(kind)
-        column[1].set(
-            xlabel=f"Severity ({rows[0].values('shift.source')[0]})", xticks=range(len(prefixes))
-        )
-    grid[0, 0].set_ylabel("Accuracy (%)")
-    grid[1, 0].set_ylabel("ECE (%)")
+    x, source = range(len(prefixes)), rows[0].values("shift.source")[0]
+    for panels, name in zip(grid, ("accuracy", "ece"), strict=True):
+        panels[0].set_ylabel(AXES[name].label)
+        for axes, group in zip(panels, kinds.values(), strict=True):
+            for row in group:
+                seeds = [_seeds(row, prefix, name) for prefix in prefixes]
+                _plot_spread(axes, x, seeds, styles[_method(row)])
+    for (top, bottom), kind in zip(grid.T, kinds, strict=True):
+        top.set_title(kind)
+        bottom.set(xlabel=f"Severity ({source})", xticks=x)
     shared_legend(figure, styles)
     return figure
 
 
-def _plot_means(
-    axes: Any, x: Sequence[float], seeds: list[np.ndarray], style: dict[str, Any]
-) -> None:
-    spread = [100 * values.std(ddof=min(len(values) - 1, 1)) for values in seeds]
-    axes.errorbar(x, [100 * values.mean() for values in seeds], spread, elinewidth=0.8, **style)
+def confidence_gap(study: Study) -> Figure | None:
+    """Confidence minus accuracy, from a single network to each kind of ensemble.
 
-
-_PANELS = {"accuracy": ("Accuracy (%)", 100), "ece": ("ECE (%)", 100), "nll": ("NLL", 1)}
-_MOST_TICKS = 10
+    Above 0 is over-confident. Lines join the means, and each small dot is a seed.
+    """
+    ensembles = study.by_kind()
+    styles = line_styles(_method(row) for rows in ensembles.values() for row in rows)
+    singles = {_method(row): row for row in ensembles.pop(study.single_kind, [])}
+    if not (singles and ensembles):
+        return None
+    figure = Figure(figsize=(max(2.5 * len(ensembles), 4.5), 3.8))
+    panels = figure.subplots(1, len(ensembles), sharey=True, squeeze=False)[0]
+    for axes, (kind, rows) in zip(panels, ensembles.items(), strict=True):
+        for place, row in enumerate(rows):
+            ends = enumerate([singles.get(_method(row)), row])
+            gaps = {x: _seeds(end, study.split, "confidence_gap") for x, end in ends if end}
+            aside = 0.07 + 0.03 * place
+            _plot_seeds(axes, gaps, styles[_method(row)], offsets={0: -aside, 1: aside})
+        axes.axhline(0, **GUIDE)
+        axes.set_xticks([0, 1], [study.single_kind, kind])
+        axes.set(xlim=(-0.3, 1.4))
+    panels[0].set_ylabel(AXES["confidence_gap"].label)
+    shared_legend(figure, styles)
+    return figure
 
 
 def swept(study: Study) -> Figure | None:
     """Each measure against a swept value. Lines join the means, and each small dot is a seed."""
-    rows = [row for row in study.rows if row.finished]
-    keys = dict.fromkeys(key for row in rows for key in row.settings)
-    sweeps = {key: lines for key in keys if (lines := _lines(rows, key))}
+    keys = dict.fromkeys(key for row in study.finished for key in row.settings)
+    sweeps = {key: lines for key in keys if (lines := _swept_lines(study.finished, key))}
     if not sweeps:
         return None
     figure = Figure(figsize=(10.5, 2.5 * len(sweeps)))
-    grid = figure.subplots(len(sweeps), len(_PANELS), squeeze=False)
+    grid = figure.subplots(len(sweeps), 3, squeeze=False)
     for panels, (key, lines) in zip(grid, sweeps.items(), strict=True):
         styles = line_styles(lines)
-        for axes, (metric, (title, scale)) in zip(panels, _PANELS.items(), strict=True):
-            for label, line in lines.items():
-                seeds = {x.settings[key]: scale * x.values(f"{study.split}.{metric}") for x in line}
-                axes.plot(
-                    [*seeds], [x.mean() for x in seeds.values()], label=label, **styles[label]
-                )
-                for value, each in seeds.items():
-                    axes.plot([value] * len(each), each, ".", ms=3, color=styles[label]["color"])
-            axes.set(xlabel=key, ylabel=title)
-            _place_ticks(axes, sorted({x.settings[key] for line in lines.values() for x in line}))
+        values = sorted({row.settings[key] for rows in lines.values() for row in rows})
+        for axes, name in zip(panels, ("accuracy", "ece", "nll"), strict=True):
+            for label, rows in lines.items():
+                seeds = {row.settings[key]: _seeds(row, study.split, name) for row in rows}
+                _plot_seeds(axes, seeds, styles[label] | {"label": label})
+            axes.set(xlabel=key, ylabel=AXES[name].label)
+            if values[0] > 0 and values[-1] >= 9 * values[0] and len(values) < _MOST_TICKS:
+                axes.set_xscale("log")
+                axes.minorticks_off()
+            if len(values) <= _MOST_TICKS:
+                axes.set_xticks(values, [f"{value:g}" for value in values])
         if any(lines):
             panels[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=7)
     return figure
 
 
-def _lines(rows: list[Row], key: str) -> dict[str, list[Row]]:
+def _swept_lines(rows: list[Row], key: str) -> dict[str, list[Row]]:
     """The rows that differ in the number at `key` alone, in its order, by what they share."""
-    groups: dict[str, list[Row]] = {}
-    for row in (row for row in rows if type(row.settings.get(key)) in (int, float)):
-        others = {k: x for k, x in row.settings.items() if k != key}
-        groups.setdefault(repr((row.name, sorted(others.items()))), []).append(row)
+
+    def others(row: Row) -> dict[str, Any]:
+        return {k: x for k, x in row.settings.items() if k != key}
 
     def label(row: Row) -> str:
-        shown = {
-            k: x for k, x in row.settings.items() if k != key and (k in row.tuned or not row.name)
-        }
+        shown = {k: x for k, x in others(row).items() if k in row.tuned or not row.name}
         words = describe(shown, row.titles) if shown else ""
         return printable(", ".join(filter(None, [row.name, words])))
 
-    found = (group for group in groups.values() if len(group) > 1)
-    return {label(x[0]): sorted(x, key=lambda row: row.settings[key]) for x in found}
+    numeric = (row for row in rows if type(row.settings.get(key)) in (int, float))
+    lines = grouped(numeric, lambda row: repr((row.name, sorted(others(row).items())))).values()
+    return {label(x[0]): sorted(x, key=lambda row: row.settings[key]) for x in lines if len(x) > 1}
 
 
-def _place_ticks(axes: Any, values: list[float]) -> None:
-    if values[0] > 0 and values[-1] >= 9 * values[0] and len(values) < _MOST_TICKS:
-        axes.set_xscale("log")
+def risk_coverage(study: Study) -> Figure:
+    """The error among the most confident predictions, against the coverage. Means over seeds."""
+    figure, coverage = Figure(figsize=(6, 3.6)), np.linspace(0.02, 1, 197)
+    axes, styles = figure.subplots(), line_styles(row.label() for row in study.finished)
+    for row in study.finished:
+        curves = (metric.risk_coverage(run.examples.top_labels) for run in row.finished)
+        risks = [np.interp(coverage * kept[-1], kept, errors / kept) for kept, errors in curves]
+        axes.plot(100 * coverage, 100 * np.mean(risks, 0), markevery=28, **styles[row.label()])
+    axes.set(xlabel="Predictions accepted (%)", ylabel="Error among them (%)", xlim=(0, 101))
+    shared_legend(figure, styles)
+    return figure
+
+
+def nll_against_cost(study: Study) -> Figure | None:
+    """NLL after temperature scaling against each cost. Towards the lower left is better.
+
+    A row is missing from a panel if that cost was not recorded for it. Published rows are grey.
+    """
+    ranked = ranked_rows(study)
+    panels = {x: [row for row in ranked if values_at(row.results, x.path).size] for x in COSTS}
+    if not (panels := {cost: rows for cost, rows in panels.items() if rows}):
+        return None
+    height = max(_LABEL_HEIGHT * (len(ranked) + 2), 1.8)
+    figure = Figure(figsize=(8, (height + 0.55) * len(panels)))
+    for place, (cost, rows) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(len(panels), 1, place)
+        x = np.array([cost.scale * values_at(row.results, cost.path).mean() for row in rows])
+        y = np.array([values_at(row.results, f"{study.split}.scaled.nll").mean() for row in rows])
+        colours = ["0.55" if row.label.endswith(PUBLISHED) else COLOURS[0] for row in rows]
+        axes.scatter(x, y, 14, colours, zorder=3)
+        axes.set(xlabel=cost.heading, ylabel="Scaled NLL", xscale="log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:,.10g}")
         axes.minorticks_off()
-    if len(values) <= _MOST_TICKS:
-        axes.set_xticks(values, [f"{value:g}" for value in values])
-
-
-MOST_CLASSES_SHOWN = 30
-
-
-def confidence_maps(study: Study) -> Figure | None:
-    """The model's confidence at each point of the plane, over its training points (first seed)."""
-    rows = [
-        row
-        for row in study.rows
-        if row.finished and row.finished[0].folder.has("predictions/map.npz")
-    ]
-    if not rows:
-        return None
-    names = rows[0].finished[0].class_names
-    styles = line_styles(names)
-    height = math.ceil(len(rows) / 2)
-    figure = Figure(figsize=(6.6, 2.9 * height + 0.4))
-    for place, row in enumerate(rows):
-        saved = row.finished[0].folder.predictions("map")
-        confidence = np.exp(ensemble_log_probs(saved["logits"]).max(-1))
-        axes = figure.add_subplot(
-            height, 2, place + 1, title=row.label(), xticks=[], yticks=[], aspect="equal"
-        )
-        surface = confidence.reshape(len(saved["y"]), -1)
-        levels = np.linspace(1 / len(names), 1 + 1e-6, 17)
-        image = axes.contourf(saved["x"], saved["y"], surface, levels, cmap="Greys_r")
-        for label, name in enumerate(names):
-            x, y = saved["points"][saved["labels"] == label].T
-            axes.scatter(x, y, s=7, edgecolors="white", linewidths=0.2, **styles[name])
-    figure.colorbar(image, ax=figure.axes, label="Confidence", shrink=0.6, format="%.1f")
-    shared_legend(figure, {name: style | {"linestyle": ""} for name, style in styles.items()})
+        _label_points(axes, x, y, [row.label.removesuffix(PUBLISHED) for row in rows], height)
     return figure
 
 
-def mixed_classes(study: Study) -> Figure | None:
-    """Which classes were mixed in which epochs, as the share of members and seeds.
-
-    Rows whose mixing never varied are left out. Of more than 30 classes, the 15 most and
-    the 15 least mixed are shown.
-    """
-
-    def read(line: dict[str, Any]) -> np.ndarray | None:
-        table = line["policy"].get("probability")
-        return np.mean(table, axis=0) if np.ndim(table) == 2 else None
-
-    curves = [(row, x) for row in study.rows if (x := row.curve(read)) is not None and np.ptp(x)]
-    return _by_class_and_epoch(curves, "Share mixed", cmap="cividis", vmin=0, vmax=1)
-
-
-def class_gaps(study: Study) -> Figure | None:
-    """Each true class's confidence minus accuracy on validation, as a mean over members and seeds.
-
-    CAMixup mixes a class where this is at least 0. For a row that decides from the members' mean
-    prediction, as MC-Dropout does, the gap is that prediction's. Of more than 30 classes, the 15
-    highest and the 15 lowest are shown.
-    """
-
-    def read(row: Row, line: dict[str, Any]) -> np.ndarray | None:
-        if (members := line.get("member_class_gap")) is None:
-            return None
-        are_samples = len(line["policy"].get("probability", members)) != len(members)
-        by_mean = are_samples or row.settings.get("mixing.decide_by") == "ensemble"
-        return 100 * np.mean([line["class_gap"]] if by_mean else members, axis=0)
-
-    logged = ((row, row.curve(functools.partial(read, row))) for row in study.rows)
-    curves = [(row, gaps) for row, gaps in logged if gaps is not None]
-    reach = max((np.abs(gaps).max() for _, gaps in curves), default=0)
-    title = "Confidence − accuracy (points)"
-    return _by_class_and_epoch(curves, title, cmap="RdBu_r", vmin=-reach, vmax=reach)
+def _label_points(
+    axes: Axes, x: np.ndarray, y: np.ndarray, labels: list[str], height: float
+) -> None:
+    """Each label goes beside its point, on a line of its own. `y` is in order."""
+    gap = (np.ptp(y) or 0.01) * _LABEL_HEIGHT / height
+    for _ in range(10):  # The labels stretch the axis, and so need more of it.
+        steps = gap * np.arange(len(y))
+        places = scipy.optimize.isotonic_regression(y - steps).x + steps
+        low, high = min(y[0], places[0]) - gap, max(y[-1], places[-1]) + gap
+        gap = (high - low) * _LABEL_HEIGHT / height
+    width = max(np.log(x.max() / x.min()), 1)
+    axes.set(ylim=(low, high), xlim=(x.min() / np.exp(0.35 * width), x.max() * np.exp(0.7 * width)))
+    for label, point, place in zip(labels, zip(x, y, strict=True), places, strict=True):
+        length = width * (0.06 + 0.012 * len(label))
+        ahead = np.log(x[np.abs(y - place) < 0.7 * gap] / point[0])
+        is_in_the_way = ((ahead > 0.04 * width) & (ahead < length)).any()
+        goes_left = is_in_the_way and np.log(point[0] / x.min()) + 0.35 * width > length
+        beside = point[0] * np.exp((-0.05 if goes_left else 0.05) * width), place
+        line = _LEADER | {"relpos": (int(goes_left), 0.5)}
+        side = "right" if goes_left else "left"
+        axes.annotate(label, point, beside, arrowprops=line, ha=side, va="center", fontsize=7)
 
 
-def _by_class_and_epoch(
-    curves: list[tuple[Row, np.ndarray]], title: str, **colours: Any
-) -> Figure | None:
-    """A panel for each row, of its values `[epochs, K]`."""
-    if not curves:
-        return None
-    tallest = min(max(values.shape[1] for _, values in curves), MOST_CLASSES_SHOWN)
-    across, down = min(len(curves), 3), math.ceil(len(curves) / 3)
-    figure = Figure(figsize=(1.2 + 3 * across, down * (1.1 + 0.18 * tallest)))
-    for place, (row, values) in enumerate(curves, 1):
-        axes, names = figure.add_subplot(down, across, place), row.finished[0].class_names
-        shown = np.arange(len(names))
-        if len(names) > MOST_CLASSES_SHOWN:
-            ranked, half = np.argsort(-values.mean(0)), MOST_CLASSES_SHOWN // 2
-            shown = np.concatenate([ranked[:half], ranked[-half:]])
-        extent = (0.5, len(values) + 0.5, len(shown) - 0.5, -0.5)
-        image = axes.imshow(
-            values.T[shown], aspect="auto", extent=extent, interpolation="none", **colours
-        )
-        axes.set_yticks(range(len(shown)), [names[index] for index in shown])
-        axes.set(title=row.label(), xlabel="Epoch")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    figure.colorbar(image, ax=figure.axes, label=title, shrink=1 / down)
-    return figure
+def _method(row: Row) -> str:
+    """Its label less its kind of ensemble, so that a method looks the same in each kind."""
+    return row.label(without=KIND.key)
+
+
+def _seeds(row: Row, prefix: str, name: str) -> np.ndarray:
+    """Each seed's value of a metric, in the units of its axis."""
+    return AXES[name].scale * row.values(f"{prefix}.{name}")
+
+
+def _plot_spread(axes: Axes, x: Any, seeds: list[np.ndarray], style: dict[str, Any]) -> None:
+    spread = [values.std(ddof=min(len(values) - 1, 1)) for values in seeds]
+    axes.errorbar(x, [values.mean() for values in seeds], spread, elinewidth=0.8, **style)
+
+
+def _plot_seeds(
+    axes: Axes, seeds: Mapping[Any, np.ndarray], style: dict[str, Any], offsets: Mapping = {}
+) -> None:
+    """A line through the means at each x, and a dot for each seed, moved along by any `offsets`."""
+    axes.plot([*seeds], [values.mean() for values in seeds.values()], **style)
+    for x, values in seeds.items():
+        beside = np.full(len(values), x + offsets.get(x, 0))
+        axes.plot(beside, values, ".", markersize=3, color=style["color"])
+
+
+FIGURES: dict[str, Callable[[Study], Figure | None]] = {
+    draw.__name__: draw
+    for draw in (
+        *(error_and_ece, reliability, label_smoothing, shift, confidence_gap, swept),
+        *(learning_curves, risk_coverage, nll_against_cost, heatmaps.confidence_maps),
+        *(heatmaps.mixed_classes, heatmaps.class_gaps, heatmaps.confusion, heatmaps.mistakes),
+    )
+}

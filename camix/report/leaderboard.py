@@ -1,44 +1,54 @@
-"""Methods in order of their NLL, beside what each costs."""
+"""Methods in order of their NLL, beside what each costs and any published results."""
 
-import dataclasses
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.optimize
-import scipy.stats
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+import scipy
 
+from camix.errors import InputError
 from camix.report.formats import Table
-from camix.report.published import MARK, OTHER_SETS
-from camix.report.study import Row, Study
-from camix.report.style import COLOURS
-from camix.report.tables import Column, best_cells, cell, column, member_columns
+from camix.report.results_csv import read_published
+from camix.report.study import Result, Run, Study, values_at
+from camix.report.tables import Column, column, member_columns, tabulate
+from camix.runs import assemble, record
+from camix.runs.folder import RunFolder
+from camix.runs.record import Record
+from camix.runs.run import RunJob
 
-_COSTS = [
+COSTS = [
     Column("Parameters", "parameters", ",.0f", 1, cost=float),
     Column("Training, GFLOP", "training_flops", ",.0f", 1e-9, cost=float),
     Column("Prediction, MFLOP", "prediction_flops", ",.2f", 1e-6, cost=float),
 ]
-_LABEL_HEIGHT = 0.135  # In inches.
-_LEADER = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.5, "shrinkA": 0}
-_UNLIKE = " [other recipe]"
+PUBLISHED = " [published]"  # It ends the label of each row that `--compare` adds.
+_OTHER_SETS = "other corrupted sets"
 
 
-@dataclasses.dataclass
-class _Entry(Row):
-    """A study's row in the ranking: as it is, or with a `calibrator` in its temperature's place."""
+class RankedRow(NamedTuple):
+    """A row of the ranking, with the settings that tuning chose, and its seeds' results."""
 
-    calibrator: str = ""
-    has_shift: bool = True
+    label: str
+    chosen: str
+    results: Sequence[Result]
 
-    def values(self, path: str) -> np.ndarray:
-        split, _, metric = path.partition(".")
-        if split == "shift" and not self.has_shift:
-            return np.empty(0)
-        if self.calibrator and metric:
-            path = f"{split}.{self.calibrator}.{metric.removeprefix('scaled.')}"
-        return super().values(path)
+
+def ranked_rows(study: Study) -> list[RankedRow]:
+    """Its rows, each also with every calibrator, and the published ones; by their scaled NLL."""
+    rows, split = [], study.split
+    for row in study.finished:
+        unlike = {*study.unlike.get(label := row.label(), ())}
+        remark = " [other recipe]" if unlike - {_OTHER_SETS} else ""
+        clean: list[Any] = [{**result, "shift": None} for result in row.results]
+        results = clean if _OTHER_SETS in unlike else row.results
+        rows.append(RankedRow(label + remark, row.chosen, results))
+        for name in study.analysis.calibrators:  # It takes the temperature's place, raw or scaled.
+            results = [x | {split: x[split][name] | {"scaled": x[split][name]}} for x in clean]
+            rows.append(RankedRow(f"{label}, {name}{remark}", row.chosen, results))
+    for label, runs in study.published.items():
+        rows.append(RankedRow(label + PUBLISHED, runs[0].get("chosen", ""), runs))
+    return sorted(rows, key=lambda row: values_at(row.results, f"{split}.scaled.nll").mean())
 
 
 def leaderboard(study: Study) -> Table:
@@ -49,26 +59,22 @@ def leaderboard(study: Study) -> Table:
         after = f"{before} scaled".strip().capitalize()
         return raw + [column(metric, f"{prefix}scaled.", after) for metric in ("nll", "ece")]
 
-    def shown(row: Row, column: Column) -> str:
-        values = row.values(column.path)
-        has_spread = column.path.endswith(("test.accuracy", "scaled.nll"))
-        return cell(lambda _: values if has_spread or not values.size else values.mean(), column)
-
-    rows = _ranked(study)
+    rows = ranked_rows(study)
+    every = [result for row in rows for result in row.results]
     columns = [*measures(f"{study.split}.", ""), column("aurc", f"{study.split}.")]
     columns += member_columns(study)
     columns += measures("shift.mean.", "Corrupted") if study.shift else []
-    columns = [x for x in columns + _COSTS if any(row.values(x.path).size for row in rows)]
-    nlls = [row.values(f"{study.split}.scaled.nll") for row in rows]
-    lines = [
-        [
-            *(row.label(), str(rank), _not_told_apart(own, nlls), row.chosen or "not tuned"),
-            *(str(len(own)), *(shown(row, each) for each in columns)),
-        ]
-        for rank, (row, own) in enumerate(zip(rows, nlls, strict=True), 1)
+    columns = [
+        x._replace(shows_spread=x.path.endswith(("test.accuracy", "scaled.nll")))
+        for x in columns + COSTS
+        if values_at(every, x.path).size
     ]
+    nlls = [values_at(row.results, f"{study.split}.scaled.nll") for row in rows]
+    lines = []
+    for rank, (row, own) in enumerate(zip(rows, nlls, strict=True), 1):
+        ties, chosen = _not_told_apart(own, nlls), row.chosen or "not tuned"
+        lines.append(([row.label, str(rank), ties, chosen, str(len(own))], row.results))
     header = ["Method", "Rank", "Not told apart from", "Chosen", "Seeds"]
-    header += [each.heading for each in columns]
     note = (
         f"Means over seeds on the {study.split} split, in order of scaled NLL; ± is their standard "
         "deviation. A row is not told apart from the ranks for which Welch's test over seeds finds "
@@ -82,10 +88,10 @@ def leaderboard(study: Study) -> Table:
     for label, differences in study.unlike.items():
         note += f" {label} has {', '.join(differences)}."
     if study.published:
-        note += f" Rows marked{MARK} are read from a file, and were not trained here."
-    if study.shift and (sizes := sorted({n for row in rows for n in row.values("shift.n")})):
+        note += f" Rows marked{PUBLISHED} are read from a file, and were not trained here."
+    if study.shift and (sizes := sorted({*values_at(every, "shift.n")})):
         note += f" Each corrupted set has {' or '.join(f'{n:,.0f}' for n in sizes)} test images."
-    return Table("leaderboard", "Ranking", header, lines, note, best_cells(rows, columns, first=5))
+    return tabulate("leaderboard", "Ranking", header, columns, lines, note)
 
 
 def _not_told_apart(own: np.ndarray, every: list[np.ndarray]) -> str:
@@ -104,65 +110,67 @@ def _not_told_apart(own: np.ndarray, every: list[np.ndarray]) -> str:
     return ", ".join(f"{x[0]}–{x[-1]}" if len(x) > 1 else f"{x[0]}" for x in spans) or "none"
 
 
-def nll_against_cost(study: Study) -> Figure | None:
-    """NLL after temperature scaling against each cost. Towards the lower left is better.
+def compare(study: Study, source: str) -> None:
+    """Adds the rows of `source` to the study's leaderboard, unless they had other data."""
+    published, unlike = read_published(source), dict[str, list[str]]()
+    for row in study.finished:
+        label, found = row.label(), []
+        for run in row.finished:
+            for part in run.folder.trained_runs():
+                found += published.check(
+                    label, run.data["fingerprint"], part.config(), row.settings
+                )
+            try:
+                if study.shift and (shift := run.value("shift")):
+                    published.check_shift(label, shift["source"], shift["n"])
+            except InputError:
+                found.append(_OTHER_SETS)
+        if found:
+            unlike[label] = [*dict.fromkeys(found)]
+    study.published, study.unlike = published.results(), unlike
+    study.notes = [*study.notes, *_add_flops(study.runs)]
+    study.tables = [*dict.fromkeys([*study.tables, "leaderboard"])]
 
-    A row is missing from a panel if that cost was not recorded for it. Published rows are grey.
+
+def _add_flops(runs: Sequence[Run]) -> list[str]:
+    """Counts the FLOPs that no manifest has, with those of the runs that each is made from.
+
+    That traces a run's step, so it needs its data and any code of the user's. It returns a note for
+    each run that it cannot count.
     """
-    ranked = _ranked(study)
-    panels = {x: rows for x in _COSTS if (rows := [r for r in ranked if r.values(x.path).size])}
-    if not panels:
-        return None
-    height = max(_LABEL_HEIGHT * (len(ranked) + 2), 1.8)
-    figure = Figure(figsize=(8, (height + 0.55) * len(panels)))
-    for axes, (cost, rows) in zip(
-        figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True
-    ):
-        x = np.array([cost.scale * row.values(cost.path).mean() for row in rows])
-        y = np.array([row.values(f"{study.split}.scaled.nll").mean() for row in rows])
-        colours = ["0.55" if row.label().endswith(MARK) else COLOURS[0] for row in rows]
-        axes.scatter(x, y, 14, colours, zorder=3)
-        axes.set(xlabel=cost.heading, ylabel="Scaled NLL", xscale="log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.xaxis.set_major_formatter("{x:,.10g}")
-        axes.minorticks_off()
-        _label_points(axes, x, y, [row.label().removesuffix(MARK) for row in rows], height)
-    return figure
+    read_data, notes = functools.lru_cache(maxsize=1)(assemble.dataset), []
+
+    @functools.cache
+    def count(path: str) -> dict[str, float]:
+        folder = RunFolder(path)
+        job = RunJob(folder.config(), folder, read_data)
+        if (info := job.shapes.info).fingerprint and not Record.of(folder).data.is_same_data(info):
+            raise InputError(f"The data has changed since {folder.path} was trained. Restore it.")
+        return job.count_flops()
+
+    for run in (run for run in runs if run.result):
+        try:
+            if run.flops and not record.earlier_runs(run.folder.config()):
+                continue
+            run.result.update(training_flops=None, prediction_flops=None)
+            ancestors, parts = _ancestors(run.folder).values(), run.folder.trained_runs()
+            if all(count(str(part.path)) for part in parts):
+                run.result["prediction_flops"] = sum(
+                    count(str(x.path))["member"] * len(x.read("result.json")["test"]["members"])
+                    for x in parts
+                )
+                run.result["training_flops"] = sum(count(x)["training"] for x in ancestors)
+        except InputError as error:
+            notes.append(f"The FLOPs of {run.folder.path} are not all counted. {error}")
+    return notes
 
 
-def _label_points(
-    axes: Any, x: np.ndarray, y: np.ndarray, labels: list[str], height: float
-) -> None:
-    """Each label goes beside its point, on a line of its own. `y` is in order."""
-    gap = (np.ptp(y) or 0.01) * _LABEL_HEIGHT / height
-    for _ in range(10):  # The labels stretch the axis, and so need more of it.
-        steps = gap * np.arange(len(y))
-        places = scipy.optimize.isotonic_regression(y - steps).x + steps
-        low, high = min(y[0], places[0]) - gap, max(y[-1], places[-1]) + gap
-        gap = (high - low) * _LABEL_HEIGHT / height
-    width = max(np.log(x.max() / x.min()), 1)
-    axes.set(ylim=(low, high), xlim=(x.min() / np.exp(0.35 * width), x.max() * np.exp(0.7 * width)))
-    for label, point, place in zip(labels, zip(x, y, strict=True), places, strict=True):
-        length = width * (0.06 + 0.012 * len(label))
-        ahead = np.log(x[np.abs(y - place) < 0.7 * gap] / point[0])
-        is_in_the_way = ((ahead > 0.04 * width) & (ahead < length)).any()
-        goes_left = is_in_the_way and np.log(point[0] / x.min()) + 0.35 * width > length
-        beside = point[0] * np.exp((-0.05 if goes_left else 0.05) * width), place
-        line = _LEADER | {"relpos": (int(goes_left), 0.5)}
-        side = "right" if goes_left else "left"
-        axes.annotate(label, point, beside, arrowprops=line, ha=side, va="center", fontsize=7)
-
-
-def _ranked(study: Study) -> list[Row]:
-    def entry(row: Row, calibrator: str) -> Row:
-        unlike = study.unlike.get(row.label(), ())
-        name = ", ".join(filter(None, [row.label(), calibrator]))
-        name += _UNLIKE if {*unlike} - {OTHER_SETS} else ""
-        has_shift = not (calibrator or OTHER_SETS in unlike)
-        return _Entry(
-            row.settings, row.runs, row.titles, name, "", row.tuned, calibrator, has_shift
-        )
-
-    own = [entry(row, x) for row in study.rows for x in ("", *study.analysis.calibrators)]
-    rows = [*(row for row in own if row.finished), *study.published]
-    return sorted(rows, key=lambda row: row.values(f"{study.split}.scaled.nll").mean())
+def _ancestors(folder: RunFolder) -> dict[tuple[str, str], str]:
+    """The folder of each run that was trained on the way to this one. A copy counts once."""
+    found = {}
+    for part in folder.trained_runs():
+        config, saved = part.config(), part.read("run.json")
+        found[record.model_of(part), saved.get("key", "")] = str(part.path)
+        for key in record.earlier_runs(config):
+            found |= _ancestors(RunFolder.of_finished_run(config[key]))
+    return found

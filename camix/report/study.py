@@ -1,16 +1,9 @@
-"""The words for a row of a table.
+"""The runs behind a report, grouped into the rows of its tables, and the rows' labels."""
 
-The runs behind a report, grouped into the rows of its table. A figure is drawn from these.
-
-Gathers runs into rows.
-"""
-
-import collections
 import dataclasses
 import functools
-import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from etils import epath
@@ -18,12 +11,16 @@ from etils import epath
 from camix import plugins
 from camix.errors import InputError
 from camix.metrics import Metric, Predictions
-from camix.metrics.metric import METRICS, measure
-from camix.posthoc import Calibrator, Temperature
+from camix.metrics.metric import METRICS, find_metric, measure
+from camix.posthoc import Calibrator, Temperature, find_calibrator
 from camix.report.formats import printable
 from camix.runs.folder import ADAPTATION, OOD, RunFolder
 from camix.runs.registry import KIND, MAIN_SEAMS, MODEL, OPTIMIZER, POLICY, POSTERIOR, SEAMS, START
-from camix.runs.summary import as_predictions
+from camix.runs.summary import as_predictions, measured
+
+Result = Mapping[str, Any]  # One run's metrics, nested as in `result.json`.
+Item = TypeVar("Item")
+Key = TypeVar("Key")
 
 _AUGMIX_NAMES = {"no mixing": "AugMix", "Mixup": "AugMixup", "CAMixup": "AugCAMixup"}
 _TITLES = {
@@ -39,63 +36,25 @@ _TITLES = {
 }
 
 
-def describe(settings: Mapping[str, Any], titles: Mapping[str, str]) -> str:
-    """The `settings` in the paper's words, such as "BatchEnsemble, AugCAMixup"."""
-    words = {key: word(key, value, titles) for key, value in settings.items() if value != ""}
-    if settings.get(POSTERIOR.key) == "combined":
-        words = {key: x for key, x in words.items() if not key.startswith(POSTERIOR.options)}
-        count = settings.get(f"{POSTERIOR.options}runs")
-        words[POSTERIOR.key] = f"{count} runs combined" if count else "combined"
-    is_implied = settings.get(POSTERIOR.key) in ("none", settings.get(OPTIMIZER.key, "none"))
-    if len(words) > 1 and is_implied:
-        del words[POSTERIOR.key]
-    if POLICY.key in words and words.pop("augment.augmix", None) == "augmix True":
-        words[POLICY.key] = _AUGMIX_NAMES.get(words[POLICY.key], f"AugMix + {words[POLICY.key]}")
-    return ", ".join(words.values()) or "all runs"
+def value_at(result: Result, path: str) -> Any:
+    """The entry at a dotted path, such as `test.scaled.ece`; None if absent."""
+    entry: Any = result
+    for key in path.split("."):
+        entry = (entry or {}).get(key)
+    return entry
 
 
-def word(key: str, value: Any, titles: Mapping[str, str]) -> str:
-    """One setting in words. A method has the title that its run recorded; no file is imported."""
-    if key in (seam.key for seam in MAIN_SEAMS):
-        plain = plugins.plain_name(value)
-        is_built_in = value in SEAMS[key].table
-        title = titles.get(key) or (
-            plugins.title_of(value, SEAMS[key].table) if is_built_in else plain
-        )
-        return f"model {title}" if key == MODEL.key and title == plain else title
-    if isinstance(value, str) and (key, value) in _TITLES:
-        return _TITLES[key, value]
-    group, _, name = key.rpartition(".")
-    is_method = key in SEAMS or (isinstance(value, str) and value.startswith("object:"))
-    shown = plugins.plain_name(value) if is_method else _short(value)
-    return f"{group if name in ('name', 'method') else name.replace('_', ' ')} {shown}"
+def values_at(results: Iterable[Result], path: str) -> np.ndarray:
+    """`[seeds, ...]`: the entry at a dotted path, of each result that has one."""
+    return np.array([x for result in results if (x := value_at(result, path)) is not None])
 
 
-def distinctions(rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    """For rows that would share a label, what each adds: the settings in which they differ."""
-    keys = dict.fromkeys(key for row in rows for key in row)
-    differing = [key for key in keys if len({repr(row.get(key, ...)) for row in rows}) > 1]
-    for spell in (_short, str):
-        found = [", ".join(f"{k}={spell(row[k])}" for k in differing if k in row) for row in rows]
-        if len(set(found)) == len(rows):
-            break
-    return [f" ({each})" if each else "" for each in found]
-
-
-def _short(value: Any) -> str:
-    if isinstance(value, float):
-        return repr(float(f"{value:.12g}"))  # Or three times 0.006 would be 0.018000000000000002.
-    return plugins.short_name(value) if isinstance(value, str) else repr(value)
-
-
-# Keys of a run's result.
-COSTS = (
-    "parameters",
-    "training_flops",
-    "prediction_flops",
-    "training_seconds",
-    "prediction_seconds",
-)
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """The items of each `key`, in their order."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +64,21 @@ class Analysis:
     splits: Sequence[str] = ("test",)
     metrics: Sequence[Metric] = ()
     calibrators: Mapping[str, Calibrator] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def named(
+        cls, splits: Sequence[str], metrics: Iterable[str], calibrators: Iterable[str]
+    ) -> "Analysis":
+        """The analysis with the metrics and calibrators of these names."""
+        found = {plugins.plain_name(x).replace(".", ","): find_calibrator(x) for x in calibrators}
+        return cls(splits, [*map(find_metric, metrics)], found)
+
+
+class Examples(NamedTuple):
+    """A run's top labels, and each example's term `[N]` of the metrics that are means."""
+
+    top_labels: Predictions
+    terms: dict[str, np.ndarray]
 
 
 @dataclasses.dataclass
@@ -126,23 +100,15 @@ class Run:
 
     @functools.cached_property
     def result(self) -> dict[str, Any]:
-        """`result.json`, with later evaluations and the analysis's values; or nothing."""
+        """All its metrics: `result.json`, later evaluations, costs and the analysis; or nothing."""
         try:
             self.folder.settle()
             if not self.folder.finished:
                 return {}
             result = self.folder.read("result.json")
+            result |= self._later_evaluations(result["test"]["n"])
             saved = {split: self.predictions(split) for split in self.analysis.splits}
             validation = self.predictions("validation") if self.analysis.calibrators else None
-            if self.folder.has("shift.json"):
-                shift, whole = self.folder.read("shift.json"), result["test"]["n"]
-                result["shift"] = shift | {"n": min(shift.get("limit") or whole, whole)}
-                if counts := [x["effective_n"] for x in shift["sets"] if "effective_n" in x]:
-                    result["shift"]["effective_n"] = min(counts)
-            if self.folder.has(ADAPTATION):
-                result["adaptation"] = self.folder.read(ADAPTATION)
-            if self.folder.has(OOD):
-                result["ood"] = {k: x["scores"] for k, x in self.folder.read(OOD)["sets"].items()}
         except InputError as error:
             self.failure = str(error)
             return {}
@@ -152,15 +118,36 @@ class Run:
         # From the median epoch, which leaves out compiling and holds for a run that was resumed.
         epochs = [line["seconds"] for line in self.history if "seconds" in line]
         result["training_seconds"] = len(epochs) * np.median(epochs) if epochs else None
+        metrics = [METRICS["member_accuracy"], *self.analysis.metrics]
         for split, predictions in saved.items():
-            scaled = Temperature(result["temperature"]).apply(predictions)
-            for metric in [METRICS["member_accuracy"], *self.analysis.metrics]:
-                result[split].setdefault(metric.name, metric(predictions))
-                result[split]["scaled"].setdefault(metric.name, metric(scaled))
+            new, stored = measured(predictions, result["temperature"], metrics), result[split]
+            result[split] = new | stored | {"scaled": new["scaled"] | stored["scaled"]}
             for name, calibrator in self.analysis.calibrators.items() if validation else ():
                 calibrated = calibrator.fit(validation).apply(predictions)  # type: ignore[arg-type]
                 result[split][name] = measure(calibrated, self.analysis.metrics)
         return result
+
+    def _later_evaluations(self, test_size: int) -> dict[str, Any]:
+        folder, found = self.folder, {}
+        if folder.has("shift.json"):
+            shift = folder.read("shift.json")
+            found["shift"] = shift | {"n": min(shift.get("limit") or test_size, test_size)}
+            if counts := [x["effective_n"] for x in shift["sets"] if "effective_n" in x]:
+                found["shift"]["effective_n"] = min(counts)
+        if folder.has(ADAPTATION):
+            found["adaptation"] = folder.read(ADAPTATION)
+        if folder.has(OOD):
+            found["ood"] = {name: x["scores"] for name, x in folder.read(OOD)["sets"].items()}
+        return found
+
+    @functools.cached_property
+    def examples(self) -> Examples:
+        """What intervals and figures need of the report's split, which is read once for all."""
+        predictions = self.predictions(self.analysis.splits[-1])
+        scaled = Temperature(self.result["temperature"]).apply(predictions)
+        terms = {x: METRICS[x].compute(predictions) for x in ("accuracy", "confidence_gap", "nll")}
+        terms["scaled.nll"] = METRICS["nll"].compute(scaled)
+        return Examples(predictions.top_labels(), terms)
 
     @functools.cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -179,10 +166,7 @@ class Run:
 
     def value(self, path: str) -> Any:
         """The entry of `result` at a dotted path, such as `test.scaled.ece`; None if absent."""
-        entry: Any = self.result
-        for key in path.split("."):
-            entry = (entry or {}).get(key)
-        return entry
+        return value_at(self.result, path)
 
     def predictions(self, split: str = "test") -> Predictions:
         """The members' logits `[M, N, K]` on a split, with its labels and class names."""
@@ -224,9 +208,25 @@ class Row:
         """The runs that have a result."""
         return [run for run in self.runs if run.result]
 
+    @property
+    def results(self) -> list[Result]:
+        """The finished runs' results."""
+        return [run.result for run in self.finished]
+
+    @property
+    def fingerprint(self) -> str:
+        """That of its data; or nothing, if it has no results or the data changed between seeds."""
+        found = {run.data["fingerprint"] for run in self.finished}
+        return found.pop() if len(found) == 1 else ""
+
     def values(self, path: str) -> np.ndarray:
         """`[seeds, ...]`: each finished run's value at a dotted path, such as `test.ece`."""
-        return np.array([v for run in self.finished if (v := run.value(path)) is not None])
+        return values_at(self.results, path)
+
+    def pooled(self) -> Predictions:
+        """All seeds' top labels on the report's split, one seed after another."""
+        seeds = [run.examples.top_labels for run in self.finished]
+        return Predictions.joined([x for x in seeds if x.class_names == seeds[0].class_names])
 
     def curve(self, read: Callable[[dict[str, Any]], Any]) -> np.ndarray | None:
         """`[epochs, ...]`: the mean over seeds of what `read` finds in each epoch's logged line."""
@@ -266,13 +266,13 @@ class Study:
     tables: Sequence[str] = ()
     rank_by: str | None = None
     shift: bool = False
-    command: str = ""
     notes: Sequence[str] = ()
     baseline: str = ""  # The label of the row that the others are compared with.
     tuning_failures: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By run's name.
-    published: Sequence[Row] = ()  # Rows from `--compare`, which only the leaderboard shows.
-    unlike: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # From those.
     planned: Sequence[str] = ()  # Every run of the experiment, whichever task was to train it.
+    # From `--compare`, by label: the published runs, and how a row's recipe differs from theirs.
+    published: Mapping[str, Sequence[Result]] = dataclasses.field(default_factory=dict)
+    unlike: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -290,6 +290,16 @@ class Study:
         return [run for row in self.rows for run in row.runs]
 
     @property
+    def finished(self) -> list[Row]:
+        """The rows that have results."""
+        return [row for row in self.rows if row.finished]
+
+    @property
+    def results(self) -> list[Result]:
+        """Those of all finished runs."""
+        return [result for row in self.rows for result in row.results]
+
+    @property
     def missing(self) -> list[str]:
         """The runs that have neither finished nor failed, with those of tasks that never began."""
         listed = {run.slot for run in self.runs}
@@ -299,57 +309,69 @@ class Study:
     @property
     def has_ensembles(self) -> bool:
         """Whether any finished run has more than one member."""
-        return any(len(run.value(f"{self.split}.members") or ()) > 1 for run in self.runs)
+        return any(len(result[self.split]["members"]) > 1 for result in self.results)
+
+    @property
+    def ood_scores(self) -> dict[str, Any]:
+        """Some run's scores on each OOD set, by its name. They are of test, so a sweep has none."""
+        results = self.results if self.split == "test" else []
+        return {name: x for result in results for name, x in result.get("ood", {}).items()}
 
     def by_kind(self) -> dict[str, list[Row]]:
         """The rows with results, for each kind of ensemble."""
-        groups: dict[str, list[Row]] = {}
-        for row in self.rows:
-            if row.finished:
-                groups.setdefault(row.kind, []).append(row)
-        return groups
+        return grouped(self.finished, lambda row: row.kind)
 
-    def find(self, settings: Mapping[str, Any]) -> Row | None:
-        """The first row that has results and these `settings`."""
-        rows = (row for row in self.rows if row.finished)
-        return next((row for row in rows if {**row.settings, **settings} == row.settings), None)
+    @property
+    def single_kind(self) -> str:
+        """What it calls a single network; "Single" if it has none."""
+        kinds = (row.kind for row in self.finished if row.settings.get(KIND.key) == "single")
+        return next(kinds, "Single")
 
     def best(self) -> Row | None:
         """The row with the best mean of `rank_by` and no failed seed; none if runs are missing."""
         if not (path := self.rank_by) or self.missing:
             return None
         metrics = METRICS | {metric.name: metric for metric in self.analysis.metrics}
-        metric = metrics.get(path.rpartition(".")[2])  # Anything else, such as seconds, is a cost.
-        complete = [row for row in self.rows if len(row.values(path)) == len(row.runs)]
-        means = {
-            i: mean
-            for i, row in enumerate(complete)
-            if np.isfinite(mean := row.values(path).mean())
-        }
-        costs = {i: metric.cost(mean) if metric else mean for i, mean in means.items()}
-        return complete[min(costs, key=costs.__getitem__)] if costs else None
+        metric = metrics.get(path.rpartition(".")[2])
+        cost = metric.cost if metric else float  # Anything else, such as seconds, is a cost.
+        complete = (x for x in self.rows if np.isfinite(x.values(path)).sum() == len(x.runs))
+        return min(complete, key=lambda row: cost(row.values(path).mean()), default=None)
 
 
-def merged(rows: list[Row]) -> list[Row]:
-    """Joins rows of the same settings, and tells apart those that would then share a label."""
-    groups = grouped(rows, sameness)
-    for first, *others in groups:
-        first.runs += [run for row in others for run in row.runs]
-    merged = [group[0] for group in groups]
-    for alike in grouped(merged, Row.label):
-        for row, suffix in zip(alike, distinctions([x.settings for x in alike]), strict=True):
-            row.suffix = suffix
-    return merged
+def describe(settings: Mapping[str, Any], titles: Mapping[str, str]) -> str:
+    """The `settings` in the paper's words, such as "BatchEnsemble, AugCAMixup"."""
+    words = {key: word(key, value, titles) for key, value in settings.items() if value != ""}
+    if settings.get(POSTERIOR.key) == "combined":
+        words = {key: x for key, x in words.items() if not key.startswith(POSTERIOR.options)}
+        count = settings.get(f"{POSTERIOR.options}runs")
+        words[POSTERIOR.key] = f"{count} runs combined" if count else "combined"
+    is_implied = settings.get(POSTERIOR.key) in ("none", settings.get(OPTIMIZER.key, "none"))
+    if len(words) > 1 and is_implied:
+        del words[POSTERIOR.key]
+    if POLICY.key in words and words.pop("augment.augmix", None) == "augmix True":
+        words[POLICY.key] = _AUGMIX_NAMES.get(words[POLICY.key], f"AugMix + {words[POLICY.key]}")
+    return ", ".join(words.values()) or "all runs"
 
 
-def sameness(row: Row) -> str:
-    """Equal for the seeds of one row."""
-    return json.dumps([row.settings, row.name], sort_keys=True)
+def word(key: str, value: Any, titles: Mapping[str, str]) -> str:
+    """One setting in words. A method has the title that its run recorded; no file is imported."""
+    if key in (seam.key for seam in MAIN_SEAMS):
+        plain = plugins.plain_name(value)
+        is_built_in = value in SEAMS[key].table
+        title = titles.get(key) or (
+            plugins.title_of(value, SEAMS[key].table) if is_built_in else plain
+        )
+        return f"model {title}" if key == MODEL.key and title == plain else title
+    if isinstance(value, str) and (key, value) in _TITLES:
+        return _TITLES[key, value]
+    group, _, name = key.rpartition(".")
+    is_method = key in SEAMS or (isinstance(value, str) and value.startswith("object:"))
+    shown = plugins.plain_name(value) if is_method else short_text(value)
+    return f"{group if name in ('name', 'method') else name.replace('_', ' ')} {shown}"
 
 
-def grouped(rows: list[Row], key: Callable[[Row], str]) -> list[list[Row]]:
-    """The rows of each `key`, in their order."""
-    groups = collections.defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return list(groups.values())
+def short_text(value: Any) -> str:
+    """A setting's value, without a path's folders or a float's rounding error."""
+    if isinstance(value, float):
+        return repr(float(f"{value:.12g}"))  # Or three times 0.006 would be 0.018000000000000002.
+    return plugins.short_name(value) if isinstance(value, str) else repr(value)

@@ -6,11 +6,12 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import matplotlib.font_manager
 import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -37,6 +38,21 @@ _SETTINGS: dict[Any, Any] = {
 }
 
 
+class Axis(NamedTuple):
+    """A metric's axis: its label, and the factor from a result's value to its units."""
+
+    label: str
+    scale: float = 100
+
+
+AXES = {
+    "accuracy": Axis("Accuracy (%)"),
+    "ece": Axis("ECE (%)"),
+    "nll": Axis("NLL", 1),
+    "confidence_gap": Axis("Confidence − accuracy (points)"),
+}
+
+
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
     """Figures must be both made and rendered inside this."""
@@ -49,8 +65,8 @@ def styled() -> Iterator[None]:
 
 def line_styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
     """A colour and a marker for each distinct label."""
-    looks = zip(dict.fromkeys(labels), itertools.cycle(COLOURS), itertools.cycle(MARKERS))
-    return {label: {"color": colour, "marker": marker} for label, colour, marker in looks}
+    styles = zip(dict.fromkeys(labels), itertools.cycle(COLOURS), itertools.cycle(MARKERS))
+    return {label: {"color": colour, "marker": marker} for label, colour, marker in styles}
 
 
 def shared_legend(figure: Figure, styles: dict[str, dict[str, Any]]) -> None:
@@ -68,9 +84,17 @@ def accuracy_bars(accuracy: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.maximum([value - low, high - value], 0)
 
 
-def render(figure: Figure, file_format: str) -> bytes:
-    """The figure as a "png", "pdf" or "svg" file."""
-    file = io.BytesIO()
+def render(figure: Figure, *file_formats: str) -> list[bytes]:
+    """The figure as "png", "pdf" or "svg" files. It is laid out once for all, as that is slow."""
+    figure.set_dpi(200)
+    FigureCanvasAgg(figure)  # It keeps one renderer, and with it the sizes of the texts.
+    if layout := figure.get_layout_engine():
+        layout.execute(figure)
     # The layout can widen tick labels after it has made room for them, so crop to what is drawn.
-    figure.savefig(file, format=file_format, dpi=200, bbox_inches="tight", pad_inches=0.04)
-    return file.getvalue()
+    drawn, files = figure.get_tightbbox().padded(0.04), []
+    with matplotlib.rc_context({"figure.constrained_layout.use": False}):
+        figure.set_layout_engine(None)
+        for file_format in file_formats:
+            figure.savefig(file := io.BytesIO(), format=file_format, dpi=200, bbox_inches=drawn)
+            files.append(file.getvalue())
+    return files

@@ -32,9 +32,10 @@ def count_flops(
     fit. XLA counts the body of a loop once.
     """
     whole = recipe.norm_group and recipe.batch_size  # Groups, like parts, can be a loop.
-    recipe = dataclasses.replace(recipe, accumulate=1, norm_group=whole)
+    steps, epochs = recipe.steps(len(dataset.train)), recipe.epochs or 1  # Or it has no step.
+    recipe = dataclasses.replace(recipe, accumulate=1, norm_group=whole, epochs=epochs)
     trainer, info = Trainer(recipe, dataset, choices=choices), dataset.info
-    step, ids = trainer.step(recipe.epochs or 1), trainer.order(1)[0]
+    step, ids = trainer.step(epochs), trainer.order(1)[0]
     state = states.abstract_state(recipe, dataset)
     batch = Minibatch(jax.ShapeDtypeStruct((*ids.shape, *info.shape), info.dtype), ids, ids)
     on_one_device = jax.tree.map(
@@ -44,7 +45,7 @@ def count_flops(
     x = jax.ShapeDtypeStruct((model.members(train=False), size, *info.shape), np.float32)
     views = len(views_for(np.zeros((1, 2, 2, 1)), recipe.test_time)[1])  # type: ignore[arg-type]
     return {
-        "training": _flops(_step, step, *on_one_device) * recipe.steps(len(dataset.train)),
+        "training": _flops(_step, step, *on_one_device) * steps,
         "member": views * _flops(_forward, model, state.variables, x) / (len(x) * size),
     }
 

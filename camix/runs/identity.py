@@ -79,7 +79,7 @@ class Config(Mapping[str, Any]):
         """A digest of the `effective` settings: two configs with one key are the same run."""
         return hashlib.sha256(json.dumps(self.effective, sort_keys=True).encode()).hexdigest()[:10]
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """A readable folder name, such as `digits-mlp-batch-camixup-seed0-0123456789`."""
         words = {key: plugins.plain_name(self[key]) for key in schema.METHOD_KEYS}

@@ -15,7 +15,7 @@ from camix.data.image_files import ImageFiles
 from camix.data.image_statistics import FeatureSummary, statistics_of
 from camix.data.splits import some_rows
 from camix.errors import InputError
-from camix.metrics import Predictions
+from camix.metrics import Metric, Predictions
 from camix.metrics.intervals import effective_count
 from camix.metrics.metric import METRICS, measure
 from camix.metrics.reliability import class_gaps, class_measures, reliability
@@ -115,26 +115,26 @@ def summarize(saved: Mapping[str, Arrays], has_folds: bool = False) -> dict[str,
         gaps = class_gaps(predictions)
         arrays = reliability(predictions)._asdict() | {"class_count": sizes, "class_gap": gaps}
         summary[name] = {
-            **sizes_of(predictions),
-            **measure(predictions, [METRICS["disagreement"], METRICS["pairwise_kl"]]),
+            **measured(predictions, calibrator.temperature),
+            **{key: METRICS[key](predictions) for key in ("disagreement", "pairwise_kl")},
             **{key: array.tolist() for key, array in arrays.items()},
-            "scaled": measure(calibrator.apply(predictions)),
             "members": [measure(member) for member in predictions.members],
         }
     return summary
 
 
-def measured(predictions: Predictions, temperature: float) -> dict[str, Any]:
-    """The headline metrics, with those after scaling by `temperature` under "scaled"."""
+def measured(
+    predictions: Predictions, temperature: float, more: Sequence[Metric] = ()
+) -> dict[str, Any]:
+    """The headline metrics and any `more`, with those after scaling by `temperature` as "scaled".
+
+    Beside the number of examples, groups have how many independent ones they are worth.
+    """
+    sizes: dict[str, float] = {"n": len(predictions)}
+    if predictions.groups is not None:
+        sizes["effective_n"] = effective_count(predictions, predictions.right)
     scaled = Temperature(temperature).apply(predictions)
-    return {**sizes_of(predictions), **measure(predictions), "scaled": measure(scaled)}
-
-
-def sizes_of(predictions: Predictions) -> dict[str, float]:
-    """The number of examples; and, of groups, how many independent ones they are worth."""
-    if predictions.groups is None:
-        return {"n": len(predictions)}
-    return {"n": len(predictions), "effective_n": effective_count(predictions, predictions.right)}
+    return {**sizes, **measure(predictions, more), "scaled": measure(scaled, more)}
 
 
 def validation_statistics(dataset: Dataset) -> Arrays:

@@ -1,1 +1,1 @@
-"""Grids of runs, in this process or on Ray Tune."""
+"""Experiments: grids of runs, in this process, in several, or on Ray Tune."""

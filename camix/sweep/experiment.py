@@ -1,32 +1,97 @@
-"""Finds an experiment by its name, and runs one from Python.
-
-`camix sweep`: a grid from the command line, as an experiment that is ranked on the holdout.
-"""
+"""An experiment: a grid of config overrides, which is run from its rows to its report."""
 
 import dataclasses
+import hashlib
+import math
 import os
 import re
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from camix import plugins
+from camix.data.corrupted_sets import origin
 from camix.errors import InputError, unknown
-from camix.metrics.metric import find_metric
-from camix.runs import schema
-from camix.runs.config import ConfigSource, resolve
-from camix.sweep.design import Design, Overrides
-from camix.sweep.trials import NEVER_SEARCHED
-
-if TYPE_CHECKING:
-    from camix.report.study import Study
+from camix.files import as_path
+from camix.report import leaderboard
+from camix.report.build import check_is_free, checked_names, write_report
+from camix.report.finding import ListedRun, Manifest, check_baseline
+from camix.report.results_csv import SHIPPED, read_published
+from camix.report.study import Study
+from camix.runs.config import ConfigSource
+from camix.runs.folder import SPLITS
+from camix.runtime import hosts, process
+from camix.sweep.ray import RayOptions, run_on_ray
+from camix.sweep.runner import Outcomes, Runner
+from camix.sweep.trials import (
+    Overrides,
+    Trial,
+    candidates,
+    every_variant,
+    expand,
+    grid,
+    in_waves,
+    refuse_objects,
+    trials_of_task,
+    tuned,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Experiment(Design):
-    """What `camix reproduce` runs. A script names it `EXPERIMENT`; a notebook calls `run`."""
+class Experiment:
+    """What `camix reproduce` runs. A script names it `EXPERIMENT`; a notebook calls `run`.
+
+    Wherever a method, data, a metric, a calibrator, a figure or a table is wanted, give a built-in
+    name, `FILE.py:NAME` or the Python object.
+
+    Attributes:
+        title: the heading of its report.
+        rows: the overrides of each row of its table, with dotted keys. The key "label" gives a row
+            its label. The key "tune" maps config keys to lists of values: the first seed is trained
+            with each, and the row takes the one with the lowest scaled NLL on `data.holdout`. In
+            place of a list, a function can make one from the config's own value.
+        figures: functions from the `Study` to a matplotlib figure.
+        config: the base config, unless `--config` gives another.
+        settings: overrides for all rows, which the user's own replace.
+        seeds: how many, counting up from the config's `seed`.
+        shift: whether to evaluate each run on corrupted data too.
+        splits: those that the table shows.
+        rank_by: a `split.metric`; the best row by it is named.
+        metrics: further columns of the table.
+        calibrators: further ways of calibrating, each fitted on validation, to show beside scaling.
+        tables: functions from the `Study` to a further `Table`.
+        baseline: the label of the row that the others are compared with; by default, all pairs are.
+        is_published: whether camix ships its results, so that `--compare` need not train its rows.
+    """
+
+    title: str
+    rows: Sequence[Overrides]
+    figures: Sequence[Any] = ()
+    config: ConfigSource = "digits"
+    settings: Overrides = dataclasses.field(default_factory=dict)
+    seeds: int = 5
+    shift: bool = False
+    splits: Sequence[str] = ("test",)
+    rank_by: str | None = None
+    metrics: Sequence[Any] = ()
+    calibrators: Sequence[Any] = ()
+    tables: Sequence[Any] = ()
+    baseline: str = ""
+    is_published: bool = False
+
+    grid = staticmethod(grid)
+
+    def trials(
+        self,
+        config: ConfigSource | None = None,
+        overrides: Overrides | None = None,
+        seeds: int | None = None,
+    ) -> list[Trial]:
+        """Its runs, with any other `config`, further `overrides` or other number of `seeds`."""
+        config = self.config if config is None else config
+        return expand(self.rows, config, self.settings, overrides or {}, seeds or self.seeds)
 
     def run(
         self,
@@ -35,20 +100,17 @@ class Experiment(Design):
         *,
         reuse: bool = False,
         force: bool = False,
-    ) -> "Study":
+    ) -> Study:
         """Trains what is missing in `workdir`, prints the table, and returns the study.
 
         The report goes into a folder that is named after the title. A run that fails does not stop
         the others: its `status` and `failure` say so. `rerun`, `reuse` and `force` are the flags of
         `camix reproduce`.
         """
-        from camix.sweep.run import Flags, run_experiment  # It imports matplotlib.
-
         name = re.sub(r"\W+", "_", self.title.lower()).strip("_")[:60]
         name = "experiment" if name in ("", "runs") else name
-        study, summary = run_experiment(
-            name, self, Flags(workdir, rerun=rerun, reuse=reuse, force=force)
-        )
+        flags = Flags(workdir, rerun=rerun, reuse=reuse, force=force)
+        study, summary = run_experiment(name, self, flags)
         print(summary, end="")
         return study
 
@@ -72,52 +134,153 @@ def find_experiment(name: str) -> tuple[str, Experiment]:
     return file.stem, experiment
 
 
-DEFAULT_HOLDOUT = 0.1
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """How an experiment is to be run this time: the flags of `camix reproduce`."""
+
+    workdir: str | os.PathLike[str]
+    config: ConfigSource | None = None
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    seeds: int | None = None
+    rerun: bool = False
+    ray: RayOptions | None = None
+    command: str = ""
+    jobs: int = 1
+    baseline: str = ""
+    reuse: bool = False
+    force: bool = False
+    task: tuple[int, int] | None = None  # Its index from 0, and the number of tasks.
+    compare: str = ""
 
 
-def search_experiment(
-    grid: Sequence[str], metric: str, source: ConfigSource, overrides: Overrides
-) -> Experiment:
-    """`grid` has items such as `mixing.alpha=0.2,1` or `train.decay_at=(0.5,0.8),(0.9,)`."""
-    axes = {}
-    for item in grid:
-        key, _, values = item.removeprefix("config.").partition("=")
-        if not values:
-            raise InputError(f"--grid takes KEY=A,B, as in mixing.alpha=0.2,1; it got {item!r}.")
-        if key in axes or key in overrides:
-            raise InputError(f"{key} is given twice. Give all its values in one --grid {key}=A,B.")
-        if key in NEVER_SEARCHED:
+def plan(experiment: Experiment, flags: Flags) -> tuple[Manifest, list[Trial]]:
+    """The experiment's manifest, and the trials that this command is to run. Nothing is written."""
+    if flags.compare == SHIPPED:  # Its rows keep the BatchNorm statistics of their training.
+        settings = {"train.refit_norm": False, **experiment.settings}
+        experiment = dataclasses.replace(experiment, settings=settings)
+    trials = experiment.trials(flags.config, flags.overrides, flags.seeds)
+    if flags.compare and experiment.is_published:  # Only the rows that the user adds are needed.
+        experiment = dataclasses.replace(experiment, baseline="")
+        if not (trials := [trial for trial in trials if not trial.label]):
             raise InputError(
-                f"{key} cannot be searched: rows are compared on the same seeds and examples."
+                "With --compare this experiment trains only rows of your own. Name a method, as "
+                "in --config.train.loss=FILE.py:NAME."
             )
-        axes[key] = [schema.checked(key, value) for value in re.split(r",(?![^(\[]*[)\]])", values)]
-    _check_every_key_matters(axes, source, overrides)
-    holdout = resolve(source, overrides).data.holdout
-    if not holdout and "data.holdout" in overrides:
-        raise InputError("A sweep ranks on data.holdout, never on test. Set it above 0.")
-    return Experiment(
-        title=f"Sweep over {', '.join(axes)}",
-        rows=Experiment.grid(axes),
-        figures=["error_and_ece"],
-        settings={"data.holdout": holdout or DEFAULT_HOLDOUT},
-        seeds=1,
-        splits=["holdout"],
-        rank_by=f"holdout.{find_metric(metric).name}",
-        metrics=[metric],
+    for split in set(experiment.splits) - set(SPLITS):
+        raise unknown("split", split, SPLITS)
+    digest = hashlib.sha256(repr([(t.name, t.label, t.tune) for t in trials]).encode())
+    shown = experiment.figures, experiment.metrics, experiment.calibrators, experiment.tables
+    manifest = Manifest(
+        experiment.title,
+        experiment.splits,
+        runs=[_listed(trial, Outcomes()) for trial in trials],
+        rank_by=experiment.rank_by,
+        shift=experiment.shift,
+        baseline=flags.baseline or experiment.baseline,
+        command=flags.command,
+        plan=digest.hexdigest()[:16],
+        planned=[trial.slot for trial in trials],
+        **checked_names(*shown),
     )
+    return manifest, trials_of_task(trials, *flags.task) if flags.task else trials
 
 
-def _check_every_key_matters(
-    axes: dict[str, list], source: ConfigSource, overrides: Overrides
-) -> None:
-    def runs(grid: dict[str, list]) -> set[str]:
-        rows = Experiment.grid(grid)
-        return {resolve(source, {**overrides, **row}).key for row in rows}
+def run_experiment(name: str, experiment: Experiment, flags: Flags) -> tuple[Study, str]:
+    """Trains what is missing, and writes the report into the workdir's folder `name`.
 
-    every_run = runs(axes)
-    for key, values in axes.items():
-        if len(values) > 1 and runs(axes | {key: values[:1]}) == every_run:
-            raise InputError(
-                f"Every value of {key} gives the same run. Turn on what uses it, as "
-                "--config.mixing.method=mixup does for mixing.alpha; files must differ in name."
-            )
+    Returns the study and, on the host that writes, the summary to print. A task trains only its
+    own runs, which are all that its study holds, and writes no report.
+    """
+    manifest, trials = plan(experiment, flags)
+    shows_holdout, workdir = "holdout" in experiment.splits, as_path(flags.workdir)
+    if not all(trial.config.data.holdout for trial in trials if shows_holdout or trial.tune):
+        raise InputError(
+            f"The experiment {'shows' if shows_holdout else 'tunes on'} the holdout, so "
+            "data.holdout must be above 0, as with --config.data.holdout=0.1."
+        )
+    if flags.baseline:
+        check_baseline(flags.baseline, [manifest.study(workdir / name)])
+    process.drop_unshared_cache()
+    check_is_free(workdir / name, flags.force)
+    runner, summary = Runner(workdir, experiment.shift, flags.reuse), ""
+    tuner, to_try = dataclasses.replace(runner, with_shift=False), candidates(trials)
+    _check(runner, trials, flags)
+    if flags.compare:
+        _check_compares(runner, trials, flags.compare)
+    _check(tuner, to_try, flags)
+    if flags.rerun:
+        hosts.on_writer(lambda: runner.ask_for_rerun(every_variant(trials)))
+    if to_try:
+        check_is_free(workdir / f"{name}_tuning", flags.force)
+        title = f"{manifest.title}: tuning"
+        tuning = Manifest(title, ["holdout"], [], command=manifest.command, plan=manifest.plan)
+        flags = dataclasses.replace(flags, rerun=False)  # The runs are marked by now.
+        alone = dataclasses.replace(flags, compare="")
+        _, summary = _complete(f"{name}_tuning", tuning, to_try, tuner, alone)
+        manifest.tuning_failures = tuner.outcomes.failures
+        trials, runner = tuned(trials, runner.folder), dataclasses.replace(runner)
+        _check(runner, trials, flags)
+    runner.waits = not flags.task
+    study, own = _complete(name, manifest, trials, runner, flags)
+    return study, "\n".join(filter(None, [summary, own]))
+
+
+def _check(runner: Runner, trials: list[Trial], flags: Flags) -> None:
+    has_workers = flags.ray or flags.jobs > 1
+    if has_workers:
+        refuse_objects(trials, "Ray's workers" if flags.ray else "The jobs of --jobs")
+    runner.check(trials, flags.rerun, on_these_devices=not has_workers)
+
+
+def _check_compares(runner: Runner, trials: list[Trial], source: str) -> None:
+    """Refuses, before anything trains, a trial that could not join the published rows."""
+    published = read_published(source)
+    for trial in trials:
+        data, dataset = trial.config.data, runner.job(trial).dataset
+        published.check(trial.title, dataset.info.fingerprint, trial.config, trial.row)
+        if runner.with_shift:
+            size = min(data.corruption_limit or math.inf, len(dataset.held_out["test"]))
+            published.check_shift(trial.title, origin(data.name, data.corruptions), size)
+
+
+def _complete(
+    name: str, manifest: Manifest, trials: list[Trial], runner: Runner, flags: Flags
+) -> tuple[Study, str]:
+    """Trains the `trials`, and reports on them in the folder `name`."""
+    directory, shown = runner.workdir / name, {*manifest.tables, *manifest.figures}
+    shows_cost = flags.compare or shown & {"leaderboard", "nll_against_cost"}
+    flops = runner.count_flops(trials) if shows_cost else {}
+
+    def write_manifest() -> None:
+        manifest.runs = [_listed(trial, runner.outcomes, flops) for trial in trials]
+        hosts.on_writer(lambda: manifest.write(directory, is_task=bool(flags.task)))
+
+    write_manifest()  # Now, so that `camix report` can show a sweep as it runs.
+    distinct = list({trial.name: trial for trial in trials}.values())  # Tuned rows can coincide.
+    for wave in in_waves(distinct):
+        if flags.ray:
+            runner.outcomes.add(run_on_ray(runner, wave, flags.ray))
+        else:
+            runner.run_all(wave, flags.jobs)
+    write_manifest()
+    study = manifest.study(directory)
+    if flags.task or not hosts.is_writer():
+        return study, ""
+    if flags.compare:
+        leaderboard.compare(study, flags.compare)
+    return study, f"{write_report(study, flags.force)}\n"
+
+
+def _listed(trial: Trial, outcomes: Outcomes, flops: Mapping[str, Any] = {}) -> ListedRun:
+    return ListedRun(
+        trial.name,
+        trial.row,
+        trial.config.seed,
+        failure=outcomes.failures.get(trial.name),
+        changed=outcomes.changes.get(trial.name, ""),
+        flops=flops.get(trial.row_key, {}),
+        slot=trial.slot,
+        label=trial.label,
+        tuned=[key for key in trial.tune if key in trial.row],
+        titles=trial.config.titles,
+    )

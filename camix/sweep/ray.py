@@ -1,7 +1,4 @@
-"""Runs trials on Ray Tune, into the same run folders as `runner.py`.
-
-Starts a private Ray on this machine, or joins a cluster.
-"""
+"""Runs trials on Ray Tune, on a private Ray or a cluster, into the same folders as `runner.py`."""
 
 import contextlib
 import dataclasses
@@ -31,6 +28,9 @@ from camix.runtime.progress import say
 from camix.sweep.runner import Outcomes, Runner
 from camix.sweep.trials import Trial
 
+CONNECT_SECONDS = 20
+_TOKEN = secrets.token_hex(32)  # One for the process: Ray keeps its first, and tuning starts two.
+
 
 @dataclasses.dataclass(frozen=True)
 class RayOptions:
@@ -55,8 +55,7 @@ def run_on_ray(runner: Runner, trials: Sequence[Trial], options: RayOptions) -> 
         resources = trial_resources([n["Resources"] for n in ray.nodes() if n["Alive"]], options)
         work = functools.partial(
             _run_trial,
-            configs={trial.name: trial.config for trial in trials},
-            sources={trial.name: trial.source for trial in trials},
+            trials={trial.name: trial for trial in trials},
             workdir=str(runner.workdir),
             with_shift=runner.with_shift,
             environment=trial_environment(resources),
@@ -117,8 +116,7 @@ def trial_environment(resources: dict[str, float]) -> dict[str, str]:
 
 def _run_trial(
     point: dict[str, str],
-    configs: dict[str, Any],
-    sources: dict[str, str],
+    trials: dict[str, Trial],
     workdir: str,
     with_shift: bool,
     environment: dict[str, str],
@@ -128,20 +126,15 @@ def _run_trial(
     if "JAX_PLATFORMS" in environment:  # JAX read that variable when it was imported.
         jax.config.update("jax_platforms", environment["JAX_PLATFORMS"])
     process.configure()
-    runner = Runner(as_path(workdir), with_shift)
+    runner, trial = Runner(as_path(workdir), with_shift), trials[point["name"]]
     try:
-        name = point["name"]
-        trial = Trial(name, {}, resolve(configs[name]), source=sources[name])
+        resolve(trial.config)  # The command has checked the code that it names, so that may run.
         # A retry waits for the dying worker, and any trial for another command's.
-        changed = runner.run(trial).complete(wait=-1)
+        changed = runner.job(trial).complete(wait=-1)
     except (InputError, TrainingError) as error:
         return {"failure": str(error), "changed": ""}
     runner.evaluate_shift([trial])
     return {"failure": runner.outcomes.failures.get(trial.name, ""), "changed": changed}
-
-
-CONNECT_SECONDS = 20
-_TOKEN = secrets.token_hex(32)  # One for the process: Ray keeps its first, and tuning starts two.
 
 
 @contextlib.contextmanager

@@ -1,23 +1,24 @@
-"""From an experiment and the user's flags to its runs.
+"""Plans an experiment's runs: from its rows and the user's flags, to their tuning and order."""
 
-Which trials need no training of their own, and which of them one task of several takes.
-"""
-
+import functools
 import itertools
+import math
 import warnings
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from camix import plugins
 from camix.errors import InputError
 from camix.models import DeepEnsemble
 from camix.plugins import objects
+from camix.report.study import describe, grouped
 from camix.runs import identity, registry, schema
 from camix.runs.config import ConfigSource, refuse_unused, resolve, unused_options
+from camix.runs.folder import RunFolder
 from camix.runs.identity import Config
 from camix.runs.registry import AUGMENTATION, KIND, LOSS, MODEL, OPTIMIZER, POLICY, POSTERIOR, SEAMS
-from camix.sweep.design import Design, Overrides
+
+Overrides = Mapping[str, Any]
 
 # A config that names one of these means it as a default. Any other is meant to join the table.
 _OF_THE_PAPER = {
@@ -39,17 +40,62 @@ class Trial(NamedTuple):
     it can take, in place of training.
     """
 
-    name: str
     row: Overrides
     config: Config
-    label: str = ""
-    tune: Overrides = MappingProxyType({})
+    label: str
+    tune: Overrides
     source: str = ""
+
+    @property
+    def name(self) -> str:
+        """That of its run's folder."""
+        return self.config.name
+
+    @property
+    def row_key(self) -> str:
+        """Equal for the seeds of one row."""
+        return repr((self.label, self.row))
+
+    @property
+    def title(self) -> str:
+        """What the progress display calls it."""
+        return self.label or f"{describe(self.row, {})}, seed {self.config.seed}"
+
+    @property
+    def slot(self) -> str:
+        """What a plan calls it. A tuned row's runs have no names until its values are chosen."""
+        if not self.tune:
+            return self.name
+        own = [f"{key}={x}" for key, x in self.row.items() if key not in self.tune]
+        return " ".join(filter(None, [self.label, *own, f"seed={self.config.seed}"]))
 
     def with_settings(self, settings: Overrides) -> "Trial":
         """The same row and seed, with other values for some of its keys."""
-        config = resolve(self.config, settings)
-        return self._replace(name=config.name, row={**self.row, **settings}, config=config)
+        return self._replace(row={**self.row, **settings}, config=resolve(self.config, settings))
+
+
+class _Row(NamedTuple):
+    """One of an experiment's rows, with "label" and "tune" apart from its config keys."""
+
+    settings: Overrides
+    label: str
+    tune: Overrides
+
+    def with_method(self, key: str, value: Any) -> "_Row":
+        """With another value, less its label and whatever it tuned of the replaced method."""
+        options = (SEAMS[key].options,) if key in SEAMS else ()
+        tune = {k: values for k, values in self.tune.items() if not k.startswith(options)}
+        kept = {k: x for k, x in self.settings.items() if k in tune or k not in self.tune}
+        return _Row(kept | {key: value}, "", tune)
+
+
+def grid(axes: Mapping[str, Sequence[Any]]) -> list[Overrides]:
+    """A row for each combination of the values, the last key changing fastest.
+
+    >>> grid({"a": [1, 2], "b": [3]})
+    [{'a': 1, 'b': 3}, {'a': 2, 'b': 3}]
+    """
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
 def refuse_objects(trials: Sequence[Trial], workers: str) -> None:
@@ -63,37 +109,43 @@ def refuse_objects(trials: Sequence[Trial], workers: str) -> None:
 
 
 def expand(
-    experiment: Design, source: ConfigSource | None, overrides: Overrides, seeds: int | None
+    given: Sequence[Overrides],
+    source: ConfigSource,
+    settings: Overrides,
+    flags: Overrides,
+    seeds: int,
 ) -> list[Trial]:
-    """Every run, a seed at a time, so that a stopped sweep has all rows for its first seeds."""
-    source = experiment.config if source is None else source
-    overrides = _checked(overrides)
-    settings = _checked(experiment.settings) | overrides
+    """Every run of the `given` rows, for an experiment's `settings` and the user's `flags`.
+
+    They come a seed at a time, so that a stopped sweep has all rows for its first seeds.
+    """
+    flags = _checked(flags)
+    settings = _checked(settings) | flags
     base = resolve(source, settings)
     # Where some rows name such a method, the others keep the config's and not the user's.
-    compared = {key for row in experiment.rows for key in row if key in overrides}
+    compared = {key for row in given for key in row if key in flags}
     compared &= {OPTIMIZER.key, POSTERIOR.key, AUGMENTATION.key}
     plain = resolve(source, {key: x for key, x in settings.items() if key not in compared})
     kept = {key: plain[key] for key in sorted(compared)}
-    given = [_checked_row({**kept, **row}, source, settings, overrides) for row in experiment.rows]
-    rows: Sequence[Overrides] = given
+    rows = own_rows = [_checked_row({**kept, **row}, source, settings, flags) for row in given]
     for key, usual in _OF_THE_PAPER.items():
         rows = rows if base[key] in usual else _with_own_method(rows, key, base[key])
-    for key, value in overrides.items():
-        known = (*_OF_THE_PAPER.get(key, [value]), *(row.get(key) for row in given))
-        rows = _narrowed(rows, key, value) if value in known else rows
+    for key, value in flags.items():  # A flag keeps the rows that agree with it, or changes all.
+        if value in (*_OF_THE_PAPER.get(key, [value]), *(x.settings.get(key) for x in own_rows)):
+            agreeing = [row for row in rows if row.settings.get(key, value) == value]
+            rows = agreeing or [row.with_method(key, value) for row in rows]
 
-    configs = [resolve(source, settings | _settings_of(row)) for row in rows]
-    _drop_unused_options(rows, configs, overrides)
+    configs = [resolve(source, {**settings, **row.settings}) for row in rows]
+    firsts: dict[tuple[str, str], Trial] = {}
+    for row, config in zip(rows, _without_unused_options(rows, configs, flags), strict=True):
+        for key in row.tune.keys() - config.used:
+            raise InputError(f"{key} is tuned in a row on which it has no effect: {config.name}.")
+        trial = Trial(_labelling_settings(row, config), config, row.label, row.tune)
+        _check_name_collision(config, firsts.setdefault((trial.name, repr(row.tune)), trial).config)
     trials: dict[tuple[str, str], Trial] = {}
-    for offset, index in itertools.product(range(seeds or experiment.seeds), range(len(rows))):
-        row = rows[index]
-        config = resolve(configs[index], {"seed": configs[index].seed + offset})
-        own = row["label"], row["tune"]
-        trial = Trial(config.name, _shown(row, config), config, *own)
-        _check_is_no_namesake(trial, trials.setdefault((trial.name, repr({**trial.tune})), trial))
-        if trial.tune and not offset:
-            _check_tuning_matters(trial)
+    for offset, first in itertools.product(range(seeds), firsts.values()):
+        trial = first._replace(config=resolve(first.config, {"seed": first.config.seed + offset}))
+        trials.setdefault((trial.name, repr(trial.tune)), trial)
     return list(trials.values())
 
 
@@ -103,10 +155,10 @@ def _checked(row: Overrides) -> dict[str, Any]:
 
 
 def _checked_row(
-    row: Overrides, source: ConfigSource, settings: Overrides, overrides: Overrides
-) -> dict[str, Any]:
+    row: Overrides, source: ConfigSource, settings: Overrides, flags: Overrides
+) -> _Row:
     """A row to `tune` starts at its first values. A key that the user has set is not tuned."""
-    own, tune = _checked(_settings_of(row)), {}
+    own, tune = _checked({k: x for k, x in row.items() if k not in ("label", "tune")}), {}
     if not isinstance(given := row.get("tune", {}), Mapping):
         raise InputError(_TUNE_TAKES)
     for key, values in given.items():
@@ -117,106 +169,115 @@ def _checked_row(
             raise InputError(_TUNE_TAKES)
         if key in NEVER_SEARCHED:
             raise InputError(f"{key} cannot be tuned: values are compared on the same examples.")
-        if key not in overrides:
+        if key not in flags:
             tune[key] = [schema.checked(key, value) for value in values]
     own |= {key: values[0] for key, values in tune.items()}
-    return own | {"label": str(row.get("label", "")), "tune": tune}
+    return _Row(own, str(row.get("label", "")), tune)
 
 
-def _with_method(row: Overrides, key: str, value: Any) -> dict[str, Any]:
-    """`row` with another value, less its label and whatever it tuned of the replaced method."""
-    options = (SEAMS[key].options,) if key in SEAMS else ()
-    tune = {k: values for k, values in row["tune"].items() if not k.startswith(options)}
-    kept = {k: x for k, x in _settings_of(row).items() if k in tune or k not in row["tune"]}
-    return kept | {key: value, "label": "", "tune": tune}
-
-
-def _check_tuning_matters(trial: Trial) -> None:
-    for key in trial.tune.keys() - trial.config.used:
-        raise InputError(f"{key} is tuned in a row on which it has no effect: {trial.name}.")
-
-
-def _settings_of(row: Overrides) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if key not in ("label", "tune")}
-
-
-def _with_own_method(rows: Sequence[Overrides], key: str, method: str) -> list[Overrides]:
+def _with_own_method(rows: list[_Row], key: str, method: str) -> list[_Row]:
     """Adds a row for a method that the config names, wherever the most of its rivals compare.
 
     It takes its other settings, and what it tunes, from the last of the paper's methods there.
     """
-    if method in (row.get(key) for row in rows):
-        return list(rows)
-    alike: dict[str, list[int]] = {}
-    for index, row in enumerate(rows):
-        apart = (key, SEAMS[key].options, *row["tune"])
-        others = {k: x for k, x in _settings_of(row).items() if not k.startswith(apart)}
-        if key in row:
-            alike.setdefault(repr(sorted(others.items())), []).append(index)
-    counts = {name: len({rows[i][key] for i in group}) for name, group in alike.items()}
-    added = {}
-    for group in (alike[name] for name in alike if counts[name] == max(counts.values())):
-        usual = [index for index in group if rows[index][key] in _OF_THE_PAPER[key]]
-        added[group[-1]] = [_with_method(rows[(usual or group)[-1]], key, method)]
+    methods = {i: row.settings[key] for i, row in enumerate(rows) if key in row.settings}
+    if method in methods.values():
+        return rows
+
+    def other_settings(index: int) -> str:
+        apart = (key, SEAMS[key].options, *rows[index].tune)
+        return repr(sorted(x for x in rows[index].settings.items() if not x[0].startswith(apart)))
+
+    groups, added = grouped(methods, other_settings).values(), {}
+    rivals = [len({methods[index] for index in group}) for group in groups]
+    for group, count in zip(groups, rivals, strict=True):
+        if count == max(rivals):
+            usual = [index for index in group if methods[index] in _OF_THE_PAPER[key]]
+            added[group[-1]] = [rows[(usual or group)[-1]].with_method(key, method)]
     return [each for index, row in enumerate(rows) for each in [row, *added.get(index, [])]]
 
 
-def _narrowed(rows: Sequence[Overrides], key: str, value: Any) -> list[Overrides]:
-    """The rows that agree with a user's override; if none does, all rows with it applied."""
-    agreeing = [row for row in rows if row.get(key, value) == value]
-    return agreeing or [_with_method(row, key, value) for row in rows]
-
-
-def _drop_unused_options(
-    rows: Sequence[Overrides], configs: list[Config], flags: Overrides
-) -> None:
+def _without_unused_options(
+    rows: list[_Row], configs: list[Config], flags: Overrides
+) -> list[Config]:
     """Warns of an option that a built-in method ignores, unless it is there for another row."""
     unused = [unused_options(config) for config in configs]
-    used = {
-        key
+    kept = [
+        resolve({key: x for key, x in config.items() if key not in ignored})
         for config, ignored in zip(configs, unused, strict=True)
-        for key in config
-        if key not in ignored
-    }
+    ]
     messages = {
         key: message
         for row, ignored in zip(rows, unused, strict=True)
         for key, message in ignored.items()
-        if key in row or key not in used
+        if key in row.settings or not any(key in config for config in kept)
     }
     refuse_unused(messages, flags)
     for message in messages.values():
         warnings.warn(message, stacklevel=1)
-    for index, (config, ignored) in enumerate(zip(configs, unused, strict=True)):
-        configs[index] = resolve({key: x for key, x in config.items() if key not in ignored})
+    return kept
 
 
-def _shown(row: Overrides, config: Config) -> dict[str, Any]:
+def _labelling_settings(row: _Row, config: Config) -> dict[str, Any]:
     """The settings that its label speaks of: the row's own, as far as they are true of the run."""
-    used = config.titles
-    shown = {key: config.get(key, row[key]) for key in _settings_of(row) if key not in config.idle}
-    if KIND.key in shown and KIND.key not in used:
+    shown = {key: config.get(key, x) for key, x in row.settings.items() if key not in config.idle}
+    if KIND.key in shown and KIND.key not in config.titles:
         shown = {MODEL.key: config[MODEL.key]} | {k: x for k, x in shown.items() if k != KIND.key}
-    if POLICY.key in shown and POLICY.key not in used:
+    if POLICY.key in shown and POLICY.key not in config.titles:
         shown[POLICY.key] = schema.SETTINGS[POLICY.key].default
     if LOSS.key in config.effective:
         shown[LOSS.key] = config[LOSS.key]
     return shown
 
 
-def _check_is_no_namesake(trial: Trial, first: Trial) -> None:
-    """Two rows of one run are one row, unless they name different things alike."""
-    used = trial.config.used
-    for key in [*(key for key in identity.PATH_KEYS if key in used), "data.dir"]:
-        if trial.config[key] != first.config[key]:
+def _check_name_collision(config: Config, first: Config) -> None:
+    """Two rows of one run are one row, unless they name different files alike."""
+    for key in [*(key for key in identity.PATH_KEYS if key in config.used), "data.dir"]:
+        if config[key] != first[key]:
             raise InputError(
-                f"Two rows have {key} = {first.config[key]} and {trial.config[key]}, which a run's "
-                "name cannot tell apart. Give one of them another name."
+                f"Two rows have {key} = {first[key]} and {config[key]}, which a run's name cannot "
+                "tell apart. Give one of them another name."
             )
 
 
-_FITTED_AFTERWARDS = ("none", "laplace")
-_FOR_EACH_MEMBER = ("none", "mixup", "camixup")
+# Tuning: a row's settings are chosen on the holdout, in the same way for every method.
+
+
+def every_variant(trials: Sequence[Trial]) -> list[Trial]:
+    """Each trial with each combination of the values to tune; one with none stays as it is."""
+    return [trial.with_settings(each) for trial in trials for each in grid(trial.tune)]
+
+
+def candidates(trials: Sequence[Trial]) -> list[Trial]:
+    """The runs that tuning compares: each tuned row's first seed, with each of its values."""
+    return every_variant([*_firsts(trials).values()])
+
+
+def _firsts(trials: Sequence[Trial]) -> dict[str, Trial]:
+    rows = grouped((trial for trial in trials if trial.tune), lambda trial: trial.row_key)
+    return {row: seeds[0] for row, seeds in rows.items()}
+
+
+def tuned(trials: Sequence[Trial], folder_of: Callable[[Trial], RunFolder]) -> list[Trial]:
+    """The trials with the values whose candidates had the lowest scaled NLL on the holdout.
+
+    A candidate that failed loses, and a tie goes to the earlier value.
+    """
+
+    def nll(first: Trial, settings: Overrides) -> float:
+        try:
+            result = folder_of(first.with_settings(settings)).read("result.json")
+            return result["holdout"]["scaled"]["nll"]
+        except InputError:
+            return math.inf
+
+    choices = {
+        row: min(grid(x.tune), key=functools.partial(nll, x)) for row, x in _firsts(trials).items()
+    }
+    return [t.with_settings(choices[t.row_key]) if t.tune else t for t in trials]
+
+
+# Runs that share their training: which go first, and which stay in one task.
 
 
 def with_sources(trials: Sequence[Trial]) -> list[Trial]:
@@ -224,20 +285,15 @@ def with_sources(trials: Sequence[Trial]) -> list[Trial]:
 
     A Deep Ensemble is the first members of a larger one, and Laplace starts from a plain run.
     """
-    keys = [_training_key(trial.config) for trial in trials]
-    largest: dict[str, Trial] = {}
-    for key, trial in sorted(
-        zip(keys, trials, strict=True), key=lambda pair: _rank(pair[1].config)
-    ):
-        largest.setdefault(key, trial)
-
-    def source_of(key: str, trial: Trial) -> str:
-        if key and largest[key].name != trial.name:
-            return largest[key].name
-        is_fitted = key and trial.config[POSTERIOR.key] != "none"
-        return _plain(trial.config).name if is_fitted else ""
-
-    return [t._replace(source=source_of(key, t)) for key, t in zip(keys, trials, strict=True)]
+    sources = {}
+    for key, group in grouped(trials, lambda trial: _training_key(trial.config)).items():
+        largest = min(group, key=lambda x: (-x.config.ensemble.size, _has_posterior(x.config)))
+        for trial in group if key else ():
+            if trial.name != largest.name:
+                sources[trial.name] = largest.name
+            elif _has_posterior(trial.config):
+                sources[trial.name] = resolve(trial.config, {POSTERIOR.key: "none"}).name
+    return [trial._replace(source=sources.get(trial.name, "")) for trial in trials]
 
 
 def in_waves(trials: Sequence[Trial]) -> list[list[Trial]]:
@@ -247,14 +303,15 @@ def in_waves(trials: Sequence[Trial]) -> list[list[Trial]]:
     return [wave for wave in waves if wave]
 
 
-def share_of(trials: Sequence[Trial], index: int, count: int) -> list[Trial]:
+def trials_of_task(trials: Sequence[Trial], index: int, count: int) -> list[Trial]:
     """The trials of task `index` of `count`, which are dealt out in turn.
 
-    A tuned row stays whole, since its seeds wait for its choice. So does a run with its takers.
+    A tuned row stays whole, since its seeds wait for its choice. Runs that share weights go to one
+    task too.
     """
     names = {trial.name for trial in trials}
     units = [
-        repr((t.label, t.row)) if t.tune else t.source if t.source in names else t.name
+        t.row_key if t.tune else t.source if t.source in names else t.name
         for t in with_sources(trials)
     ]
     own = list(dict.fromkeys(units))[index::count]
@@ -263,23 +320,23 @@ def share_of(trials: Sequence[Trial], index: int, count: int) -> list[Trial]:
 
 def _training_key(config: Config) -> str:
     """What runs that can share their training have in common; or nothing."""
-    is_network = KIND.key in config.titles
-    if not (is_network and config["train.epochs"] and config[POSTERIOR.key] in _FITTED_AFTERWARDS):
+    is_network = KIND.key in config.titles and config["train.epochs"]
+    # Other posteriors watch the training, and the folds' models are not kept.
+    if (
+        not is_network
+        or config[POSTERIOR.key] not in ("none", "laplace")
+        or registry.has_folds(config)
+    ):
         return ""
-    if registry.has_folds(config):  # The folds' models are not kept.
-        return ""
-    is_apart = (
+    are_independent = (
         KIND.table.get(config[KIND.key]) is DeepEnsemble
-        and config[POLICY.key] in _FOR_EACH_MEMBER
+        and config[POLICY.key] in ("none", "mixup", "camixup")
         and config["mixing.decide_by"] == "member"
         and not any(plugins.is_reference(config[seam.key]) for seam in (LOSS, OPTIMIZER))
     )
-    return resolve(_plain(config), {"ensemble.size": 1} if is_apart else {}).key
+    one_member = {"ensemble.size": 1} if are_independent else {}
+    return resolve(config, {POSTERIOR.key: "none", **one_member}).key
 
 
-def _plain(config: Config) -> Config:
-    return resolve(config, {POSTERIOR.key: "none"})
-
-
-def _rank(config: Config) -> tuple[int, bool]:
-    return -config.ensemble.size, config[POSTERIOR.key] != "none"
+def _has_posterior(config: Config) -> bool:
+    return config[POSTERIOR.key] != "none"

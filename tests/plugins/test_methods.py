@@ -42,7 +42,6 @@ from camix.runs import assemble, schema
 from camix.runs.folder import RunFolder
 from camix.runs.identity import Config
 from camix.runs.load import weights_of
-from camix.sweep.trials import expand
 
 pytestmark = pytest.mark.slow
 
@@ -151,7 +150,7 @@ def test_a_users_kind_joins_a_shipped_experiment():
     experiment = runpy.run_path(str(EXAMPLES.parent / "experiments/reliability.py"))["EXPERIMENT"]
     flags = {"ensemble.method": MIMO, "ensemble.options.batch_repetitions": 2}
     with warnings.catch_warnings(action="error"):
-        trials = expand(experiment, None, flags, seeds=1)
+        trials = experiment.trials(None, flags, seeds=1)
     kinds = [trial.config.ensemble.method for trial in trials]
     assert kinds == ["single", "single", "batch", MIMO, "batch", MIMO]
 
@@ -162,9 +161,9 @@ def test_a_built_in_policy_warns_of_options_unless_it_only_inherits_them(tmp_pat
     assert RunFolder(tmp_path).history()[0]["policy"]["alpha"][0][0] == 1
     grid = Experiment("", Experiment.grid({"mixing.method": ["none", "camixup"]}))
     with warnings.catch_warnings(action="error"):
-        assert len(expand(grid, EXAMPLES / "my_policy.py", {}, seeds=1)) == 3
+        assert len(grid.trials(EXAMPLES / "my_policy.py", {}, seeds=1)) == 3
     with pytest.raises(InputError, match=r"mixing\.options\.count is ignored.*spelling"):
-        expand(grid, "digits", {"mixing.options.count": 2}, seeds=1)
+        grid.trials("digits", {"mixing.options.count": 2}, seeds=1)
 
 
 def counting(x, layers):
@@ -398,7 +397,7 @@ def test_objects_that_differ_are_different_runs():
     assert tiny_config(mixing__method=camix.augment.camixup).mixing.method == "camixup"
     namesakes = Experiment("", [{"model.name": cell(name)} for name in ("relu", "tanh")])
     with pytest.raises(InputError, match="cannot tell apart"):
-        expand(namesakes, None, {}, seeds=1)
+        namesakes.trials(seeds=1)
 
 
 def test_rows_have_their_own_labels_and_never_share_one(tmp_path, cli):

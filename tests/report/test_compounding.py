@@ -15,17 +15,17 @@ from helpers import COMMAND, TINY_FLAGS
 import camix
 from camix.files import as_path
 from camix.metrics.intervals import Estimate
-from camix.report.compounding import compounds, confidence_gap
+from camix.report.differences import compounds
+from camix.report.figures import confidence_gap
 from camix.report.finding import read_study
 from camix.runtime import progress
 from camix.sweep.experiment import find_experiment
-from camix.sweep.trials import expand
 
 pytestmark = pytest.mark.slow
 
 
 def test_its_config_is_the_small_convnet_on_6000_images():
-    trials = expand(find_experiment("compounding")[1], None, {}, None)
+    trials = find_experiment("compounding")[1].trials()
     assert len(trials) == 3 * 20
     small, config = camix.load_config("cifar10_small", trials[0].row), trials[0].config
     assert (config.data.train_limit, config.data.corruptions) == (6000, "generated")

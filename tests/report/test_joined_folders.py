@@ -22,13 +22,12 @@ from matplotlib.text import Text
 
 import camix
 from camix import Experiment
-from camix.report import figures, leaderboard, mistakes, published, style
-from camix.report import study as labels
-from camix.report.finding import read_study
-from camix.report.study import Analysis, Study
+from camix.report import figures, heatmaps, leaderboard, style
+from camix.report.finding import distinctions, read_study
+from camix.report.results_csv import read_published
+from camix.report.study import Analysis, Study, values_at, word
 from camix.runs.folder import RunFolder
 from camix.sweep.experiment import find_experiment
-from camix.sweep.trials import expand
 
 SCRIPT = """import camix
 rows = [
@@ -208,15 +207,14 @@ def test_only_the_first_folder_is_written_to(board, tmp_path, cli):
 
 
 def test_the_shipped_rows_have_the_leaderboards_recipe_and_a_method_adds_one_row(tmp_path, cli):
-    shipped, experiment = published.read("leaderboard"), find_experiment("leaderboard")[1]
-    (data,) = set(shipped.frame["data"])
-    for trial in expand(experiment, None, {}, 1):
-        recipe = published.recipe_of(trial.config)
-        assert not shipped.check(trial.label, data[1:], recipe, trial.row)
+    shipped, experiment = read_published("leaderboard"), find_experiment("leaderboard")[1]
+    (data,) = {line["data"] for line in shipped.lines}
+    for trial in experiment.trials(seeds=1):
+        assert not shipped.check(trial.label, data[1:], trial.config, trial.row)
     shipped.check_shift("Mine", "generated", 1000)
     with pytest.raises(camix.InputError, match="corruption_limit=1000"):
         shipped.check_shift("Mine", "generated", 10_000)
-    assert {len(row.values("test.scaled.nll")) for row in shipped.rows()} == {3}
+    assert {len(values_at(x, "test.scaled.nll")) for x in shipped.results().values()} == {3}
     assert "Name a method" in cli("reproduce", "leaderboard", "--compare", "--dry-run", status=2)
 
 
@@ -235,7 +233,7 @@ def test_the_shipped_rows_have_the_leaderboards_recipe_and_a_method_adds_one_row
 def test_a_users_method_is_one_new_row_of_the_leaderboard(key, method, cli, monkeypatch):
     monkeypatch.chdir(ROOT)
     experiment = find_experiment("leaderboard")[1]
-    before, after = (expand(experiment, None, flags, 1) for flags in ({}, {key: method}))
+    before, after = (experiment.trials(None, flags, 1) for flags in ({}, {key: method}))
     assert [t.name for t in after if t.label] == [t.name for t in before]
     assert len(after) == len(before) + 1
     listed = cli("reproduce", "leaderboard", f"--config.{key}={method}", "--compare", "--dry-run")
@@ -243,15 +241,12 @@ def test_a_users_method_is_one_new_row_of_the_leaderboard(key, method, cli, monk
 
 
 def ranked(tmp_path, nlls, parameters):
-    rows = [
-        published.PublishedRow(
-            {},
-            [],
-            name=f"A method with a long name, number {index}",
-            figures={"scaled_nll": np.array(own), "parameters": np.array([size], float)},
-        )
+    rows = {
+        f"A method with a long name, number {index}": [
+            {"test": {"scaled": {"nll": nll}}, "parameters": size} for nll in own
+        ]
         for index, (own, size) in enumerate(zip(nlls, parameters, strict=True))
-    ]
+    }
     return Study(tmp_path, "", [], Analysis(), published=rows)
 
 
@@ -270,9 +265,7 @@ def test_no_label_of_nll_against_cost_is_hidden(tmp_path):
     generator = np.random.default_rng(0)
     nlls = [[x] for x in [*generator.normal(1.1, 0.002, 30), 0.9, 1.5]]
     with style.styled():
-        figure = leaderboard.nll_against_cost(
-            ranked(tmp_path, nlls, generator.choice([1e5, 4e5], 32))
-        )
+        figure = figures.nll_against_cost(ranked(tmp_path, nlls, generator.choice([1e5, 4e5], 32)))
         figure.draw_without_rendering()
         (axes,) = figure.axes
         boxes = [Text.get_window_extent(text) for text in axes.texts]  # Without their lines.
@@ -300,7 +293,7 @@ def test_a_swept_value_gets_lines_and_a_kind_without_a_size_shows_none(tmp_path,
     np.testing.assert_allclose(line.get_xydata(), [[2, seeds[0].mean()], [3, seeds[1].mean()]])
     np.testing.assert_allclose([each.get_ydata() for each in dots], seeds)
 
-    *panels, bar = mistakes.confusion(study).axes
+    *panels, bar = heatmaps.confusion(study).axes
     assert all(len(x.texts) >= 10 and x.get_xlabel() and x.get_ylabel() for x in panels)
     assert len(panels) == 3 and "%" in bar.get_ylabel()
     cli("report", tmp_path / "runs")
@@ -316,20 +309,20 @@ def test_a_swept_value_gets_lines_and_a_kind_without_a_size_shows_none(tmp_path,
     [(",ACCURACY,", ",#REF!,"), (",ACCURACY,", ",inf,"), (",finished,", ",Finished,")],
 )
 def test_an_edited_cell_of_published_rows_is_named(old, new, tmp_path):
-    text = (Path(published.__file__).parent / "leaderboard.csv").read_text("utf-8")
+    text = (Path(leaderboard.__file__).parent / "leaderboard.csv").read_text("utf-8")
     old = old.replace("ACCURACY", next(csv.DictReader(text.splitlines()))["accuracy"])
     (tmp_path / "saved.csv").write_text(text + ",,,\n", "utf-8-sig", newline="\r\n")
-    assert published.read(f"{tmp_path}/saved.csv").frame.equals(published.read("leaderboard").frame)
+    assert read_published(f"{tmp_path}/saved.csv") == read_published("leaderboard")
     (tmp_path / "edited.csv").write_text(text.replace(old, new, 1), "utf-8")
     with pytest.raises(camix.InputError, match=new.strip(",")):
-        published.read(f"{tmp_path}/edited.csv")
+        read_published(f"{tmp_path}/edited.csv")
 
 
 def test_a_computed_value_is_shown_without_its_rounding_error():
     key = "train.learning_rate"
-    assert labels.word(key, 3 * 0.006, {}) == "learning rate 0.018"
-    assert labels.distinctions([{key: 3 * 0.006}, {key: 1.0}]) == [
+    assert word(key, 3 * 0.006, {}) == "learning rate 0.018"
+    assert distinctions([{key: 3 * 0.006}, {key: 1.0}]) == [
         f" ({key}=0.018)",
         f" ({key}=1.0)",
     ]
-    assert len({*labels.distinctions([{key: 3 * 0.006}, {key: 0.018}])}) == 2
+    assert len({*distinctions([{key: 3 * 0.006}, {key: 0.018}])}) == 2

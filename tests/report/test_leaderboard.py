@@ -17,11 +17,10 @@ import camix
 from camix import Experiment, InputError
 from camix.data.corruptions import corrupt
 from camix.data.dataset import load_dataset
-from camix.report import Table, figures, style
-from camix.report.intervals import contrast, examples_of
-from camix.sweep import tuning
+from camix.report import Table, figures, heatmaps, style
+from camix.report.differences import contrast
 from camix.sweep.experiment import find_experiment
-from camix.sweep.trials import expand
+from camix.sweep.trials import candidates
 
 pytestmark = pytest.mark.slow
 
@@ -49,15 +48,15 @@ def study(tmp_path_factory):
 
 def test_every_method_has_three_trials_and_compoundings_runs_are_reused():
     board, paper = (
-        expand(find_experiment(name)[1], None, {}, 1) for name in ("leaderboard", "compounding")
+        find_experiment(name)[1].trials(seeds=1) for name in ("leaderboard", "compounding")
     )
-    labels = [trial.label for trial in tuning.candidates(board)]
+    labels = [trial.label for trial in candidates(board)]
     assert {*map(labels.count, labels)} == {3}
     assert [t.label for t in board if t.label not in labels] == [
         "Single, untuned",
         "Deep Ensemble, untuned",
     ]
-    assert len({trial.name for trial in tuning.candidates(board)}) == len(labels)
+    assert len({trial.name for trial in candidates(board)}) == len(labels)
     assert len({trial.name for trial in board} & {trial.name for trial in paper}) == 7
 
 
@@ -75,15 +74,15 @@ def test_a_row_takes_the_holdouts_best_value_and_tuning_shows_no_test_figure(stu
 
 
 def test_a_key_that_the_user_sets_is_not_tuned_and_mistakes_are_refused(cli, tmp_path):
-    trials = expand(BOARD, None, {"mixing.alpha": 0.3}, 1)
-    assert len(trials) == 3 and not tuning.candidates(trials)
+    trials = BOARD.trials(None, {"mixing.alpha": 0.3}, 1)
+    assert len(trials) == 3 and not candidates(trials)
     for row in [{"tune": ["mixing.alpha"]}, {"tune": {"mixing.alpha": 1}}]:
         with pytest.raises(InputError, match="gives each key a list"):
-            expand(Experiment("", [row]), None, {}, 1)
+            Experiment("", [row]).trials(seeds=1)
     with pytest.raises(InputError, match="has no effect"):
-        expand(Experiment("", [{"tune": {"mixing.alpha": [1, 2]}}]), None, {}, 1)
+        Experiment("", [{"tune": {"mixing.alpha": [1, 2]}}]).trials(seeds=1)
     with pytest.raises(InputError, match="seed cannot be tuned"):
-        expand(Experiment("", [{"label": "A", "tune": {"seed": [1, 2]}}]), None, {}, 1)
+        Experiment("", [{"label": "A", "tune": {"seed": [1, 2]}}]).trials(seeds=1)
     flags = ["reproduce", "leaderboard", "--config=digits", f"--workdir={tmp_path}/none"]
     assert "data.holdout" in cli(*flags, status=2)
     assert "SNGP; MC-Dropout" in cli(*flags, "--config.data.holdout=0.1", "--baseline=x", status=2)
@@ -92,7 +91,7 @@ def test_a_key_that_the_user_sets_is_not_tuned_and_mistakes_are_refused(cli, tmp
 
 def test_an_override_narrows_or_joins_the_board_and_mislabels_no_row():
     def board(config=None, **overrides):
-        return expand(find_experiment("leaderboard")[1], config, overrides, 1)
+        return find_experiment("leaderboard")[1].trials(config, overrides, 1)
 
     assert [t.label for t in board(**{"train.loss": "focal"})] == ["Deep Ensemble, focal loss"]
     assert ["both" in t.label for t in board(**{"mixing.blend": "both"})] == [True] * 3
@@ -181,7 +180,7 @@ def test_each_classs_validation_gap_is_logged_and_drawn(study):
     runs = study.rows[0].runs
     np.testing.assert_allclose(runs[0].history[-1]["member_class_gap"], gaps(runs[0]), atol=1e-5)
     assert runs[0].history[-1]["class_gap"] == runs[0].value("validation.class_gap")
-    drawn = figures.class_gaps(study).axes[0].images[0].get_array()[:, -1]
+    drawn = heatmaps.class_gaps(study).axes[0].images[0].get_array()[:, -1]
     np.testing.assert_allclose(drawn, 100 * np.mean([*map(gaps, runs)], (0, 1)), atol=1e-3)
 
 
@@ -239,8 +238,7 @@ def test_differences_cover_examples_and_seeds_against_any_baseline(study, cli, t
     assert [*found] == pytest.approx((own - base).mean() + np.array([0, -both, both]), abs=6e-4)
 
     first = type(study.rows[0])({}, study.rows[0].runs[:1])  # Other seeds cannot be paired.
-    terms = [(1, examples_of(study.rows[1], "test")), (-1, examples_of(first, "test"))]
-    value, _, high = contrast("nll", *terms)
+    value, _, high = contrast((1, study.rows[1], "nll"), (-1, first, "nll"))
     both = np.hypot(reach(own.mean(0) - base[0]), reach(own.mean(1)))
     assert high - value == pytest.approx(both, rel=1e-3)
 

@@ -51,7 +51,7 @@ def test_strangers_are_scored_with_the_run_and_shown_in_tables(tmp_path, cli, mo
     assert not Path("runs").exists()
     cli(*words)
     trained = Path("runs/a/result.json").read_bytes()
-    assert "60 strangers of noise" in cli(*words, "--config.data.ood=noise.npz,cifar100")
+    assert "60 OOD inputs of noise" in cli(*words, "--config.data.ood=noise.npz,cifar100")
     assert Path("runs/a/result.json").read_bytes() == trained
 
     def auroc(images):
@@ -71,7 +71,7 @@ def test_strangers_are_scored_with_the_run_and_shown_in_tables(tmp_path, cli, mo
         auroc(noise[1])
     )
     assert found["strangers"].keys() == {"noise", "cifar100"}
-    assert "60 strangers" in cli("evaluate", "runs/a", "--ood=cifar100")
+    assert "60 OOD inputs" in cli("evaluate", "runs/a", "--ood=cifar100")
     np.savez("own.npz", images=np.concatenate(noise), labels=np.arange(120) % 2)
     own = "--config.data.name=own.npz", "--config.data.ood=./own.npz", "--workdir=own"
     assert "own data" in cli("train", *own, status=2)

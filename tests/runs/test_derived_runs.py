@@ -25,7 +25,7 @@ from camix.runs.folder import RunFolder
 from camix.runs.identity import Config
 from camix.runs.run import RunJob
 from camix.runs.teacher import student_config
-from camix.sweep.trials import expand, with_sources
+from camix.sweep.trials import with_sources
 
 SETTINGS = {
     "a": {"ensemble__method": "single"},
@@ -294,7 +294,7 @@ def test_a_student_is_a_run_that_remembers_its_teacher(runs, tmp_path, cli):
 
 
 def sources(rows, **settings):
-    trials = with_sources(expand(Experiment("", rows, settings=settings), None, {}, 1))
+    trials = with_sources(Experiment("", rows, settings=settings).trials(seeds=1))
     names = [trial.name for trial in trials]
     return [names.index(t.source) if t.source in names else t.source and "other" for t in trials]
 

@@ -18,11 +18,10 @@ import camix
 from camix.csv_text import to_csv
 from camix.files import as_path
 from camix.plugins import shipped
-from camix.report import build, formats
+from camix.report import figures, formats
 from camix.report.finding import read_study
 from camix.runs.folder import RunFolder
 from camix.sweep.experiment import find_experiment
-from camix.sweep.trials import expand
 
 
 @pytest.mark.usefixtures("rendered_figures")
@@ -82,7 +81,7 @@ def test_experiments_share_runs_and_list_them(cli, tmp_path, monkeypatch):
     assert len(paper) == 9 and {(line[3], line[5]) for line in paper} == {("PFLOP", "MB")}
     # A WRN-16-4 has 392 million multiplications an image, and its gradient has twice as many more.
     assert float(paper[0][2]) == pytest.approx(6 * 392e6 * 47_500 * 60 / 1e15, rel=0.1)
-    monkeypatch.setattr("camix.sweep.run.costs_of", lambda configs: [None] * len(configs))
+    monkeypatch.setattr("camix.cli.experiments._cost", lambda job: None)
     counts = {name: len(listed(name)) for name in shipped("camix.experiments")}
     assert (counts["quickstart"], counts["camixup"], counts["forest"], counts["imagenet"]) == (
         12,
@@ -104,7 +103,7 @@ def test_experiments_share_runs_and_list_them(cli, tmp_path, monkeypatch):
 
 def test_a_config_does_not_leak_into_what_an_experiment_fixes():
     def trials(name, config=None, **overrides):
-        return expand(find_experiment(name)[1], config, overrides, seeds=1)
+        return find_experiment(name)[1].trials(config, overrides, seeds=1)
 
     assert {t.config.mixing.method for t in trials("label_smoothing", "images")} == {"none"}
     assert len({t.name for c in shipped("camix.configs") for t in trials("five_clusters", c)}) == 4
@@ -112,7 +111,7 @@ def test_a_config_does_not_leak_into_what_an_experiment_fixes():
 
 
 def test_each_row_gets_its_kinds_recipe():
-    trials = expand(find_experiment("camixup")[1], "cifar10", {"train.epochs": "2"}, seeds=1)
+    trials = find_experiment("camixup")[1].trials("cifar10", {"train.epochs": "2"}, seeds=1)
     found = {
         t.config.ensemble.method: (t.config.train.learning_rate, t.config.train.epochs)
         for t in trials
@@ -177,7 +176,7 @@ def test_a_users_file_extends_everything_and_one_failure_loses_nothing(cli, tmp_
     page = (tmp_path / "mine/report.html").read_text()
     assert page.count("<img") == 7 and "failed." in page and "<b>" not in page and "<i>" not in page
     assert r"50\% of \$5" in (tmp_path / "mine/table.tex").read_text()
-    figure = build.FIGURES["mixed_classes"](read_study(as_path(tmp_path / "mine")))
+    figure = figures.FIGURES["mixed_classes"](read_study(as_path(tmp_path / "mine")))
     assert figure.axes[0].get_yticklabels()[1].get_text() == "$\\frac{$"
     np.testing.assert_array_equal(figure.axes[0].images[0].get_array(), [[0, 1]] * 5)
 

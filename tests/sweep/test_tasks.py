@@ -3,14 +3,14 @@
 import pytest
 
 from camix import Experiment
-from camix.sweep.trials import expand, share_of
+from camix.sweep.trials import trials_of_task
 
 
 @pytest.mark.parametrize("count", [1, 3, 50])
 def test_tasks_share_out_every_run_once_and_keep_together_what_must_wait(count):
     rows = [*Experiment.grid({"ensemble.size": [2, 3]}), {"tune": {"train.weight_decay": [1, 2]}}]
-    trials = expand(Experiment("", rows, settings={"ensemble.method": "deep"}), None, {}, 2)
-    shares = [share_of(trials, index, count) for index in range(count)]
+    trials = Experiment("", rows, settings={"ensemble.method": "deep"}).trials(seeds=2)
+    shares = [trials_of_task(trials, index, count) for index in range(count)]
     assert sorted(t.name for share in shares for t in share) == sorted(t.name for t in trials)
     assert sorted(filter(None, map(len, shares))) == ([6] if count == 1 else [2, 2, 2])
 

@@ -1,7 +1,7 @@
 """Measures adaptation on labelled sets: corrupted, with label shift, with both or neither."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,8 @@ from camix.data.splits import MOST_INPUTS, one_of_each, some_rows
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.metric import measure
+from camix.report.formats import Table
+from camix.report.study import Study
 from camix.runs import shift
 from camix.runs.folder import ADAPTATION, FORMAT, RunFolder
 from camix.runs.identity import Config
@@ -200,3 +202,41 @@ def _draws(
             yield read(TYPES[draw % len(TYPES)], severity, choose), priors
         else:
             yield clean.take(choose(clean.labels)), priors
+
+
+def trials_table(runs: Mapping[str, Sequence[Sequence[dict[str, Any]]]], title: str) -> Table:
+    """From each method's runs, each with its list of trials. Cells are means over the runs."""
+    rows = [
+        _adaptation_row(method, same)
+        for method, own in runs.items()
+        for same in zip(*own, strict=False)
+    ]
+    header = ["New inputs", "Size", "Sets", "Shifted %"]
+    header += [x for heading in ("Accuracy %", "NLL", "ECE %") for x in (heading, "after")]
+    legend = (
+        "Means over the sets, before and after adapting to each without its labels. Always "
+        "re-estimates every layer's statistics whatever the inputs are, and told is given the "
+        "class priors."
+    )
+    return Table("adaptation", title, [*header, "Others' accuracy %"], rows, legend)
+
+
+def _adaptation_row(method: str, trials: Sequence[dict[str, Any]]) -> list[str]:
+    def mean(key: str, measure: str = "") -> float:
+        return float(np.mean([each[key][measure] if measure else each[key] for each in trials]))
+
+    row = [", ".join(filter(None, [method, trials[0]["inputs"]])), f"{mean('n'):,.0f}"]
+    row += [f"{sum(each['sets'] for each in trials):,}", f"{100 * mean('shifted'):.1f}"]
+    for name, scale, form in [("accuracy", 100, ".1f"), ("nll", 1, ".3f"), ("ece", 100, ".1f")]:
+        row += [format(scale * mean(when, name), form) for when in ("before", "after")]
+    others = (name for name in ("always", "told") if name in trials[0])
+    return [*row, ", ".join(f"{x} {100 * mean(x, 'accuracy'):.1f}" for x in others)]
+
+
+def adaptation_table(study: Study) -> Table | None:
+    """The trials of `data.try_adapting`, with the seeds' sets taken together."""
+    runs = {
+        row.label(): [x for run in row.finished if (x := run.value("adaptation.trials"))]
+        for row in study.rows
+    }
+    return trials_table(runs, "Adapting without labels") if any(runs.values()) else None

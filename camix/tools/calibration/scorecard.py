@@ -20,7 +20,7 @@ from camix.metrics.reliability import class_measures
 from camix.plugins import chosen
 from camix.report import style
 from camix.report.formats import Table, printable
-from camix.report.run import describe_classes
+from camix.report.tables import describe_classes
 from camix.runtime.progress import say
 from camix.tools.calibration.calibration import Calibration, decision_measures
 from camix.tools.calibration.from_arrays import checked_predictions
@@ -293,7 +293,7 @@ def _reliability_diagram(names: list[str], cards: Sequence[Card], file_format: s
         if is_binary:
             _draw_positive(panels["own"], [card["positive"] for card in cards], [*styles.values()])
         style.shared_legend(figure, styles)
-        return style.render(figure, file_format)
+        return style.render(figure, file_format)[0]
 
 
 def _draw_positive(axes: Axes, curves: list[Card], styles: list[dict[str, Any]]) -> None:

@@ -14,8 +14,7 @@ from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.plugins import chosen
 from camix.report.formats import printable
-from camix.report.run import describe_classes, describe_new_data, describe_separation
-from camix.report.tables import trials_table
+from camix.report.tables import describe_classes, describe_new_data, describe_separation
 from camix.runs.exposure import dataset_of, uses_of
 from camix.runs.folder import RunFolder
 from camix.runs.load import saved_predictions
@@ -25,9 +24,13 @@ from camix.runs.summary import default_class_measures, measured
 from camix.runtime.progress import say
 from camix.tools.adaptation import scenarios
 from camix.tools.adaptation.run_adapter import RunAdapter
+from camix.tools.adaptation.scenarios import trials_table
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.calibration.label_check import check_labels
-from camix.tools.calibration.scorecard import calibrated_card, describe
+from camix.tools.calibration.scorecard import (
+    calibrated_card,
+    describe,
+)
 from camix.tools.files.columns import GROUP_FLAG, Columns
 from camix.tools.files.inputs import read_labelled
 from camix.tools.predict.classifier import CalibratedRun, Classifier, load

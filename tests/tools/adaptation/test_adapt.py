@@ -20,7 +20,6 @@ from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
 from camix.runs.identity import Config
 from camix.sweep.experiment import find_experiment
-from camix.sweep.trials import expand
 from camix.tools.adaptation import scenarios
 from camix.tools.adaptation.adjustments import ESTIMATE, Adjustment, NewInputs
 from camix.tools.adaptation.batch_norm import Norms, baseline_in
@@ -322,5 +321,5 @@ def test_refit_norm_is_only_for_runs_that_mix_and_not_for_the_papers_tables():
     assert Config(convnet(train__refit_norm=True)).key == Config(convnet()).key
     assert camix.load_config("cifar10_6k").train.refit_norm
     for name in ("compounding", "main_table", "camixup", "shift", "leaderboard", "posteriors"):
-        runs = expand(find_experiment(name)[1], "cifar10_6k", {}, 1)
+        runs = find_experiment(name)[1].trials("cifar10_6k", {}, 1)
         assert not any(each.config.train.refit_norm for each in runs)
