@@ -1,4 +1,4 @@
-"""Two looks at camix's step on this machine's device: is it right, and where does its time go?"""
+"""Two checks of camix's step on this machine's device: is it right, and where does its time go?"""
 
 import tempfile
 from pathlib import Path

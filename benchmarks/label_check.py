@@ -44,16 +44,16 @@ def honest(
     signal = 2**0.5 * scipy.special.ndtri(auc)
     skewed = 0.02 ** np.linspace(0, 1, classes)
     prior = skewed if sample in ("rare classes", "label shift", "weights") else np.ones(classes)
-    shares = {"label shift": skewed[::-1], "weights": np.ones(classes)}.get(sample, prior)
+    sampled = {"label shift": skewed[::-1], "weights": np.ones(classes)}.get(sample, prior)
     units = np.arange(rows) // (10 if sample == "groups" else 1)
-    labels = rng.choice(classes, units[-1] + 1, p=shares / shares.sum())[units]
+    labels = rng.choice(classes, units[-1] + 1, p=sampled / sampled.sum())[units]
     noise = rng.standard_normal((units[-1] + 1, classes), np.float32)[units]
     if sample == "groups":  # Near copies.
         noise = 0.95 * noise + 0.31 * rng.standard_normal(noise.shape, np.float32)
     noise[np.arange(rows), labels] += signal
     logits = sharpness * (np.float32(signal) * noise + np.log(prior, dtype=np.float32))
     found = Predictions.from_logits(logits, labels)
-    weights = (prior / shares)[labels] if sample == "weights" else None
+    weights = (prior / sampled)[labels] if sample == "weights" else None
     found = with_sampling(found, weights, units if sample == "groups" else None)
     return found.top_labels() if sample == "top labels" else found
 

@@ -37,8 +37,10 @@ def main(workdir: str) -> None:
         sets = [corrupt(clean, name, severity) for name in TYPES] if severity else [clean]
         logits, labels = classifier.logits(np.concatenate(sets)), np.tile(test.labels, len(sets))
         card = camix.score(logits, labels, logits=True, calibration=calibration)
-        shares = (f"{100 * card[key]:.1f}" for key in ("accuracy", "coverage", "accepted", "risk"))
-        rows.append([str(severity or "Clean"), *shares, f"{card['set_size']:.2f}"])
+        percentages = (
+            f"{100 * card[key]:.1f}" for key in ("accuracy", "coverage", "accepted", "risk")
+        )
+        rows.append([str(severity or "Clean"), *percentages, f"{card['set_size']:.2f}"])
         for own in np.split(logits, len(sets), axis=1) if severity else ():
             changes.append([change(calibration, own, test.labels, x) for x in (None, "estimate")])
     print(table(["Severity", "Accuracy %", "Coverage %", "Accepted %", "Risk %", "Set size"], rows))

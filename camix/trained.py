@@ -69,14 +69,12 @@ class Predictor:
 
     def logits(self, variables: Variables, inputs: Inputs | Resident) -> np.ndarray:
         """Logits `[M, N, K]` on every host, for `inputs [N, ...]` and replicated `variables`."""
-        return self.outputs(variables, inputs, with_features=False)[0]
+        return self.member_outputs(variables, inputs, with_features=False)[0]
 
-    def outputs(
-        self, variables: Variables, inputs: Inputs | Resident, with_features: bool = True
-    ) -> list[np.ndarray]:
+    def outputs(self, variables: Variables, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
         """The logits; and the backbone's features `[N, F]`, the members' side by side."""
-        logits, *features = self.member_outputs(variables, inputs, with_features)
-        return [logits, *(np.concatenate(each, axis=1) for each in features)]
+        logits, features = self.member_outputs(variables, inputs)
+        return logits, np.concatenate(features, axis=1)
 
     def member_outputs(
         self, variables: Variables, inputs: Inputs | Resident, with_features: bool = True
@@ -157,7 +155,7 @@ class Trained:
         return own + [each for other in self.others for each in other.sets()]
 
     def with_samples(self, samples: Sequence[Variables]) -> "Trained":
-        """The model that predicts with these sets of variables, each made whole from its own."""
+        """The model that predicts with these sets of variables, completed from the last step's."""
         what = "The posterior's members"
 
         def made_whole(own: Variables) -> Variables:
@@ -187,8 +185,10 @@ def fitted_to(wanted: Variables, found: Variables, what: str) -> Variables:
 
 @functools.lru_cache(maxsize=32)
 def _forward(
-    model: Ensemble, devices: Devices, test_time: str, options: Options, with_features: bool = False
+    model: Ensemble, devices: Devices, test_time: str, options: Options, with_features: bool
 ) -> Callable[..., list[jax.Array]]:
+    """The predict step, compiled: for one dispatch's batches `[count, b, ...]` on each device."""
+
     def forward(variables: Variables, inputs: jax.Array, numbers: jax.Array) -> list[jax.Array]:
         seed, first = numbers
         if len(inputs) == 1:

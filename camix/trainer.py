@@ -1,14 +1,14 @@
 """The training algorithm of Wen et al. (2021, https://arxiv.org/abs/2010.09875), top to bottom.
 
-    for each epoch:                              Trainer.epochs
-        for each batch:                          TrainStep
-            λ       ← policy, from Beta(α, α) or 1   augment/policies/policy.py
-            views   ← augment, then blend        Views, and augment/blend.py
-            loss    ← model on the views             models/kinds/, losses/
+    for each epoch:                                  Trainer.epochs
+        for each batch:                              TrainStep
+            λ       ← policy: Beta(α, α), or 1       TrainStep.views, augment/policies/policy.py
+            views   ← augment, then blend by λ       Views, augment/blend.py
+            loss    ← model on the views             TrainStep.objective, models/kinds/, losses/
             weights ← update rule, and Lookahead     optim/
             the posterior observes the weights       posterior/
-        policy ← validation's predictions        Trainer.end_epoch, augment/policies/camixup.py
-    members ← the posterior, or the last weights Trainer.finish
+        policy ← validation's predictions            Trainer.end_epoch, augment/policies/camixup.py
+    members ← the posterior, or the last weights     Trainer.finish
 
 There are M members and K classes. A device holds b of a batch's B examples. Keys are made for the
 whole batch and then dealt out, so an example gets the same view on any number of devices.
@@ -49,7 +49,7 @@ from camix.training.manifold_mixup import blend_at_marks, count_places
 from camix.training.recipe import Recipe, in_network
 from camix.training.states import TrainState
 
-_NO_STEP = 2**31  # Folded into the run's key, it gives one that no step has.
+_NO_STEP = 2**31  # No step has this number. It gives the key that is the same all through a run.
 
 
 @dataclasses.dataclass(eq=False)
@@ -139,7 +139,7 @@ class Trainer:
     def train_epoch(
         self, state: TrainState, epoch: int, advance: Callable[[int], object] = lambda steps: None
     ) -> tuple[TrainState, dict[str, np.ndarray]]:
-        """Takes a `TrainStep` for each batch. `state` is on the devices, and is used up."""
+        """Takes a `TrainStep` for each batch. `state` is on the devices, and is donated."""
         dispatches = self.feed.dispatches(self.step(epoch), self.order(epoch), epoch)
         state, scalars = feed.run(state, dispatches, advance)
         return state, feed.fetch(scalars, epoch, type(self.recipe.loss).__name__)
@@ -197,7 +197,7 @@ class Keys(NamedTuple):
     dropout: jax.Array
     loss: jax.Array
     optimizer: jax.Array
-    place: jax.Array
+    place: jax.Array  # For the layer at which Manifold Mixup blends.
     run: jax.Array  # The same in every step.
 
     @classmethod
@@ -219,8 +219,8 @@ class TrainStep:
     recipe: Recipe
     model: Ensemble
     examples: int  # In the training set.
-    frozen: tuple[str, ...]  # The parameters that stand still, as "layer/name".
-    places: int  # How many there are inside the network at which Manifold Mixup may blend, or 0.
+    frozen: tuple[str, ...]  # The parameters that do not train, as "layer/name".
+    places: int  # At how many hidden layers Manifold Mixup may blend; 0 for any other blend.
     heads: frozenset[Any]  # The last layers' parameters, for an optimiser that treats them apart.
 
     def __call__(self, state: TrainState, batch: feed.Minibatch) -> tuple[TrainState, feed.Scalars]:
@@ -271,9 +271,9 @@ class TrainStep:
         keys: Keys,
         views: list[View],
         params: Any,
-        in_each_group: Any = None,
+        in_each_group: Callable | None = None,
     ) -> tuple[Any, Pass]:
-        """The objective's gradient at `params`, on the whole batch. `UpdateRule` has the rest."""
+        """The objective's gradient at `params` on the whole batch, as an `UpdateRule` calls it."""
         recipe = self.recipe
         count = recipe.groups(views[0].lam.shape[1]) if in_each_group else recipe.accumulate
         model = self.model.clone(micro_batches=count)

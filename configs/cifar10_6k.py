@@ -1,8 +1,8 @@
 """The small convnet, over-fitting 6,000 CIFAR-10 images. Minutes on two CPU cores.
 
 Forty epochs on so few images leave a network far too confident, as the paper's large networks are.
-All else is `cifar10_small`'s recipe, but that a run which mixes takes BatchNorm's statistics anew
-at its end. The published tables leave that out.
+All else is `cifar10_small`'s recipe, but that a run which mixes re-estimates BatchNorm's
+statistics at its end. The published tables leave that out.
 """
 
 from ml_collections import ConfigDict

@@ -120,8 +120,8 @@ class Ensemble(nn.Module):
             layers, numbers = plain, itertools.count(1)
             if at_mark:
                 layers = dataclasses.replace(plain, mark=lambda x: at_mark(x, index, next(numbers)))
-            parts = self.backbone, self.kind, self.num_classes, self.kind.layers(layers)
-            return _Network(*parts, self.sows_features, name=f"network_{index}")
+            fields = self.backbone, self.kind, self.num_classes, self.kind.layers(layers)
+            return _Network(*fields, self.sows_features, name=f"network_{index}")
 
         logits = self.kind(lambda rows, index=0: network(index)(rows.astype(self.dtype)), x)
         if logits.shape != (wanted := (*x.shape[:2], self.num_classes)):

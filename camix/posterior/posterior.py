@@ -87,7 +87,7 @@ class Combined(Posterior):
 
 
 def refit_norm(trained: Trained, variables: Variables, examples: int = 2_000) -> Variables:
-    """`variables`, made whole from `trained`'s, with "batch_stats" re-estimated in its shapes.
+    """`variables`, completed from `trained`'s, with "batch_stats" re-estimated in its shapes.
 
     Each statistic is its mean over batches of about so many training `examples`, which are neither
     augmented nor mixed. Those of a frozen pretrained network stay.

@@ -22,7 +22,7 @@ _IN_FLIGHT = 2  # Dispatches ahead of the devices: enough to hide the host's wor
 class Minibatch(NamedTuple):
     """One step's data. All members share one stream, or each has its own."""
 
-    inputs: Any  # [streams, b, ...]: this device's share.
+    inputs: Any  # [streams, b, ...]: this device's slice.
     labels: Any  # [streams, B]: the global batch's.
     ids: Any  # [streams, B]
 
@@ -61,7 +61,8 @@ class Feed:
         program, count = self._program(step, len(order))
         if self._streams:
             return ((program, batch) for batch in self.stream(order, epoch))
-        data = ResidentData(*self._resident, self.devices.replicate(order))
+        inputs, labels = self._resident
+        data = ResidentData(inputs, labels, self.devices.replicate(order))
         return itertools.repeat((program, data), len(order) // count)
 
     def abstract_dispatch(self, step: Update, order: np.ndarray) -> tuple[Any, Any]:

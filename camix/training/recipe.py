@@ -104,7 +104,6 @@ class Recipe:
             axis_name=AXIS,
             backend_layers=choices.layers,
             norm_group=self.norm_group,
-            micro_batches=self.accumulate,
             moments=(info.mean, info.std),
         )
 
@@ -132,7 +131,7 @@ class Recipe:
         return Predictor(model, framing, devices, size, seed, self.test_time, options)
 
     def devices(self, choices: BackendChoices) -> Devices:
-        """Those that share each batch here. A batch that they cannot divide is refused."""
+        """The devices that split each batch. A batch that they cannot divide is refused."""
         size, most, count = self.batch_size, choices.most_cpu_devices, self.accumulate
         devices = choices.devices or Devices.for_batch(size, most, self.norm_group, count)
         if self.blend.acts_inside and count > 1 and size // (len(devices) * count) % 2:
@@ -147,7 +146,7 @@ class Recipe:
         return self.posterior.rate_at(self.schedule, step, steps)
 
     def heads(self, info: DataInfo) -> frozenset[Any]:
-        """The paths of the last layers' parameters, if the optimiser tells them from the others."""
+        """The paths of the heads' parameters, if the optimiser treats them apart, as Muon does."""
         if not plugins.accepted_by(self.optimizer, {"hidden_kernels": None}):
             return frozenset()
         return head_parameters(self.model(info), info.shape)
@@ -227,7 +226,7 @@ class Recipe:
         return self.order(self.batch_size, seed=0, epoch=1).shape[-1]
 
     def for_step(self) -> "Recipe":
-        """Without what only acts between steps, so that policies which draw alike compile once."""
+        """The recipe less what the step does not read, so that Mixup and CAMixup compile once."""
         matters = self.blend.for_policy(True) != self.blend.for_policy(False)
         unused: Any = dict.fromkeys(["init", "update", "describe"])
         own_dominates = self.policy.own_dominates and matters
