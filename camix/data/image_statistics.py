@@ -1,6 +1,6 @@
 """Low-level statistics of inputs, such as brightness and noise, to detect covariate shift.
 
-A `FeatureSummary` tests whether new inputs have the same mean statistics as earlier ones.
+A run saves a `FeatureSummary` of validation's, which new inputs can be tested against.
 """
 
 import dataclasses
@@ -78,37 +78,3 @@ class FeatureSummary:
         means = memberships.T @ (features - mean) / np.maximum(sizes, 1)[:, None]
         means[sizes < _FEWEST_OF_A_CLASS] = 0
         return cls(sizes, mean + means, mean, np.cov(features.T, bias=True))
-
-    def in_order(self, order: np.ndarray) -> "FeatureSummary":
-        """With the classes at the places `order [K]`."""
-        return FeatureSummary(
-            self.sizes[order], self.class_means[order], self.mean, self.covariance
-        )
-
-    def chance_of(self, features: np.ndarray) -> float:
-        """The p-value that `features [N, D]` have the same mean: Hotelling's two-sample test.
-
-        It whitens by both samples together, so that a few outliers cannot sway it.
-        """
-        old, new, gap = self.sizes.sum(), len(features), features.mean(0, dtype=float) - self.mean
-        between = old * new / (old + new) * np.outer(gap, gap)
-        axes = _whitening(old * self.covariance + new * np.cov(features.T, bias=True) + between)
-        explained, rank = np.trace(axes.T @ between @ axes), axes.shape[1]
-        if not 0 < rank < old + new - 1:
-            return 1.0
-        shape = rank / 2, (old + new - rank - 1) / 2
-        return float(scipy.special.betaincc(*shape, np.clip(explained, 0, 1)))
-
-    def chance_as_mixture(self, features: np.ndarray, priors: np.ndarray) -> float:
-        """A rough p-value that `features [N, D]` come from the classes with these `priors [K]`."""
-        noise = np.square(priors) @ (1 / np.maximum(self.sizes, 1)) + 1 / len(features)
-        axes = _whitening(noise * (self.covariance + np.cov(features.T)) / 2)
-        distance = np.square((features.mean(0) - priors @ self.class_means) @ axes).sum()
-        return float(scipy.special.chdtrc(max(axes.shape[1], 1), distance))
-
-
-def _whitening(covariance: np.ndarray) -> np.ndarray:
-    """Axes `[D, rank]` along which the variance is 1. Directions that never vary are left out."""
-    deviations = np.sqrt(np.maximum(covariance.diagonal(), 1e-12))
-    values, axes = np.linalg.eigh(covariance / np.outer(deviations, deviations))
-    return axes[:, values > 1e-6] / np.sqrt(values[values > 1e-6]) / deviations[:, None]

@@ -5,7 +5,6 @@ same source. It heeds the examples' weights and groups. It does not cover variat
 training seeds, which `with_seeds` adds.
 """
 
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -45,39 +44,6 @@ def influences(predictions: Predictions, values: np.ndarray) -> np.ndarray:
     """How far each unit pulls the mean of `values [N]`. Their squares add up to its variance."""
     centred = np.asarray(values, np.float64) - predictions.mean(values)
     return predictions.totals(units(predictions), centred) / len(predictions)
-
-
-def deal(predictions: Predictions, parts: int, seed: int) -> list[np.ndarray]:
-    """The rows of so many random `parts`, of as many units each. No group is divided."""
-    unit = units(predictions)
-    order = np.random.RandomState(seed).permutation(unit.max() + 1)
-    dealt = np.array_split(order, parts)
-    if predictions.groups is None:
-        return dealt
-    return [np.flatnonzero(np.isin(unit, part)) for part in dealt]
-
-
-def generator_of(predictions: Predictions) -> np.random.RandomState:
-    """Seeded by the examples. One fixed seed would give every user the same luck, good or bad."""
-    contents = np.append(predictions.labels, np.round(100 * predictions.confidence))
-    return np.random.RandomState(zlib.crc32(contents.astype(np.int64).tobytes()))
-
-
-def independent_sample(predictions: Predictions) -> Predictions:
-    """Some of the examples, as independent draws from the population that the weights describe.
-
-    A unit is kept with a chance in proportion to its weight, which is rejection sampling (Zadrozny
-    et al., 2003), and gives one of its rows, drawn by weight. A guarantee that is exact for
-    independent examples is then exact for these.
-    """
-    if is_plain(predictions) or not len(predictions):
-        return predictions
-    unit, generator = units(predictions), generator_of(predictions)
-    mass, weights = predictions.totals(unit), predictions.totals(np.arange(len(unit)))
-    race = np.argsort(generator.exponential(size=len(unit)) / weights)
-    winners = race[np.unique(unit[race], return_index=True)[1]]
-    kept = predictions.take(np.sort(winners[generator.uniform(size=len(mass)) < mass / mass.max()]))
-    return Predictions(kept.labels, kept.class_names, kept.scores, kept.are_logits, kept.top)
 
 
 class Estimate(NamedTuple):

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import re
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,6 @@ import camix
 from camix.errors import InputError
 from camix.metrics.scores import average_logs, average_members, log_softmax
 
-COLUMN = "made_by"
 RAW, SCALED = "none", "temperature"
 _VALUES_PER_CHUNK = 2**20
 _TEXT = re.compile(r"\s*camix\s+\S+\s+model=(\w*)\s+calibration=(\w*)\s*")
@@ -54,23 +52,6 @@ class Origin(NamedTuple):
 def is_same_model(first: str, second: str) -> bool:
     """Whether two digests agree as far as both go. Format 2 knew the start of a combined run's."""
     return first.startswith(second) or second.startswith(first)
-
-
-_of_arrays: dict[int, Origin] = {}  # By an array's id, for as long as it lives.
-
-
-def noted(probs: np.ndarray, origin: Origin) -> np.ndarray:
-    """A plain array of `probs` whose origin is known again if a caller hands it back to camix."""
-    own = probs if probs.base is None else probs.copy()
-    _of_arrays[id(own)] = origin
-    weakref.finalize(own, _of_arrays.pop, id(own), None)
-    return own
-
-
-def origin_of(scores: Any) -> Origin:
-    """That of an array which was `noted`, or of a slice of one. A copy's is unknown."""
-    owner = scores.base if isinstance(scores, np.ndarray) and scores.base is not None else scores
-    return _of_arrays.get(id(owner), Origin())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

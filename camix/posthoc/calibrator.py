@@ -71,10 +71,3 @@ class Unchanged(Scaling):
     def scale(self, log_probs: Any) -> Any:
         """`log_probs [N, K]`."""
         return log_probs
-
-
-def right_or_wrong(predictions: Predictions) -> Predictions:
-    """Top labels as two classes, of which the second is that the prediction is right."""
-    probs = np.stack([1 - predictions.confidence, predictions.confidence], -1)
-    outcomes = Predictions.from_probs(probs, predictions.right.astype(np.int32), ("wrong", "right"))
-    return outcomes.sampled_as(predictions)

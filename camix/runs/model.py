@@ -12,7 +12,6 @@ from camix.data import arrays, example_hashes, images
 from camix.data.dataset import DataInfo
 from camix.data.encoder import Encoder
 from camix.data.image_files import ImageFiles
-from camix.data.image_statistics import statistics_of
 from camix.data.images import Framing, naming_all_unreadable
 from camix.data.source import EncodedImages
 from camix.errors import InputError, TrainingError
@@ -39,17 +38,6 @@ class Model:
         """A name for each of N inputs, and the inputs, from anything that `predict` takes."""
         dtype = "uint8" if self.encoder else self.info.dtype
         return read_inputs(inputs, dtype, self.framing)
-
-    def marks(self, examples: Inputs, by_pixels: bool = True) -> np.ndarray:
-        """The marks `[N, C]` by which a run knows examples: as given, and `by_pixels` as framed."""
-        with naming_all_unreadable(examples):
-            found, framing = [example_hashes.of_inputs(examples)], self.framing
-            is_held_framed = framing.share == 1 and not framing.resize
-            if by_pixels and is_held_framed and isinstance(examples, EncodedImages):
-                parts = np.array_split(np.arange(len(examples)), -(-len(examples) // 1024))
-                framed = (images.to_array(examples.take(rows), framing) for rows in parts)
-                found.append(np.concatenate([*map(example_hashes.of_inputs, framed)]))
-        return np.column_stack(found)
 
     def logits(self, examples: Inputs) -> np.ndarray:
         """Each member's logits `[M, N, K]`, for examples as `read` gives them."""
@@ -88,11 +76,6 @@ class Model:
         """Each member's logits `[M, N, K]`, for `inputs` that are `encoded`."""
         with naming_all_unreadable(inputs):
             return checked_logits(self.trained(inputs), "input")
-
-    def looks(self, inputs: Inputs) -> np.ndarray:
-        """The `statistics_of` `inputs` that are `encoded`, `[N, D]`."""
-        with naming_all_unreadable(inputs):
-            return statistics_of(inputs, self.trained.predictor.framing)
 
 
 def checked_logits(logits: np.ndarray, what: str) -> np.ndarray:

@@ -17,14 +17,13 @@ from PIL import Image
 import camix
 from camix.errors import InputError
 from camix.files import OutputFiles
-from camix.metrics.predictions import COLUMN
 from camix.metrics.scores import average_logs, log_softmax
 from camix.models.ensemble import Variables
 from camix.posthoc import Temperature
 from camix.posthoc.calibrator import Scaling
 from camix.runs.model import Model
 from camix.runtime.progress import say
-from camix.tools.calibration.calibration import Calibration
+from camix.tools.calibration.calibration import ORIGIN_COLUMN, Calibration
 from camix.tools.predict.classifier import CalibratedRun, Classifier, load
 from camix.trained import Trained, views_for
 
@@ -94,7 +93,7 @@ def _to_onnx(classifier: Classifier, calibration: Calibration | None, scaled: bo
     metadata = {
         "class_names": json.dumps(model.info.class_names),
         "camix": camix.__version__,
-        COLUMN: str(run.origin if calibration else classifier.origin(is_scaled)),
+        ORIGIN_COLUMN: str(run.origin if calibration else classifier.origin(is_scaled)),
         "temperature": json.dumps(classifier.temperature if is_scaled else 1.0),
     }
     if len(shape) == 3:
@@ -165,7 +164,7 @@ def _probabilities(run: CalibratedRun) -> Callable:
 
 
 def _resizing(model: Model) -> dict[str, Any]:
-    """How to make an input from a picture. docs/decisions.md has the same as code."""
+    """How to make an input from a picture. examples/onnx_predict.py has the same as code."""
     (height, width, channels), share, pixel_range, resize = model.framing
     rule: dict[str, Any] = {"height": height, "width": width, "channels": channels}
     rule["filter"] = Image.Resampling(resize.resample if resize else 2).name.lower()

@@ -57,7 +57,7 @@ class RunAdapter(Adapter):
             run.of_logits(model.network_logits(inputs)),
             self.reference,
             distinct,
-            model.looks(take(inputs, distinct[:MOST_IMAGES])),
+            run.classifier.image_statistics(take(inputs, distinct[:MOST_IMAGES])),
             (lambda priors, x: reestimated(tuple(priors), x)) if len(norms.depths) else None,
         )
 

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from camix.data.corrupted_sets import Reader, clean_set, origin
@@ -173,8 +172,12 @@ def _measured(test: Any, found: dict[str, Predictions], labels: np.ndarray) -> M
 
 
 def _means(title: str, sets: list[Measured]) -> Measured:
-    means = jax.tree.map(lambda *values: float(np.mean(values)), *sets)
-    return {"inputs": title, "sets": len(sets), **means}
+    def mean(values: list[Any]) -> Any:
+        if isinstance(values[0], dict):
+            return {key: mean([each[key] for each in values]) for key in values[0]}
+        return float(np.mean(values))
+
+    return {"inputs": title, "sets": len(sets), **mean(sets)}
 
 
 def _draws(

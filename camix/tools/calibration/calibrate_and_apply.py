@@ -18,7 +18,7 @@ from camix.files import OutputFiles, as_path, format_of
 from camix.metrics import Predictions
 from camix.metrics.intervals import share_interval
 from camix.metrics.metric import METRICS
-from camix.metrics.predictions import COLUMN, Origin
+from camix.metrics.predictions import Origin
 from camix.metrics.reliability import class_measures
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import FEWEST_EXAMPLES
@@ -26,6 +26,7 @@ from camix.report.formats import Table, printable
 from camix.report.tables import describe_classes
 from camix.tools.calibration import fitting
 from camix.tools.calibration.calibration import (
+    ORIGIN_COLUMN,
     Calibration,
     Decisions,
     decision_columns,
@@ -139,7 +140,7 @@ def apply_command(args: argparse.Namespace) -> None:
     theirs = [  # camix's own note of what made the file is replaced by the new one.
         (name, values)
         for name, values in other_columns(reading)
-        if not (name == COLUMN and Origin.parse(str(values.flat[0])))
+        if not (name == ORIGIN_COLUMN and Origin.parse(str(values.flat[0])))
     ]
     outputs.write(args.out, encode(theirs, found, calibration.class_names, origin))
     print(f"Wrote {len(found.confidence):,} predictions to {args.out}", file=sys.stderr)
@@ -151,7 +152,7 @@ def _as_csv(theirs: Named, found: Decisions, class_names: Sequence[str], origin:
     ours |= decision_columns(found, class_names)
     if found.probs is not None:
         ours |= {f"prob_{name}": x for name, x in zip(class_names, found.probs.T, strict=True)}
-    ours[COLUMN] = np.array([str(origin)], object).repeat(len(found.confidence))
+    ours[ORIGIN_COLUMN] = np.array([str(origin)], object).repeat(len(found.confidence))
     ours = {inert(name): _inert(x) if x.dtype.kind == "O" else x for name, x in ours.items()}
     columns = []
     for name, x in theirs:
@@ -172,7 +173,7 @@ def _as_npz(theirs: Named, found: Decisions, class_names: Sequence[str], origin:
         ours |= {"probs": found.probs, "class_names": np.array(class_names)}
     decisions = {"prediction_set": found.sets, "abstain": found.abstain}
     ours |= {name: x for name, x in decisions.items() if x is not None}
-    ours[COLUMN] = np.array(str(origin))
+    ours[ORIGIN_COLUMN] = np.array(str(origin))
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:  # `np.savez` would take a "file" for its own.
         for name, x in _joined([(name or "index", x) for name, x in theirs], ours):

@@ -18,18 +18,19 @@ from camix.data import example_hashes
 from camix.data.example_hashes import in_context, scrambled
 from camix.errors import InputError
 from camix.files import as_path, write_file
-from camix.metrics.predictions import RAW, SCALED, Origin, Predictions, is_same_model, noted
+from camix.metrics.predictions import RAW, SCALED, Origin, Predictions, is_same_model
 from camix.metrics.reliability import by_class
 from camix.plugins import sources
-from camix.posthoc.calibrator import Calibrator, right_or_wrong
+from camix.posthoc.calibrator import Calibrator
 from camix.tools.calibration import file_format
-from camix.tools.calibration.from_arrays import checked_predictions, labels_from, listed
-from camix.tools.calibration.guarantees import Abstention, Sets, chunks
+from camix.tools.calibration.from_arrays import checked_predictions, labels_from, listed, noted
+from camix.tools.calibration.guarantees import Abstention, Sets, chunks, right_or_wrong
 from camix.tools.calibration.label_check import check_not_sorted
 from camix.tools.calibration.label_shift import Correction
 from camix.tools.calibration.shift_test import Reference
 
 LARGEST_FILE_BYTES = 2**28
+ORIGIN_COLUMN = "made_by"  # In the files that camix writes, it holds their `Origin`.
 
 
 class Decisions(NamedTuple):

@@ -15,12 +15,18 @@ from camix.metrics import intervals
 from camix.metrics.metric import METRICS
 from camix.metrics.predictions import Predictions
 from camix.posthoc import CALIBRATORS, Calibrator, Temperature, calibrator_class, find_calibrator
-from camix.posthoc.calibrator import Unchanged, right_or_wrong
+from camix.posthoc.calibrator import Unchanged
 from camix.posthoc.linear import MOST_MATRIX_CLASSES
 from camix.posthoc.temperature import quietly
 from camix.tools.calibration.calibration import Calibration, prediction_hashes
 from camix.tools.calibration.from_arrays import checked_predictions, classes_as_labelled
-from camix.tools.calibration.guarantees import SCORES, Abstention, Sets, TooFewExamples
+from camix.tools.calibration.guarantees import (
+    SCORES,
+    Abstention,
+    Sets,
+    TooFewExamples,
+    right_or_wrong,
+)
 from camix.tools.calibration.label_check import check_labels
 from camix.tools.calibration.rare_classes import skipping_rare_classes, unwrapped
 from camix.tools.calibration.shift_test import Reference, sample_of
@@ -166,7 +172,7 @@ def before_and_after(
 
 def halves(predictions: Predictions) -> tuple[Predictions, Predictions]:
     """The calibrator's half and the guarantees'. Stratifying them would break the guarantees."""
-    first, second = map(predictions.take, intervals.deal(predictions, 2, seed=1))
+    first, second = map(predictions.take, _deal(predictions, 2, seed=1))
     return first, second
 
 
@@ -262,7 +268,17 @@ def beats(examples: Predictions, losses: np.ndarray, others: np.ndarray) -> bool
 
 def folds(predictions: Predictions) -> Iterator[tuple[Predictions, Predictions]]:
     """Seeded pairs of examples to fit and to hold out, with groups whole. Large sets get fewer."""
-    parts = intervals.deal(predictions, FOLDS, seed=0)
+    parts = _deal(predictions, FOLDS, seed=0)
     for index in range(min(math.ceil(ENOUGH_HELD_OUT / len(parts[0])), FOLDS)):
         others = np.concatenate(parts[:index] + parts[index + 1 :])
         yield predictions.take(others), predictions.take(parts[index])
+
+
+def _deal(predictions: Predictions, parts: int, seed: int) -> list[np.ndarray]:
+    """The rows of so many random `parts`, of as many units each. No group is divided."""
+    unit = intervals.units(predictions)
+    order = np.random.RandomState(seed).permutation(unit.max() + 1)
+    dealt = np.array_split(order, parts)
+    if predictions.groups is None:
+        return dealt
+    return [np.flatnonzero(np.isin(unit, part)) for part in dealt]

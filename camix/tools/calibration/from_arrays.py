@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,13 +11,14 @@ from numpy.typing import ArrayLike
 
 from camix.errors import InputError
 from camix.metrics.evaluator import SUM_TOLERANCE
-from camix.metrics.predictions import RAW, Origin, Predictions, origin_of
+from camix.metrics.predictions import RAW, Origin, Predictions
 from camix.metrics.reliability import YES_AND_NO
 
 # Patterns of the words that mark a column as a class's score, as in `prob_cat` or `cat_logit`.
 MARKS = ("probabilit(?:y|ies)|proba|probs?|p", "softmax|scores?", "prediction|pred", "logits?")
 _FIRST = r"\W*(?:y_?)?(?:pred_)?(?:{0})(?:[\s_.:]+(-[\d.]+)|[\s_.:-]+(.+)|\((.+)\)|\[(.+)\]|(\d+))"
 _LAST = r"(.+)[\s_.-](?:{0})"
+_of_arrays: dict[int, Origin] = {}  # By an array's id, for as long as it lives.
 
 
 def marked_classes(columns: Iterable[str], mark: str) -> dict[str, str]:
@@ -56,8 +58,22 @@ def checked_predictions(
     make = Predictions.from_logits if are_logits else Predictions.from_probs
     predictions = make(values, _indices(labels, class_names), names)
     _check_scores(predictions)
-    origin = Origin(calibration=RAW) if are_logits else origin_of(scores)
+    origin = Origin(calibration=RAW) if are_logits else _origin_of(scores)
     return with_sampling(dataclasses.replace(predictions, origin=origin), weights, groups)
+
+
+def noted(probs: np.ndarray, origin: Origin) -> np.ndarray:
+    """A plain array of `probs` whose origin is known again if a caller hands it back to camix."""
+    own = probs if probs.base is None else probs.copy()
+    _of_arrays[id(own)] = origin
+    weakref.finalize(own, _of_arrays.pop, id(own), None)
+    return own
+
+
+def _origin_of(scores: Any) -> Origin:
+    """That of an array which was `noted`, or of a slice of one. A copy's is unknown."""
+    owner = scores.base if isinstance(scores, np.ndarray) and scores.base is not None else scores
+    return _of_arrays.get(id(owner), Origin())
 
 
 def with_sampling(

@@ -7,6 +7,7 @@ beforehand comes from other examples, `tuning`, such as the calibrator's.
 import dataclasses
 import fractions
 import math
+import zlib
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +16,6 @@ import scipy.special
 from camix.errors import InputError
 from camix.metrics import intervals
 from camix.metrics.predictions import Predictions
-from camix.posthoc.calibrator import right_or_wrong
 from camix.posthoc.linear import Platt
 
 SCORES = ("lac", "aps", "raps")
@@ -61,7 +61,7 @@ class Sets:
         names, parts = holdout.class_names, [holdout]
         if self.by_class:
             parts = [holdout.take(np.flatnonzero(holdout.labels == k)) for k in range(len(names))]
-        parts = [*map(intervals.independent_sample, parts)]
+        parts = [*map(independent_sample, parts)]
         needed, sizes = fewest_examples(self.coverage), np.array([*map(len, parts)])
         if (is_short := sizes < needed).any():
             k = is_short.argmax()
@@ -97,7 +97,7 @@ class Sets:
 
     def _scored(self, examples: Predictions) -> tuple[np.ndarray, np.ndarray]:
         """The scores of every class `[N, K]` and of the labels `[N]`, with independent draws."""
-        probs, draws = examples.probs, intervals.generator_of(examples).uniform(size=len(examples))
+        probs, draws = examples.probs, _generator(examples).uniform(size=len(examples))
         parts = map(self.scores, chunks(probs, probs.size), chunks(draws, probs.size))
         scores = np.concatenate([*parts])
         return scores, scores[np.arange(len(examples)), examples.labels]
@@ -134,7 +134,7 @@ class Abstention:
         The thresholds must not depend on `holdout`, so they come from `tuning`. They begin at the
         one that is likeliest to pass: a stricter one accepts too few examples to prove anything.
         """
-        holdout, tuning = map(intervals.independent_sample, (holdout, tuning))
+        holdout, tuning = map(independent_sample, (holdout, tuning))
         if len(holdout) < (needed := fewest_for_risk(self.risk)):
             raise TooFewExamples(
                 f"A risk of {self.risk:g} needs {needed:,} examples even if all are right, and "
@@ -183,6 +183,36 @@ def risk_bound(accepted: np.ndarray, errors: np.ndarray) -> np.ndarray:
 def fewest_for_risk(risk: float) -> int:
     """How many accepted examples, all of them right, prove a `risk`."""
     return math.ceil(math.log(1 - CERTAINTY) / math.log1p(-risk))
+
+
+def independent_sample(predictions: Predictions) -> Predictions:
+    """Some of the examples, as independent draws from the population that the weights describe.
+
+    A unit is kept with a chance in proportion to its weight, which is rejection sampling (Zadrozny
+    et al., 2003), and gives one of its rows, drawn by weight. A guarantee that is exact for
+    independent examples is then exact for these.
+    """
+    if intervals.is_plain(predictions) or not len(predictions):
+        return predictions
+    unit, generator = intervals.units(predictions), _generator(predictions)
+    mass, weights = predictions.totals(unit), predictions.totals(np.arange(len(unit)))
+    race = np.argsort(generator.exponential(size=len(unit)) / weights)
+    winners = race[np.unique(unit[race], return_index=True)[1]]
+    kept = predictions.take(np.sort(winners[generator.uniform(size=len(mass)) < mass / mass.max()]))
+    return Predictions(kept.labels, kept.class_names, kept.scores, kept.are_logits, kept.top)
+
+
+def _generator(predictions: Predictions) -> np.random.RandomState:
+    """Seeded by the examples. One fixed seed would give every user the same luck, good or bad."""
+    contents = np.append(predictions.labels, np.round(100 * predictions.confidence))
+    return np.random.RandomState(zlib.crc32(contents.astype(np.int64).tobytes()))
+
+
+def right_or_wrong(predictions: Predictions) -> Predictions:
+    """Top labels as two classes, of which the second is that the prediction is right."""
+    probs = np.stack([1 - predictions.confidence, predictions.confidence], -1)
+    outcomes = Predictions.from_probs(probs, predictions.right.astype(np.int32), ("wrong", "right"))
+    return outcomes.sampled_as(predictions)
 
 
 def chunks(rows: np.ndarray, values: int) -> list[np.ndarray]:

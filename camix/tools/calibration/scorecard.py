@@ -228,8 +228,7 @@ def describe(
     names: list[str], cards: Sequence[Card], metrics: Sequence[Metric] = (), difference: Any = None
 ) -> str:
     """The `cards` of the files of these `names` side by side; or one's before and after."""
-    has_before = len(cards) == 1 and "before" in cards[0]
-    if has_before:
+    if len(cards) == 1 and "before" in cards[0]:
         names, cards = [names[0], f"{names[0]} (calibrated)"], [cards[0]["before"], cards[0]]
     further = {m.name: (m.heading or m.name, "{:.2%}" if m.percent else "{:.4f}") for m in metrics}
     further |= {key: x for key, x in _DECISIONS.items() if cards[-1].get(key) is not None}
@@ -241,7 +240,7 @@ def describe(
     title = f"Calibration, in {len(cards[0]['bin_count'])} bins"
     parts = [Table("score", title, ["", *names], rows).text(), ""]
     named = [*zip(names, cards, strict=True)]
-    for name, card in named[1:] if has_before else named:
+    for name, card in named:
         parts += [describe_classes(card, f", in {name}" if len(cards) > 1 else ""), ""]
     parts += [printable(f"{name} {_verdict(card)}") for name, card in named]
     if difference:

@@ -9,8 +9,8 @@ import scipy
 
 from camix.data.image_statistics import FeatureSummary
 from camix.data.splits import MOST_INPUTS, some_rows
-from camix.metrics import intervals
 from camix.metrics.predictions import Predictions
+from camix.tools.calibration.guarantees import independent_sample
 from camix.tools.calibration.label_shift import (
     SMALLEST_PRIOR,
     Correction,
@@ -120,13 +120,13 @@ class Reference:
         by_name = dict(zip(new.class_names, counts, strict=True))  # Top labels may lack some.
         counts = np.array([by_name.get(name, 0) for name in class_names])
         p_values = [p_value_of_counts(self.predicted, counts)]
-        p_values += [old.chance_of(features) for old, features in tests]
+        p_values += [p_value_of_features(old, features) for old, features in tests]
         if self.moments is not None and self.confidence and new.scores is not None:
             p_values.append(p_value_of_means(self.moments, self.size, new.probs))
         if (p_value := bonferroni(p_values)) > LEVEL:
             return Shift(False, False, p_value)
         priors = counts / counts.sum() if new.scores is None else self.priors_of(new)
-        in_inputs = any(old.chance_as_mixture(x, priors) <= LEVEL / 3 for old, x in tests)
+        in_inputs = any(_p_value_of_mixture(old, x, priors) <= LEVEL / 3 for old, x in tests)
         return Shift(True, in_inputs, p_value)
 
 
@@ -166,9 +166,39 @@ def p_value_of_counts(old: np.ndarray, new: np.ndarray) -> float:
     return float(np.mean(distances >= distances[0] - 1e-9))
 
 
+def p_value_of_features(old: FeatureSummary, features: np.ndarray) -> float:
+    """The p-value that `features [N, D]` have the `old` mean: Hotelling's two-sample test.
+
+    It whitens by both samples together, so that a few outliers cannot sway it.
+    """
+    size, count, gap = old.sizes.sum(), len(features), features.mean(0, dtype=float) - old.mean
+    between = size * count / (size + count) * np.outer(gap, gap)
+    axes = _whitening(size * old.covariance + count * np.cov(features.T, bias=True) + between)
+    explained, rank = np.trace(axes.T @ between @ axes), axes.shape[1]
+    if not 0 < rank < size + count - 1:
+        return 1.0
+    shape = rank / 2, (size + count - rank - 1) / 2
+    return float(scipy.special.betaincc(*shape, np.clip(explained, 0, 1)))
+
+
+def _p_value_of_mixture(old: FeatureSummary, features: np.ndarray, priors: np.ndarray) -> float:
+    """A rough p-value that `features [N, D]` come from the `old` classes with new `priors [K]`."""
+    noise = np.square(priors) @ (1 / np.maximum(old.sizes, 1)) + 1 / len(features)
+    axes = _whitening(noise * (old.covariance + np.cov(features.T)) / 2)
+    distance = np.square((features.mean(0) - priors @ old.class_means) @ axes).sum()
+    return float(scipy.special.chdtrc(max(axes.shape[1], 1), distance))
+
+
+def _whitening(covariance: np.ndarray) -> np.ndarray:
+    """Axes `[D, rank]` along which the variance is 1. Directions that never vary are left out."""
+    deviations = np.sqrt(np.maximum(covariance.diagonal(), 1e-12))
+    values, axes = np.linalg.eigh(covariance / np.outer(deviations, deviations))
+    return axes[:, values > 1e-6] / np.sqrt(values[values > 1e-6]) / deviations[:, None]
+
+
 def sample_of(predictions: Predictions) -> Predictions:
     """An independent sample of the examples, to summarise or to test."""
-    independent = intervals.independent_sample(predictions)
+    independent = independent_sample(predictions)
     return independent.take(sample_rows(independent))
 
 

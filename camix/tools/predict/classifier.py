@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from camix import metrics
-from camix.data import example_hashes
-from camix.data.image_statistics import FeatureSummary
+from camix.data import example_hashes, images
+from camix.data.image_statistics import FeatureSummary, statistics_of
+from camix.data.source import EncodedImages
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.metrics.predictions import RAW, SCALED, Origin, noted
+from camix.metrics.predictions import RAW, SCALED, Origin
 from camix.plugins import sources
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import is_supported
@@ -30,6 +31,7 @@ from camix.runs.summary import validation_statistics
 from camix.tools.adaptation.batch_norm import Norms
 from camix.tools.calibration import file_format
 from camix.tools.calibration.calibration import Calibration
+from camix.tools.calibration.from_arrays import noted
 from camix.tools.calibration.guarantees import fewest_examples, upper_quantile
 from camix.tools.calibration.shift_test import Reference, sample_rows
 from camix.tools.files.columns import respelt
@@ -138,7 +140,7 @@ class Classifier:
         logits, *features = run.model.outputs(examples, with_features=is_ood is not None)
         is_random = calibration.sets and calibration.sets.score != "lac"
         by_input = is_random and file_format.draws_sets_by_input(calibration)
-        hashes = self.model.marks(examples, by_pixels=False)[:, 0] if by_input else None
+        hashes = self._content_hashes(examples, by_pixels=False)[:, 0] if by_input else None
         calibrated = run.of_logits(logits)
         found = calibration.decide(calibrated, hashes)
         return Decided(
@@ -208,10 +210,26 @@ class Classifier:
         self, examples: Inputs, groups: np.ndarray | None, by_pixels: bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
         """The example hashes `[N, C]`; and a number `[N]` shared by each group and its copies."""
-        contents = self.model.marks(examples, by_pixels)
+        contents = self._content_hashes(examples, by_pixels)
         of_groups = example_hashes.of_groups(groups, len(examples))
         units = example_hashes.group_numbers(contents, of_groups, self.folder.config().data.copies)
         return example_hashes.of_examples(contents, of_groups), units
+
+    def image_statistics(self, encoded: Inputs) -> np.ndarray:
+        """Those `[N, D]` of inputs as `Model.encoded` gives them."""
+        with images.naming_all_unreadable(encoded):
+            return statistics_of(encoded, self.trained.predictor.framing)
+
+    def _content_hashes(self, examples: Inputs, by_pixels: bool) -> np.ndarray:
+        """`[N, C]`: of the examples as given; and `by_pixels`, as training held them decoded."""
+        with images.naming_all_unreadable(examples):
+            found, framing = [example_hashes.of_inputs(examples)], self.model.framing
+            is_held_decoded = framing.share == 1 and not framing.resize
+            if by_pixels and is_held_decoded and isinstance(examples, EncodedImages):
+                parts = np.array_split(np.arange(len(examples)), -(-len(examples) // 1024))
+                decoded = (images.to_array(examples.take(rows), framing) for rows in parts)
+                found.append(np.concatenate([*map(example_hashes.of_inputs, decoded)]))
+        return np.column_stack(found)
 
     @functools.cached_property
     def norms(self) -> Norms:
@@ -282,12 +300,15 @@ def with_image_statistics(
     An old run kept none. They are then computed now, if it `reads_data`. With folds, the reference
     loses its confidence: their models have trained on less than the run's own, and are less sure.
     """
-    names, summary = [field.name for field in dataclasses.fields(FeatureSummary)], None
+    names, arrays = [field.name for field in dataclasses.fields(FeatureSummary)], None
     if folder.has(LOOKS):
-        summary = FeatureSummary(*map(folder.predictions("looks", *names).get, names))
+        arrays = folder.predictions("looks", *names)
     elif reads_data:
         folder.cache("looks", arrays := validation_statistics(dataset_of(folder)))
-        summary = FeatureSummary(**arrays)
-    confidence = None if has_folds(folder.config()) else reference.confidence
-    looks = summary and summary.in_order(order)
-    return dataclasses.replace(reference, confidence=confidence, looks=looks)
+    if arrays:
+        sizes, class_means, *of_all = (arrays[name] for name in names)
+        looks = FeatureSummary(sizes[order], class_means[order], *of_all)
+        reference = dataclasses.replace(reference, looks=looks)
+    if has_folds(folder.config()):
+        reference = dataclasses.replace(reference, confidence=None)
+    return reference

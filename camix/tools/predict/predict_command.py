@@ -17,11 +17,10 @@ from camix.data.splits import some_rows
 from camix.errors import InputError
 from camix.files import OutputFiles
 from camix.metrics import Predictions
-from camix.metrics.predictions import COLUMN
 from camix.runs.exposure import uses_of
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
-from camix.tools.calibration.calibration import Calibration, decision_columns
+from camix.tools.calibration.calibration import ORIGIN_COLUMN, Calibration, decision_columns
 from camix.tools.calibration.shift_test import FEWEST_INPUTS, MOST_IMAGES
 from camix.tools.files import image_folders, npz
 from camix.tools.files.array_files import list_arrays
@@ -93,7 +92,7 @@ def _columns(
         columns |= {f"prob_{name}": x for name, x in zip(classes, found.probs.T, strict=True)}
         columns |= _sampling_columns(run, names, examples, groups, is_scaled)
     origin = run.origin if calibration else classifier.origin(is_scaled)
-    return columns | {COLUMN: [str(origin)] * len(names)}
+    return columns | {ORIGIN_COLUMN: [str(origin)] * len(names)}
 
 
 def _warn_if_shifted(run: CalibratedRun, examples: Inputs, probs: np.ndarray, groups: Any) -> None:
@@ -109,7 +108,7 @@ def _warn_if_shifted(run: CalibratedRun, examples: Inputs, probs: np.ndarray, gr
         warnings.warn(f"{error} So the inputs are not tested for a shift.", stacklevel=1)
         return
     model, some = run.classifier.model, take(examples, rows[:MOST_IMAGES])
-    statistics = model.looks(model.encoded(some)) if reference.looks else None
+    statistics = run.classifier.image_statistics(model.encoded(some)) if reference.looks else None
     unknown = np.zeros(len(rows), int)
     new = Predictions.from_probs(probs[rows][:, run.order], unknown, calibration.class_names)
     dataclasses.replace(calibration, reference=reference).warn_if_shifted(new, statistics)

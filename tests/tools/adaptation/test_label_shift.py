@@ -18,7 +18,12 @@ from camix.data.images import Framing
 from camix.metrics import Predictions
 from camix.tools.adaptation.known import checked_priors, label_indices
 from camix.tools.calibration.label_shift import estimate_priors, imbalance, standard_errors
-from camix.tools.calibration.shift_test import Reference, p_value_of_counts, p_value_of_means
+from camix.tools.calibration.shift_test import (
+    Reference,
+    p_value_of_counts,
+    p_value_of_features,
+    p_value_of_means,
+)
 from camix.tools.files.some_labels import read_some_labels
 
 NAMES = ["cat", "dog", "owl"]
@@ -78,7 +83,8 @@ def test_the_test_of_signs_is_hotellings():
     gap = new.mean(0) - old.mean(0)
     square = 200 * 40 / 240 * gap @ np.linalg.solve(pooled, gap)
     expected = scipy.stats.f.sf(square * 235 / (4 * 238), 4, 235)
-    assert FeatureSummary.of(old, np.ones((200, 1))).chance_of(new) == pytest.approx(expected)
+    summary = FeatureSummary.of(old, np.ones((200, 1)))
+    assert p_value_of_features(summary, new) == pytest.approx(expected)
 
 
 def test_the_test_of_counts_is_pearsons():
