@@ -20,7 +20,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["camix*"]), "camix.configs", "camix.experiments"],
     package_dir={"camix.configs": "configs", "camix.experiments": "experiments"},
-    package_data={"camix": ["py.typed"], "camix.report": ["*.html", "*.csv"]},
+    package_data={"camix": ["py.typed", "*.pyi"], "camix.report": ["*.html", "*.csv"]},
     entry_points={"console_scripts": ["camix = camix.cli:console"]},
     install_requires=[
         "chex>=0.1.90",

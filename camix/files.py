@@ -1,12 +1,4 @@
-"""Paths, local or in a bucket, and writes that are whole or absent.
-
-What a command may overwrite: a file that the same command wrote, and that is still as it was.
-
-Each write leaves a receipt, which is an empty file named by a digest of the command, the file's
-place and its contents. So the rule needs no mark in the file itself, and notices a user's edits.
-A large file leaves another for its size, so that someone else's is refused without being read.
-An empty file, as `mktemp` makes, has nothing to lose.
-"""
+"""Paths, local or in a bucket; writes that are whole or absent; and what may be overwritten."""
 
 import contextlib
 import dataclasses
@@ -21,13 +13,16 @@ from etils import epath
 
 from camix.errors import InputError
 
+Name = str | os.PathLike[str]
+LARGE = 2**26  # Bytes.
+
 
 def is_remote(path: epath.Path) -> bool:
     """Whether `path` is in a bucket, as `gs://bucket/run` is."""
     return "://" in os.fspath(path)
 
 
-def as_path(path: str | os.PathLike[str]) -> epath.Path:
+def as_path(path: Name) -> epath.Path:
     """An absolute path, or a bucket's address as it is."""
     given = epath.Path(path)
     return given if is_remote(given) else epath.Path(Path(path).expanduser().resolve())
@@ -38,13 +33,13 @@ def state_directory() -> Path:
     return platformdirs.user_state_path("camix")
 
 
-def is_stream(name: str | os.PathLike[str]) -> bool:
+def is_stream(name: Name) -> bool:
     """Whether `name` is a pipe or a device, which is written to and never replaced."""
     path = Path(name).expanduser()
     return path.is_fifo() or path.is_char_device()
 
 
-def check_writable(name: str | os.PathLike[str]) -> None:
+def check_writable(name: Name) -> None:
     """Refuses a folder, a read-only file, and anything else that a new file must not replace."""
     path = Path(name).expanduser()
     if not path.exists() or is_stream(name):
@@ -55,7 +50,7 @@ def check_writable(name: str | os.PathLike[str]) -> None:
         raise InputError(f"{name} is read-only. Make it writable, or name another file.")
 
 
-def write_file(name: str | os.PathLike[str], content: bytes) -> None:
+def write_file(name: Name, content: bytes) -> None:
     """Writes where a user has asked: into a pipe or a device, or else as `write_atomically`."""
     check_writable(name)
     if is_stream(name):
@@ -81,10 +76,6 @@ def write_atomically(path: epath.Path, content: bytes) -> None:
         ) from error
 
 
-Name = str | os.PathLike[str]
-LARGE = 2**26  # Bytes.
-
-
 def format_of(flag: str, name: Name, *formats: str) -> str:
     """Which of `formats` the file's suffix names. A stream or an empty file can take the first."""
     path = Path(name).expanduser()
@@ -98,6 +89,12 @@ def format_of(flag: str, name: Name, *formats: str) -> str:
 @dataclasses.dataclass(frozen=True)
 class OutputFiles:
     """The files that one `command` writes. With `force` it replaces others' too.
+
+    It may overwrite a file that the same command wrote, and that is still as it was. Each write
+    leaves a receipt, which is an empty file named by a digest of the command, the file's place and
+    its contents. So the rule needs no mark in the file itself, and notices a user's edits. A large
+    file leaves another for its size, so that someone else's is refused without being read. An empty
+    file, as `mktemp` makes, has nothing to lose.
 
     Receipts are kept in the user's state directory. Those of a report are kept in its `folder`, so
     that it can move to another machine and be written again there.

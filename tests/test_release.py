@@ -132,6 +132,7 @@ def test_a_subclass_keeps_the_former_defaults_of_its_kind(experiment):
 
     (workdir,) = experiment.glob("results/runs/*-dropout-*")
     config = RunFolder(workdir).config()
+    config = camix.load_config(config)
     config.ensemble.options = {}  # As a subclass's config has none.
     (workdir / "config.json").write_text(json.dumps({"format": 2} | config.to_dict()))
     classifier = camix.load(workdir, kind=Mine(config.ensemble.size, config.ensemble.dropout_rate))

@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Imported only now, so that --help and a mistyped flag answer at once.
         from camix.plugins import sources
 
-        with warnings.catch_warnings(), sources.everything(args.trust_code):
+        with warnings.catch_warnings(), sources.trusting_all(args.trust_code):
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
             status = pkgutil.resolve_name(args.handler)(args) or 0
         sys.stdout.flush()
@@ -86,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def list_command(args: argparse.Namespace) -> None:
     """Prints each shipped config and experiment, with the first line of its docstring."""
-    from camix.plugins import shipped
+    from camix.plugins.sources import shipped
 
     for title, package in [("Configs", "camix.configs"), ("Experiments", "camix.experiments")]:
         print(title)

@@ -8,11 +8,10 @@ from camix.errors import InputError
 from camix.report.tables import describe_classes, describe_ood, describe_result, describe_shift
 from camix.runs import ood
 from camix.runs.folder import RunFolder
-from camix.runs.load import saved_predictions
 from camix.runs.record import Record
 from camix.runs.run import RunJob
 from camix.runs.shift import evaluate_part, evaluate_shift
-from camix.runs.summary import default_class_measures
+from camix.runs.summary import default_class_measures, saved_predictions
 from camix.runtime import hosts, process
 from camix.tool_table import tool
 

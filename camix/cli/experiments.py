@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from camix import plugins
-from camix.cli.startup import start
+from camix.cli.runs import start
 from camix.errors import InputError
 from camix.files import as_path
 from camix.metrics.metric import find_metric

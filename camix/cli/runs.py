@@ -1,10 +1,12 @@
 """The commands `train`, `combine`, `distill` and `preview`."""
 
 import argparse
+import signal
 import tempfile
 from pathlib import Path
 
-from camix.cli.startup import start
+from camix.cli import stop_at_once
+from camix.errors import InputError
 from camix.files import OutputFiles, format_of
 from camix.report.tables import (
     describe_ood,
@@ -75,3 +77,24 @@ def _config(args: argparse.Namespace) -> Config:
 def _trainer(config: Config) -> Trainer:
     with tempfile.TemporaryDirectory() as empty:
         return inspection.trainer_of(RunJob(config, RunFolder(empty)))
+
+
+def start(args: argparse.Namespace) -> None:
+    """Prepares for Ray, or joins the other hosts, if the flags ask."""
+    placement = args.coordinator, args.num_processes, args.process_id
+    is_distributed = args.distributed or placement != (None,) * 3
+    if getattr(args, "jobs", 1) > 1 and (is_distributed or args.ray):
+        raise InputError(
+            "--jobs divides this one host. Leave out --ray and the flags for several hosts."
+        )
+    if getattr(args, "ray", None):
+        if is_distributed:
+            raise InputError(
+                "--ray gives each run one process. Leave out the flags for several hosts."
+            )
+        if signal.getsignal(signal.SIGINT) is stop_at_once:  # Ray must be shut down in order.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+    if None not in placement[1:] and args.process_id >= args.num_processes:
+        raise InputError("--process-id counts from 0, so it must be below --num-processes.")
+    if is_distributed:
+        hosts.join(*placement, args.peer_wait)

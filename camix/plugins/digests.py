@@ -1,6 +1,7 @@
 """Digests of Python source, which only an edit that could change its behaviour changes.
 
-A digest of the part of camix's own source that some of its classes and functions can reach.
+`of_module` covers a user's file and the modules that it imports. `digest` covers the part of camix
+that some of its classes and functions can reach.
 """
 
 import ast
@@ -16,6 +17,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+HOME = Path(__file__).parents[2]  # The folder that holds the package.
+Place = tuple[str, str]  # A module, and a name in it.
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -140,10 +143,6 @@ def _files_along(name: str, own_package: str) -> Iterator[tuple[str, str]]:
             return
         if place.endswith(".py"):
             yield place, spec.parent or ""
-
-
-HOME = Path(__file__).parents[2]  # The folder that holds the package.
-Place = tuple[str, str]  # A module, and a name in it.
 
 
 def place_of(definition: Any) -> Place:

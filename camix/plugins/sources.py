@@ -1,9 +1,7 @@
-"""Python files and modules that a user names, as `path/to/file.py:name` or `module:name`.
+"""Runs the Python that a user names, as `path/to/file.py:NAME` or `module:NAME`, and no other.
 
-Whose code may run: what this user has named, now or before, and nothing that a file names.
-
-A run folder, a calibration, a `runs.json` or a JSON config can name `FILE.py:NAME` or
-`module:NAME`. It may come from anyone, so its word is not enough.
+A run folder, a calibration, a `runs.json` or a JSON config can name code too. Such a file may come
+from anyone, so its code runs only if this user has named it, now or before.
 """
 
 import contextlib
@@ -22,6 +20,9 @@ from typing import Any
 
 from camix.errors import InputError, unknown
 from camix.files import state_directory
+
+_named: set[str] = set()
+_trusts_all = contextvars.ContextVar("trusts_all", default=False)
 
 
 def is_reference(name: str) -> bool:
@@ -71,7 +72,7 @@ def resolve(reference: str) -> Any:
 
 def module_of(reference: str) -> ModuleType:
     """The module that `reference` points into. It is run only if the user has named it."""
-    check(absolute(reference))
+    check_may_run(absolute(reference))
     module = reference.rpartition(":")[0]
     if module.endswith(".py"):
         return import_file(Path(module))
@@ -82,10 +83,6 @@ def module_of(reference: str) -> ModuleType:
             f"Cannot import {reference!r}: {error}. Install the module, or give its file, "
             "as in path/to/file.py:name."
         ) from error
-
-
-_named: set[str] = set()
-_trusts_all = contextvars.ContextVar("trusts_all", default=False)
 
 
 class UntrustedCode(InputError):
@@ -101,7 +98,7 @@ def allow(reference: str) -> None:
             _record(reference).write_bytes(os.fsencode(reference))
 
 
-def check(reference: str) -> None:
+def check_may_run(reference: str) -> None:
     """Refuses an absolute reference that the user has never named."""
     if not (_trusts_all.get() or reference in _named or _record(reference).exists()):
         raise UntrustedCode(
@@ -112,7 +109,7 @@ def check(reference: str) -> None:
 
 
 @contextlib.contextmanager
-def everything(is_trusted: bool) -> Iterator[None]:
+def trusting_all(is_trusted: bool) -> Iterator[None]:
     """Meanwhile, if `is_trusted`, any code that a file names may run. Nothing is remembered."""
     token = _trusts_all.set(is_trusted or _trusts_all.get())
     try:

@@ -11,13 +11,13 @@ from etils import epath
 from camix.errors import InputError
 from camix.metrics.predictions import is_same_model, model_digest
 from camix.plugins import short_name
-from camix.plugins.sources import everything
+from camix.plugins.sources import trusting_all
 from camix.runs import identity, record, summary
 from camix.runs.config import resolve_untrusted
 from camix.runs.exposure import Exposure, earlier_of, exposure_of, save_exposure, steered_in_holdout
 from camix.runs.folder import LOOKS, PARTS, RERUN, SEEN, SPLITS, RunFolder
 from camix.runs.identity import Config
-from camix.runs.load import load_model, users_keys
+from camix.runs.model import load_model, users_keys
 from camix.runs.record import Record, provenance
 from camix.runs.registry import POSTERIOR, has_folds
 from camix.runtime.progress import say
@@ -40,7 +40,7 @@ def combine(
     With `rerun`, it replaces an earlier combination in `workdir`, which stays until it is whole.
     """
     sources, folder = [*map(RunFolder.of_finished_run, runs)], RunFolder(workdir)
-    with everything(trust_code):
+    with trusting_all(trust_code):
         _check_fit_together(sources)
         exposure = Exposure.joined(*map(exposure_of, sources))
     saved, digests = _joined_predictions(sources), [*map(record.model_of, sources)]

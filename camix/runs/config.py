@@ -18,6 +18,7 @@ from camix.data.dataset import is_path
 from camix.errors import InputError, unknown
 from camix.models.kinds.batch_ensemble import DEFAULT_START
 from camix.models.pretrained import hub
+from camix.plugins.sources import import_file, shipped
 from camix.runs import assemble, migrations, registry, schema
 from camix.runs.identity import Config
 from camix.runs.registry import KIND, LOSS, MODEL, OPTIMIZER, POSTERIOR, SEAMS, START
@@ -109,10 +110,10 @@ def _read(source: ConfigSource, kind: str | None) -> Any:
     name = os.fspath(source)
     if name.endswith(".json"):
         return _read_json(epath.Path(name))
-    configs = plugins.shipped("camix.configs")
+    configs = shipped("camix.configs")
     if not name.endswith(".py") and name not in configs:
         raise unknown("config", name, [*configs, "FILE.py", "FILE.json"])
-    get_config = getattr(plugins.import_file(configs.get(name, Path(name))), "get_config", None)
+    get_config = getattr(import_file(configs.get(name, Path(name))), "get_config", None)
     if get_config is None:
         raise InputError(f"{name} must define get_config(kind), which returns the config.")
     try:

@@ -1,7 +1,4 @@
-"""What a recipe costs in arithmetic, which unlike its time is the same on every machine.
-
-Whether a run's step fits in a device's memory, and in how many parts it would.
-"""
+"""What a run costs before it is trained: its FLOPs, and whether its step fits in memory."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,6 +18,8 @@ from camix.trainer import Trainer, TrainStep
 from camix.training import states
 from camix.training.feed import Minibatch
 from camix.training.recipe import Recipe
+
+_ROOMY = 32  # With so many times `least_bytes` to spare, a step is not compiled to be measured.
 
 
 def count_flops(
@@ -64,9 +63,6 @@ def _flops(function: Callable[..., Any], *arguments: Any) -> float:
     # An accelerator's plug-in can count only what it has compiled.
     counts: Any = lowered.cost_analysis() or lowered.compile().cost_analysis()
     return float(counts["flops"])
-
-
-_ROOMY = 32  # With so many times `least_bytes` to spare, a step is not compiled to be measured.
 
 
 def check_fits(trainer: Trainer) -> None:

@@ -16,6 +16,10 @@ from camix.runs.identity import Config
 from camix.runs.record import Record, policy_used_validation
 
 
+class MissingData(InputError):
+    """A run's training data is needed again, and is gone or has changed."""
+
+
 class Exposure(NamedTuple):
     """The hashes of the examples that a model has met, by what it did with them.
 
@@ -94,7 +98,9 @@ def exposure_of(
             return known.continued(config, dataset_of(folder, overrides)) if reads_data else known
         return known
     source = config.train.init_from
-    earlier = exposure_of(RunFolder.of_finished_run(source)) if source else Exposure()
+    if source and not RunFolder(source).finished:
+        raise MissingData(f"The run started from {source}, which is now gone or unfinished.")
+    earlier = exposure_of(RunFolder(source)) if source else Exposure()
     found = earlier.continued(config, dataset_of(folder, overrides))
     steered = found.validation if policy_used_validation(folder) else example_hashes.NOTHING
     return Exposure.joined(found, Exposure(steered=steered))
@@ -121,11 +127,7 @@ def uses_of(
     """
     try:
         exposure = exposure_of(folder, overrides, reads_data=overrides is not None)
-    except InputError as error:
-        if folder.has(SEEN):
-            folder.predictions("seen", "earlier")  # Damage is an error.
-        if isinstance(error, UntrustedCode):
-            raise
+    except MissingData as error:
         warnings.warn(f"{error} So its training examples cannot be recognised.", stacklevel=1)
         exposure = Exposure()
     return Exposure(*(example_hashes.are_among(own, each) for each in exposure))
@@ -149,7 +151,7 @@ def dataset_of(folder: RunFolder, overrides: dict[str, Any] | None = None) -> Da
     except UntrustedCode:
         raise
     except InputError as error:
-        raise InputError(f"The run's training data is needed once more. {error}") from error
+        raise MissingData(f"The run's training data is needed once more. {error}") from error
     if not record.data.is_same_data(dataset.info):
-        raise InputError(f"The data has changed since {folder.path} was trained. Restore it.")
+        raise MissingData(f"The data has changed since {folder.path} was trained. Restore it.")
     return dataset

@@ -1,10 +1,4 @@
-"""What a run writes as it goes: a line for each epoch, TensorBoard's events, and checkpoints.
-
-TensorBoard's records of scalars, by the field numbers of its `event.proto` and `summary.proto`.
-
-The libraries that write these import PyTorch or TensorFlow wherever one is installed, which takes
-longer than a short run trains, and their threads hang on a full disk.
-"""
+"""What a run logs as it goes: a line of JSON for each epoch, and TensorBoard's events."""
 
 import json
 import struct
@@ -60,6 +54,11 @@ class Journal:
         text = "\n".join([*self._lines, ""])
         write_atomically(self.directory / "metrics.jsonl", text.encode())
         write_atomically(self.directory / self._events_file, self._events)
+
+
+# TensorBoard's records, by the field numbers of its `event.proto` and `summary.proto`. The libraries
+# that write these import PyTorch or TensorFlow wherever one is installed, which takes longer than
+# a short run trains, and their threads hang on a full disk.
 
 
 def _first_events(step: int) -> bytes:

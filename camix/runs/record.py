@@ -33,7 +33,7 @@ _ALGORITHM = [
     ("camix.data.dataset", "Dataset"),
     ("camix.runs.assemble", "blueprint"),
 ]
-_ONLY_FINDING = ("camix.runs.registry", "camix.runs.schema", "camix.plugins.lookup")
+_ONLY_FINDING = ("camix.runs.registry", "camix.runs.schema", "camix.plugins")
 _RESULTS = [("camix.runs.summary", "summarize")]
 _SWITCHED_ON_BY = {
     "model.whiten": ("camix.models.backbones.airbench", "Whitened"),

@@ -16,14 +16,13 @@ from camix.data.dataset import READERS, SIZES, Dataset, blank_dataset
 from camix.errors import InputError
 from camix.models.pretrained import hub
 from camix.models.pretrained.weights import Pretrained
-from camix.plugins.sources import UntrustedCode
-from camix.runs import assemble, load, migrations, ood, record, shift, summary
+from camix.runs import assemble, migrations, model, ood, record, shift, summary
 from camix.runs.config import ConfigSource, resolve, unused_options
-from camix.runs.exposure import Exposure, begin_exposure, exposure_of, keys_as_begun
+from camix.runs.exposure import Exposure, MissingData, begin_exposure, exposure_of, keys_as_begun
 from camix.runs.folder import DERIVED, SPLITS, RunFolder
 from camix.runs.identity import Config
 from camix.runs.learner import Learner
-from camix.runs.load import load_model, save_samples, weights_of
+from camix.runs.model import load_model, save_samples, weights_of
 from camix.runs.network import NeuralNetwork
 from camix.runs.record import Record, provenance
 from camix.runs.registry import fine_tunes
@@ -157,9 +156,7 @@ class RunJob:
         for earlier in map(RunFolder.of_finished_run, paths):
             try:
                 found.append(exposure_of(earlier))
-            except InputError as error:
-                if isinstance(error, UntrustedCode):
-                    raise
+            except MissingData as error:
                 if not self.reuse:
                     raise InputError(
                         f"Nothing shows what {earlier.path} was trained on, so this run might be "
@@ -307,8 +304,8 @@ class RunJob:
             result |= summary.summarize(saved, has_folds=bool(known))
             if migrations.is_known_by_weights(Record.of(folder).format):
                 result["model"] = summary.weights_digest(predict, saved)
-            if isinstance(predict, Trained) and load.users_keys(self.config):
-                folder.write_predictions("probe", logits=load.answers(predict, dataset.info))
+            if isinstance(predict, Trained) and model.users_keys(self.config):
+                folder.write_predictions("probe", logits=model.answers(predict, dataset.info))
             if isinstance(predict, Trained) and self.config.posterior.method != "none":
                 save_samples(folder, predict)
             if isinstance(predict, Trained):

@@ -18,8 +18,7 @@ from camix.metrics.metric import HEADLINE
 from camix.runs import assemble
 from camix.runs.folder import FORMAT, SHIFT_FILES, RunFolder
 from camix.runs.identity import Config
-from camix.runs.load import load_model
-from camix.runs.model import Model
+from camix.runs.model import Model, load_model
 from camix.runs.summary import measured
 from camix.runtime import hosts
 from camix.runtime.progress import say, tell_watcher

@@ -18,11 +18,14 @@ from camix.errors import InputError
 from camix.metrics import Metric, Predictions
 from camix.metrics.intervals import effective_count
 from camix.metrics.metric import METRICS, measure
+from camix.metrics.predictions import RAW, Origin
 from camix.metrics.reliability import class_gaps, class_measures, reliability
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import is_supported
+from camix.runs.folder import RunFolder
 from camix.runs.learner import Predict
 from camix.runs.model import checked_logits
+from camix.runs.record import Record, model_of
 from camix.trained import Trained
 
 MAP_SIDE = 150
@@ -150,3 +153,10 @@ def default_class_measures(predictions: Predictions, result: dict[str, Any]) -> 
     if is_supported(result["temperature"], result["validation"]):
         predictions = Temperature(result["temperature"]).apply(predictions)
     return class_measures(predictions)
+
+
+def saved_predictions(folder: RunFolder, split: str) -> Predictions:
+    """The members' logits on one of the run's splits, with its class names."""
+    predictions = as_predictions(folder.predictions(split), Record.of(folder).data.class_names)
+    model = model_of(folder) if folder.finished else ""
+    return dataclasses.replace(predictions, origin=Origin(model, RAW))

@@ -1,5 +1,43 @@
 """An experiment: a grid of config overrides, which is run from its rows to its report."""
 
+from camix.data.corrupted_sets import origin
+from camix.errors import InputError
+from camix.errors import unknown
+from camix.files import as_path
+from camix.plugins.sources import import_file
+from camix.plugins.sources import shipped
+from camix.report import leaderboard
+from camix.report.build import check_is_free
+from camix.report.build import checked_names
+from camix.report.build import write_report
+from camix.report.finding import ListedRun
+from camix.report.finding import Manifest
+from camix.report.finding import check_baseline
+from camix.report.results_csv import SHIPPED
+from camix.report.results_csv import read_published
+from camix.report.study import Study
+from camix.runs.config import ConfigSource
+from camix.runs.folder import SPLITS
+from camix.runtime import hosts
+from camix.runtime import process
+from camix.sweep.ray import RayOptions
+from camix.sweep.ray import run_on_ray
+from camix.sweep.runner import Outcomes
+from camix.sweep.runner import Runner
+from camix.sweep.trials import Overrides
+from camix.sweep.trials import Trial
+from camix.sweep.trials import candidates
+from camix.sweep.trials import every_variant
+from camix.sweep.trials import expand
+from camix.sweep.trials import grid
+from camix.sweep.trials import in_waves
+from camix.sweep.trials import refuse_objects
+from camix.sweep.trials import trials_of_task
+from camix.sweep.trials import tuned
+from collections.abc import Mapping
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 import dataclasses
 import hashlib
 import math
@@ -7,36 +45,13 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
-
 from camix import plugins
-from camix.data.corrupted_sets import origin
-from camix.errors import InputError, unknown
-from camix.files import as_path
-from camix.report import leaderboard
-from camix.report.build import check_is_free, checked_names, write_report
-from camix.report.finding import ListedRun, Manifest, check_baseline
-from camix.report.results_csv import SHIPPED, read_published
-from camix.report.study import Study
-from camix.runs.config import ConfigSource
-from camix.runs.folder import SPLITS
-from camix.runtime import hosts, process
-from camix.sweep.ray import RayOptions, run_on_ray
-from camix.sweep.runner import Outcomes, Runner
-from camix.sweep.trials import (
-    Overrides,
-    Trial,
-    candidates,
-    every_variant,
-    expand,
-    grid,
-    in_waves,
-    refuse_objects,
-    trials_of_task,
-    tuned,
-)
+from camix.metrics.metric import find_metric
+from camix.runs import schema
+from camix.runs.config import resolve
+from camix.sweep.design import Design
+from camix.sweep.trials import NEVER_SEARCHED
+from typing import TYPE_CHECKING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,11 +137,11 @@ class Experiment:
 
 def find_experiment(name: str) -> tuple[str, Experiment]:
     """The name and definition of a shipped experiment, or of the one in a `.py` file."""
-    files = plugins.shipped("camix.experiments")
+    files = shipped("camix.experiments")
     if not name.endswith(".py") and name not in files:
         raise unknown("experiment", name, [*files, "FILE.py"])
     file = files.get(name, Path(name))
-    experiment = getattr(plugins.import_file(file), "EXPERIMENT", None)
+    experiment = getattr(import_file(file), "EXPERIMENT", None)
     if not isinstance(experiment, Experiment):
         raise InputError(f"{file} must define EXPERIMENT = camix.Experiment(...).")
     if file.stem == "runs":

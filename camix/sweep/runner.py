@@ -289,7 +289,7 @@ def _serve(
     progress.begin_lines_with(f"[job {number}] ")
     runner = Runner(workdir, with_shift)
     with (
-        sources.everything(True),  # The command has checked what its configs name.
+        sources.trusting_all(True),  # The command has checked what its configs name.
         progress.watched_by(lambda done: pipe.send(float(done))),
         contextlib.suppress(EOFError),
     ):

@@ -27,7 +27,7 @@ from camix.models.kinds.lora import LoRAEnsemble
 from camix.models.pretrained.weights import Pretrained
 from camix.runs.folder import RunFolder
 from camix.runs.identity import Config
-from camix.runs.load import weights_of
+from camix.runs.model import weights_of
 from camix.runs.run import RunJob
 from camix.runs.summary import summarize
 

@@ -9,7 +9,7 @@ from helpers import ROOT
 import camix
 from camix.data.dataset import READERS
 from camix.models.backbones import BACKBONES
-from camix.plugins import shipped
+from camix.plugins.sources import shipped
 from camix.runs import registry, schema
 from camix.runs.identity import Config
 

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import camix
-from camix import plugins
+from camix.plugins.sources import shipped
 from camix.runs import registry
 
 needs_compiler = pytest.mark.skipif(
@@ -57,7 +57,7 @@ def test_a_small_step_of_each_method_keeps_its_budget(row):
 def test_those_cover_every_method_and_every_config_for_accelerators():
     for place, key in enumerate(KEYS):
         assert {row[place] for row in METHODS} == registry.SEAMS[key].table.keys() - {"combined"}
-    for name, file in plugins.shipped("camix.configs").items():
+    for name, file in shipped("camix.configs").items():
         config = camix.load_config(name)
         if "For accelerators" in file.read_text() or config.train.dtype == "bfloat16":
             assert compiled.CASES[name].config == name

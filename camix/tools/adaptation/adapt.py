@@ -61,7 +61,7 @@ def adapt(
     (True, 1.0, False)
     """
     known = Known(labels, shares, groups, weights, trust_labels)
-    with sources.everything(trust_code):
+    with sources.trusting_all(trust_code):
         adapter = _adapter(model, calibration, scaled, trust_code)
         if type(adapter) is not Adapter:
             return adapter.adapt_inputs(inputs, *adapter.run.model.read(inputs), known)

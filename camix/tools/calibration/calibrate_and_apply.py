@@ -52,7 +52,7 @@ def calibrate_command(args: argparse.Namespace) -> None:
     request = fitting.Request(**options | {"method": plugins.chosen(args.method, {})})
     if as_path(args.file).is_dir():
         from camix.runs.folder import RunFolder  # These are slow to import.
-        from camix.runs.load import saved_predictions
+        from camix.runs.summary import saved_predictions
         from camix.tools.calibration.from_run import calibrate_run, prepare_ood_flags
 
         folder = RunFolder.of_finished_run(args.file)

@@ -275,7 +275,7 @@ class Calibration:
         try:
             if as_path(path).stat().length > LARGEST_FILE_BYTES:
                 raise ValueError(f"it is over {LARGEST_FILE_BYTES // 2**20} MiB")
-            with sources.everything(trust_code):
+            with sources.trusting_all(trust_code):
                 attributes, recorded = file_format.decode(as_path(path).read_bytes(), str(path))
             calibration = cls(**attributes)
             # A file or a calibrator that was edited fails here, and not on someone's predictions.

@@ -11,8 +11,8 @@ from camix.plugins.sources import UntrustedCode
 from camix.runs import record
 from camix.runs.exposure import exposure_of, steered_in_holdout
 from camix.runs.folder import SEEN, RunFolder
-from camix.runs.load import saved_predictions
 from camix.runs.registry import has_folds
+from camix.runs.summary import saved_predictions
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.calibration.fitting import Request, fit
 from camix.tools.predict.classifier import load, with_image_statistics

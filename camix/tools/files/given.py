@@ -76,7 +76,7 @@ def _column(flag: str | None) -> str:
 
 def _of_run(path: Path, calibration: Calibration | None) -> tuple[Predictions, Reading] | None:
     from camix.runs.folder import RunFolder
-    from camix.runs.load import saved_predictions  # Slow to import.
+    from camix.runs.summary import saved_predictions  # Slow to import.
 
     folder = RunFolder(path)
     folder.settle()

@@ -22,12 +22,10 @@ from camix.posthoc.temperature import is_supported
 from camix.runs import record
 from camix.runs.exposure import dataset_of
 from camix.runs.folder import LOOKS, RunFolder
-from camix.runs.load import load_model, saved_predictions
-from camix.runs.model import Model
-from camix.runs.novelty import Familiar
-from camix.runs.ood import familiar_of
+from camix.runs.model import Model, load_model
+from camix.runs.ood import Familiar, familiar_of
 from camix.runs.registry import has_folds
-from camix.runs.summary import validation_statistics
+from camix.runs.summary import saved_predictions, validation_statistics
 from camix.tools.adaptation.batch_norm import Norms
 from camix.tools.calibration import file_format
 from camix.tools.calibration.calibration import Calibration
@@ -74,7 +72,7 @@ def load(
     names code that you have never named, that is run only with `trust_code`.
     """
     folder = RunFolder.of_finished_run(workdir)
-    with sources.everything(trust_code):
+    with sources.trusting_all(trust_code):
         return Classifier(folder, load_model(folder, backbone, kind), trust_code)
 
 
@@ -238,7 +236,7 @@ class Classifier:
 
     @functools.cached_property
     def _familiar(self) -> Familiar:
-        with sources.everything(self._trusts_code):
+        with sources.trusting_all(self._trusts_code):
             return familiar_of(self.folder, self.model)
 
 

@@ -17,10 +17,8 @@ from camix.report.formats import printable
 from camix.report.tables import describe_classes, describe_new_data, describe_separation
 from camix.runs.exposure import dataset_of, uses_of
 from camix.runs.folder import RunFolder
-from camix.runs.load import saved_predictions
-from camix.runs.novelty import separation
-from camix.runs.ood import familiar_of, ood_inputs
-from camix.runs.summary import default_class_measures, measured
+from camix.runs.ood import familiar_of, ood_inputs, separation
+from camix.runs.summary import default_class_measures, measured, saved_predictions
 from camix.runtime.progress import say
 from camix.tools.adaptation import scenarios
 from camix.tools.adaptation.run_adapter import RunAdapter
