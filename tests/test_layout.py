@@ -3,20 +3,24 @@
 import ast
 import graphlib
 import inspect
+import pkgutil
 import platform
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from helpers import ROOT, TINY_FLAGS
 
 import camix
+from camix import tool_table
 
 PACKAGE = Path(camix.__file__).parent
 # Each may import only those before it.
-ORDER = """errors files outputs plugins metrics models augment losses optim posthoc runtime data
-    trained posterior training trainer evaluation adaptation scoring runs report sweep cli
+ORDER = """errors tool_table files csv_text plugins metrics models augment losses optim posthoc
+    runtime data trained posterior training trainer runs report sweep cli tools
     __main__""".split()  # noqa: SIM905
 
 
@@ -55,8 +59,70 @@ def test_no_files_import_each_other_in_a_ring():
         module: {x for name in imports(file) for x in (name, name.rpartition(".")[0]) if x in files}
         for module, file in files.items()
     }
-    assert "camix.sweep.trials" in needs["camix.sweep.runner"]
+    assert "camix.runs.folder" in needs["camix.runs.run"]
     graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_the_core_names_each_tool_in_one_table():
+    naming = {
+        file.name
+        for part, file in sources()
+        if part != "tools" and '"camix.tools' in file.read_text()
+    }
+    assert naming == {"tool_table.py"}
+    assert all(callable(pkgutil.resolve_name(name)) for name in tool_table.TOOLS.values())
+
+
+def test_the_type_stub_has_the_public_names():
+    assert {name.rpartition(".")[2] for name in imports(PACKAGE / "__init__.pyi")} == {
+        *camix.__all__
+    }
+
+
+@pytest.mark.slow
+def test_the_core_works_without_the_tools(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "camix", ignore=shutil.ignore_patterns("tools"))
+    for name in ("configs", "experiments"):
+        shutil.copytree(ROOT / name, tmp_path / "camix" / name, dirs_exist_ok=True)
+    commands = [
+        ["reproduce", "quickstart", "--seeds=1", *TINY_FLAGS],
+        ["train", *TINY_FLAGS, "--workdir=run"],
+        ["evaluate", "run"],
+        [
+            "sweep",
+            "--grid",
+            "train.weight_decay=0,0.1",
+            "--config.data.holdout=0.1",
+            "--seeds=1",
+            *TINY_FLAGS,
+            "--workdir=sweep",
+        ],
+        ["report", "results", "sweep"],
+        ["train", "--config.data.name=.", "--workdir=photos"],
+    ]
+    program = (
+        "import sys, camix.cli\n"
+        "sys.meta_path[:] = [x for x in sys.meta_path if 'editable' not in repr(x).lower()]\n"
+        f"print(*(camix.cli.main(words) for words in {commands!r}), camix.__file__)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.endswith(f"0 0 0 0 0 2 {tmp_path}/camix/__init__.py\n"), done.stderr
+    assert "has no camix/tools/, which is needed for reading" in done.stderr
+    assert (tmp_path / "results/quickstart/report.html").exists()
+
+
+@pytest.mark.slow
+def test_training_on_a_built_in_set_loads_no_tool(tmp_path):
+    program = (
+        "import sys, camix.cli\n"
+        "status = camix.cli.main(sys.argv[1:])\n"
+        "unwanted = ('camix.tools', 'matplotlib')\n"
+        "print(status, [name for name in sys.modules if name.startswith(unwanted)])"
+    )
+    words = [sys.executable, "-P", "-c", program, "train", *TINY_FLAGS, f"--workdir={tmp_path}"]
+    assert subprocess.check_output(words, text=True).endswith("0 []\n")
 
 
 def test_the_config_goes_no_further_down_than_runs():

@@ -56,9 +56,9 @@ class Journal:
         write_atomically(self.directory / self._events_file, self._events)
 
 
-# TensorBoard's records, by the field numbers of its `event.proto` and `summary.proto`. The libraries
-# that write these import PyTorch or TensorFlow wherever one is installed, which takes longer than
-# a short run trains, and their threads hang on a full disk.
+# TensorBoard's records, by the field numbers of its `event.proto` and `summary.proto`. The
+# libraries that write these import PyTorch or TensorFlow wherever one is installed, which takes
+# longer than a short run trains, and their threads hang on a full disk.
 
 
 def _first_events(step: int) -> bytes:

@@ -1,43 +1,5 @@
 """An experiment: a grid of config overrides, which is run from its rows to its report."""
 
-from camix.data.corrupted_sets import origin
-from camix.errors import InputError
-from camix.errors import unknown
-from camix.files import as_path
-from camix.plugins.sources import import_file
-from camix.plugins.sources import shipped
-from camix.report import leaderboard
-from camix.report.build import check_is_free
-from camix.report.build import checked_names
-from camix.report.build import write_report
-from camix.report.finding import ListedRun
-from camix.report.finding import Manifest
-from camix.report.finding import check_baseline
-from camix.report.results_csv import SHIPPED
-from camix.report.results_csv import read_published
-from camix.report.study import Study
-from camix.runs.config import ConfigSource
-from camix.runs.folder import SPLITS
-from camix.runtime import hosts
-from camix.runtime import process
-from camix.sweep.ray import RayOptions
-from camix.sweep.ray import run_on_ray
-from camix.sweep.runner import Outcomes
-from camix.sweep.runner import Runner
-from camix.sweep.trials import Overrides
-from camix.sweep.trials import Trial
-from camix.sweep.trials import candidates
-from camix.sweep.trials import every_variant
-from camix.sweep.trials import expand
-from camix.sweep.trials import grid
-from camix.sweep.trials import in_waves
-from camix.sweep.trials import refuse_objects
-from camix.sweep.trials import trials_of_task
-from camix.sweep.trials import tuned
-from collections.abc import Mapping
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 import dataclasses
 import hashlib
 import math
@@ -45,13 +7,36 @@ import os
 import re
 import runpy
 import sys
-from camix import plugins
-from camix.metrics.metric import find_metric
-from camix.runs import schema
-from camix.runs.config import resolve
-from camix.sweep.design import Design
-from camix.sweep.trials import NEVER_SEARCHED
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from camix.data.corrupted_sets import origin
+from camix.errors import InputError, unknown
+from camix.files import as_path
+from camix.plugins.sources import import_file, shipped
+from camix.report import leaderboard
+from camix.report.build import check_is_free, checked_names, write_report
+from camix.report.finding import ListedRun, Manifest, check_baseline
+from camix.report.results_csv import SHIPPED, read_published
+from camix.report.study import Study
+from camix.runs.config import ConfigSource
+from camix.runs.folder import SPLITS
+from camix.runtime import hosts, process
+from camix.sweep.ray import RayOptions, run_on_ray
+from camix.sweep.runner import Outcomes, Runner
+from camix.sweep.trials import (
+    Overrides,
+    Trial,
+    candidates,
+    every_variant,
+    expand,
+    grid,
+    in_waves,
+    refuse_objects,
+    trials_of_task,
+    tuned,
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,47 +1,47 @@
 """Methods from outside the package: the examples, each seam, and objects from Python."""
 
-from camix import Experiment
-from camix import InputError
-from camix.data.sources import toy
-from camix.metrics import Predictions
-from camix.models import Backbone
-from camix.models import Kind
-from camix.plugins import objects
-from camix.posthoc import Calibrator
-from camix.runs import assemble
-from camix.runs import schema
-from camix.runs.folder import RunFolder
-from camix.runs.identity import Config
-from camix.runs.model import weights_of
-from helpers import EXAMPLES
-from helpers import TINY
-from helpers import TINY_FLAGS
-from helpers import assert_close
-from helpers import interrupted
-from helpers import loss_of
-from helpers import one_step
-from helpers import read_csv
-from helpers import saved_logits
-from helpers import tiny_config
-from helpers import trainer_for
-from helpers import updates_for
-from sklearn.linear_model import LogisticRegression
-import camix
 import dataclasses
-import flax.linen as nn
 import functools
-import jax
-import jax.numpy as jnp
 import json
-import numpy as np
-import pytest
 import runpy
-import scipy.special
-import sklearn.metrics
 import subprocess
 import sys
 import warnings
-from camix.sweep.trials import expand
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+import sklearn.metrics
+from helpers import (
+    EXAMPLES,
+    TINY,
+    TINY_FLAGS,
+    assert_close,
+    interrupted,
+    loss_of,
+    one_step,
+    read_csv,
+    saved_logits,
+    tiny_config,
+    trainer_for,
+    updates_for,
+)
+from sklearn.linear_model import LogisticRegression
+
+import camix
+from camix import Experiment, InputError
+from camix.data.sources import toy
+from camix.metrics import Predictions
+from camix.models import Backbone, Kind
+from camix.plugins import objects
+from camix.posthoc import Calibrator
+from camix.runs import assemble, schema
+from camix.runs.folder import RunFolder
+from camix.runs.identity import Config
+from camix.runs.model import weights_of
 
 pytestmark = pytest.mark.slow
 

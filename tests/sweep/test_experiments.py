@@ -1,30 +1,27 @@
 """Experiments, sweeps, reports and extensions."""
 
-from camix.csv_text import to_csv
-from camix.files import as_path
-from camix.plugins.sources import shipped
-from camix.report import figures
-from camix.report import formats
-from camix.report.finding import read_study
-from camix.runs.folder import RunFolder
-from camix.sweep.experiment import find_experiment
-from helpers import ROOT
-from helpers import TINY_FLAGS
-from helpers import read_csv
-import camix
 import doctest
 import itertools
-import numpy as np
-import pytest
 import re
 import runpy
-import scipy.special
-import scipy.stats
 import shutil
 import subprocess
 import sys
-from camix.report import build
-from camix.sweep.trials import expand
+
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+from helpers import ROOT, TINY_FLAGS, read_csv
+
+import camix
+from camix.csv_text import to_csv
+from camix.files import as_path
+from camix.plugins.sources import shipped
+from camix.report import figures, formats
+from camix.report.finding import read_study
+from camix.runs.folder import RunFolder
+from camix.sweep.experiment import find_experiment
 
 
 @pytest.mark.usefixtures("rendered_figures")
