@@ -17,7 +17,7 @@ EXPERIMENT = Experiment(
             }
         ),
         # As published, CAMixup calibrates each member, and their mean may still be under-confident.
-        # If that is the reason, deciding by the mean mends it.
+        # If that is the reason, deciding by the mean repairs it.
         *Experiment.grid(
             {
                 "ensemble.method": ["batch", "deep"],

@@ -1,4 +1,4 @@
-"""Mixup harms a BatchEnsemble's calibration, and CAMixup mends it.
+"""Mixup harms a BatchEnsemble's calibration, and CAMixup repairs it.
 
 From Wen et al. (2021, https://arxiv.org/abs/2010.09875): the main finding, on a problem far smaller
 than the paper's.

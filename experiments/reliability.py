@@ -1,4 +1,4 @@
-"""Accuracy minus confidence by confidence bin: single, Mixup, ensemble, both.
+"""Confidence minus accuracy by confidence bin: single, Mixup, ensemble, both.
 
 From Wen et al. (2021, https://arxiv.org/abs/2010.09875): the reliability diagrams, which show the
 under-confidence.

@@ -5,7 +5,12 @@ import json
 from typing import Any
 
 from camix.errors import InputError
-from camix.report.tables import describe_classes, describe_ood, describe_result, describe_shift
+from camix.report.metric_tables import (
+    describe_classes,
+    describe_ood,
+    describe_result,
+    describe_shift,
+)
 from camix.runs import ood
 from camix.runs.folder import RunFolder
 from camix.runs.record import Record

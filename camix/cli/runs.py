@@ -8,7 +8,7 @@ from pathlib import Path
 from camix.cli import stop_at_once
 from camix.errors import InputError
 from camix.files import OutputFiles, format_of
-from camix.report.tables import (
+from camix.report.metric_tables import (
     describe_ood,
     describe_result,
 )

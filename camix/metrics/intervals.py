@@ -113,8 +113,8 @@ def _bin_gaps(models: Sequence[Predictions], num_bins: int) -> tuple[np.ndarray,
     shape, starts = (count, num_bins), np.arange(count + 1)
     columns = [(m.gaps, confidence_bin(m.confidence, num_bins), starts) for m in models]
     gaps = scipy.sparse.hstack([scipy.sparse.csr_array(column, shape) for column in columns])
-    shares = first.totals(starts[:-1]) / count
-    to_units = scipy.sparse.csr_array((shares, (units(first), starts[:-1])))
+    masses = first.totals(starts[:-1]) / count
+    to_units = scipy.sparse.csr_array((masses, (units(first), starts[:-1])))
     sums, mass = to_units @ gaps, to_units.sum(1)
     mean = sums.sum(0)
     cross = np.outer(mass @ sums, mean)
@@ -183,12 +183,12 @@ def effective_count(predictions: Predictions, holds: np.ndarray) -> float:
     """
     if is_plain(predictions):
         return len(predictions)
-    share, fewest = predictions.mean(holds), equal_units(predictions)
-    rarer = holds if share < 0.5 else ~holds
+    rate, fewest = predictions.mean(holds), equal_units(predictions)
+    rarer = holds if rate < 0.5 else ~holds
     variance = np.square(influences(predictions, holds)).sum()
     if not variance:
         return fewest
-    count = min(share * (1 - share) / variance * (_Z / _reach(predictions)) ** 2, len(predictions))
+    count = min(rate * (1 - rate) / variance * (_Z / _reach(predictions)) ** 2, len(predictions))
     return count if len(np.unique(units(predictions)[rarer])) >= 30 else min(count, fewest)
 
 
@@ -223,12 +223,12 @@ def with_seeds(estimate: Estimate, of_seeds: np.ndarray) -> Estimate:
     return Estimate(value, float(value - reach[0]), float(value + reach[1]))
 
 
-def _exact_interval(share: float, count: float) -> Estimate:
+def _exact_interval(rate: float, count: float) -> Estimate:
     """Clopper and Pearson's (1934)."""
-    hits, misses = share * count, (1 - share) * count
+    hits, misses = rate * count, (1 - rate) * count
     low = scipy.special.betaincinv(hits, misses + 1, _TAILS[0]) if hits > 1e-9 else 0
     high = scipy.special.betaincinv(hits + 1, misses, _TAILS[1]) if misses > 1e-9 else 1
-    return Estimate(share, float(low), float(high))
+    return Estimate(rate, float(low), float(high))
 
 
 def _reach(predictions: Predictions) -> float:

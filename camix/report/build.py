@@ -21,7 +21,7 @@ from camix.errors import InputError
 from camix.files import LARGE, OutputFiles
 from camix.metrics.metric import METRICS
 from camix.posthoc import CALIBRATORS, Temperature
-from camix.report import differences, leaderboard, tables
+from camix.report import differences, leaderboard, study_tables
 from camix.report.finding import check_manifest_is_free
 from camix.report.formats import Table, printable
 from camix.report.results_csv import results_csv
@@ -95,10 +95,10 @@ def write_report(study: Study, force: bool = False) -> str:
     The page is made to be shared, so it has none of the user's pictures, file names or paths.
     """
     makers = _find_all("table", study.tables, TABLES).values() if study.finished else ()
-    first = [tables.main_table(study), *filter(None, (make(study) for make in makers))]
-    others = [*tables.shift_tables(study), tables.ood_table(study)]
-    others += [*differences.interval_tables(study), tables.details_table(study)]
-    every = [*first, *filter(None, [*others, tables.classes_table(study)])]
+    first = [study_tables.main_table(study), *filter(None, (make(study) for make in makers))]
+    others = [*study_tables.shift_tables(study), study_tables.ood_table(study)]
+    others += [*differences.interval_tables(study), study_tables.details_table(study)]
+    every = [*first, *filter(None, [*others, study_tables.classes_table(study)])]
     files, best = {"results.csv": results_csv(study)}, _describe_best(study)
     for table in every:
         files[f"{table.name}.md"] = table.markdown().encode()

@@ -14,7 +14,8 @@ from camix.metrics import metric
 from camix.report import heatmaps
 from camix.report.formats import printable
 from camix.report.leaderboard import COSTS, PUBLISHED, ranked_rows
-from camix.report.study import Row, Study, describe, grouped, values_at
+from camix.report.metric_tables import values_at
+from camix.report.study import Row, Study, describe, grouped
 from camix.report.style import AXES, COLOURS, GUIDE, accuracy_bars, line_styles, shared_legend
 from camix.runs.registry import KIND
 

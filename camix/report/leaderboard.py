@@ -9,9 +9,10 @@ import scipy
 
 from camix.errors import InputError
 from camix.report.formats import Table
+from camix.report.metric_tables import Column, Result, column, tabulate, values_at
 from camix.report.results_csv import read_published
-from camix.report.study import Result, Run, Study, values_at
-from camix.report.tables import Column, column, member_columns, tabulate
+from camix.report.study import Run, Study
+from camix.report.study_tables import member_columns
 from camix.runs import assemble, record
 from camix.runs.folder import RunFolder
 from camix.runs.record import Record

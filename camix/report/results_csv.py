@@ -17,7 +17,8 @@ from camix.data import arrays
 from camix.errors import InputError
 from camix.metrics.metric import HEADLINE
 from camix.report.formats import printable
-from camix.report.study import Result, Run, Study, grouped
+from camix.report.metric_tables import Result
+from camix.report.study import Run, Study, grouped
 from camix.runs import registry, schema
 from camix.runs.identity import Config
 

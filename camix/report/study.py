@@ -14,11 +14,11 @@ from camix.metrics import Metric, Predictions
 from camix.metrics.metric import METRICS, find_metric, measure
 from camix.posthoc import Calibrator, Temperature, find_calibrator
 from camix.report.formats import printable
+from camix.report.metric_tables import Result, value_at, values_at
 from camix.runs.folder import ADAPTATION, OOD, RunFolder
 from camix.runs.registry import KIND, MAIN_SEAMS, MODEL, OPTIMIZER, POLICY, POSTERIOR, SEAMS, START
 from camix.runs.summary import as_predictions, measured
 
-Result = Mapping[str, Any]  # One run's metrics, nested as in `result.json`.
 Item = TypeVar("Item")
 Key = TypeVar("Key")
 
@@ -34,19 +34,6 @@ _TITLES = {
     ("posterior.method", "ivon"): "IVON's samples",
     ("augment.method", "trivial"): "TrivialAugment",
 }
-
-
-def value_at(result: Result, path: str) -> Any:
-    """The entry at a dotted path, such as `test.scaled.ece`; None if absent."""
-    entry: Any = result
-    for key in path.split("."):
-        entry = (entry or {}).get(key)
-    return entry
-
-
-def values_at(results: Iterable[Result], path: str) -> np.ndarray:
-    """`[seeds, ...]`: the entry at a dotted path, of each result that has one."""
-    return np.array([x for result in results if (x := value_at(result, path)) is not None])
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:

@@ -24,8 +24,9 @@ import camix
 from camix import Experiment
 from camix.report import figures, heatmaps, leaderboard, style
 from camix.report.finding import distinctions, read_study
+from camix.report.metric_tables import values_at
 from camix.report.results_csv import read_published
-from camix.report.study import Analysis, Study, values_at, word
+from camix.report.study import Analysis, Study, word
 from camix.runs.folder import RunFolder
 from camix.sweep.experiment import find_experiment
 

@@ -23,7 +23,7 @@ from camix.metrics.reliability import class_measures
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import FEWEST_EXAMPLES
 from camix.report.formats import Table, printable
-from camix.report.tables import describe_classes
+from camix.report.metric_tables import describe_classes
 from camix.tools.calibration import fitting
 from camix.tools.calibration.calibration import (
     ORIGIN_COLUMN,

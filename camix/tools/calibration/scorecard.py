@@ -20,7 +20,7 @@ from camix.metrics.reliability import class_measures
 from camix.plugins import chosen
 from camix.report import style
 from camix.report.formats import Table, printable
-from camix.report.tables import describe_classes
+from camix.report.metric_tables import describe_classes
 from camix.runtime.progress import say
 from camix.tools.calibration.calibration import Calibration, decision_measures
 from camix.tools.calibration.from_arrays import checked_predictions

@@ -14,7 +14,7 @@ from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.plugins import chosen
 from camix.report.formats import printable
-from camix.report.tables import describe_classes, describe_new_data, describe_separation
+from camix.report.metric_tables import describe_classes, describe_new_data, describe_separation
 from camix.runs.exposure import dataset_of, uses_of
 from camix.runs.folder import RunFolder
 from camix.runs.ood import familiar_of, ood_inputs, separation

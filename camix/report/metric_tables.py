@@ -1,29 +1,42 @@
-"""Tables of metrics: a study's, with a row for each method, and those that one run prints."""
+"""Makes tables of the metrics in runs' results, and prints those of one run.
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+It imports nothing that trains, so that `camix score` starts quickly.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from camix.data.corruptions import SEVERITIES
 from camix.metrics import Metric
 from camix.metrics.intervals import accuracy_interval
 from camix.metrics.metric import METRICS
-from camix.metrics.reliability import hardest_classes
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import is_supported
 from camix.report.formats import Table, printable
-from camix.report.study import Result, Row, Study, values_at
-from camix.runs.folder import SPLITS
 
-_MAIN_METRICS = ("accuracy", "ece", "confidence_gap", "nll")
-_LEGEND = "Gap is confidence minus accuracy. Scaled is after temperature scaling on validation."
+Result = Mapping[str, Any]  # One run's metrics, nested as in `result.json`.
+
+MAIN_METRICS = ("accuracy", "ece", "confidence_gap", "nll")
+LEGEND = "Gap is confidence minus accuracy. Scaled is after temperature scaling on validation."
 _RUN_LEGEND = "Gap is confidence minus accuracy. The temperature is fitted on validation."
-_FPR95_LEGEND = (
+FPR95_LEGEND = (
     "FPR95 is the fraction of OOD inputs accepted when 95% of in-distribution inputs are."
 )
-_MOST_CLASSES_LISTED, _MOST_CLASSES_PRINTED, _MOST_MEMBERS_PRINTED = 100, 20, 8
+_MOST_CLASSES_PRINTED, _MOST_MEMBERS_PRINTED = 20, 8
+
+
+def value_at(result: Result, path: str) -> Any:
+    """The entry at a dotted path, such as `test.scaled.ece`; None if absent."""
+    entry: Any = result
+    for key in path.split("."):
+        entry = (entry or {}).get(key)
+    return entry
+
+
+def values_at(results: Iterable[Result], path: str) -> np.ndarray:
+    """`[seeds, ...]`: the entry at a dotted path, of each result that has one."""
+    return np.array([x for result in results if (x := value_at(result, path)) is not None])
 
 
 class Column(NamedTuple):
@@ -75,27 +88,25 @@ def column(metric: Metric | str, prefix: str = "", before: str = "") -> Column:
     return Column(heading, prefix + metric.name, form, 100 if metric.percent else 1, metric.cost)
 
 
-def member_columns(study: Study) -> list[Column]:
-    """What shows an ensemble that has collapsed into one network. No row is best in these."""
-    names = ["member_accuracy", "disagreement"] if study.has_ensembles else []
-    return [column(name, f"{study.split}.")._replace(cost=None) for name in names]
+def main_columns(prefix: str = "") -> list[Column]:
+    """The metrics that every table of results begins with."""
+    return [column(name, prefix) for name in MAIN_METRICS]
 
 
-def _main_columns(prefix: str = "") -> list[Column]:
-    return [column(name, prefix) for name in _MAIN_METRICS]
-
-
-def _calibrated_columns(prefix: str, before: str) -> list[Column]:
+def calibrated_columns(prefix: str, before: str) -> list[Column]:
+    """The metrics by which a calibrator is judged."""
     return [column(name, prefix, before) for name in ("ece", "nll")]
 
 
-def _interval_column(prefix: str, sizes: str) -> Column:
+def interval_column(prefix: str, sizes: str) -> Column:
+    """The interval of the accuracy below `prefix`, on as many examples as `sizes` has."""
     return Column("Accuracy's 95% interval", f"{prefix}accuracy", sizes=sizes)
 
 
-def _shift_columns(prefix: str = "", sizes: str = "") -> list[Column]:
-    scaled = _calibrated_columns(f"{prefix}scaled.", "Scaled")
-    return [*_main_columns(prefix), *scaled, _interval_column(prefix, sizes)]
+def shift_columns(prefix: str = "", sizes: str = "") -> list[Column]:
+    """The columns of a table under corruption."""
+    scaled = calibrated_columns(f"{prefix}scaled.", "Scaled")
+    return [*main_columns(prefix), *scaled, interval_column(prefix, sizes)]
 
 
 def tabulate(
@@ -116,112 +127,14 @@ def tabulate(
     return Table(name, title, [*header, *(x.heading for x in columns)], cells, note, best)
 
 
-# A study's tables.
-
-
-def main_table(study: Study) -> Table:
-    """The main metrics, those that the experiment adds, and each after calibration."""
-    split, analysis = study.split, study.analysis
-    columns = _main_columns(f"{split}.")
-    columns += [column(x, f"{split}.") for x in analysis.metrics if x.name not in _MAIN_METRICS]
-    columns += _calibrated_columns(f"{split}.scaled.", "Scaled")
-    columns += [x for x in member_columns(study) if all(x.path != y.path for y in columns)]
-    for name in analysis.calibrators:
-        columns += _calibrated_columns(f"{split}.{name}.", name)
-    if len(splits := analysis.splits) == 1:
-        columns.append(_interval_column(f"{split}.", f"{split}."))
-    else:
-        columns[:1] = [Column(f"{x.title()} accuracy", f"{x}.accuracy", ".6f", 1) for x in splits]
-        columns += [Column(f"{x.title()} interval", f"{x}.accuracy", sizes=f"{x}.") for x in splits]
-    has_seeds = any(len(row.finished) > 1 for row in study.rows)
-    note = "Mean ± standard deviation over seeds" if has_seeds else "One seed"
-    note += f", on the {split} split. {_LEGEND}"
-    if study.has_ensembles:
-        note += (
-            " Disagreement is the fraction of examples on which two members name different classes."
-        )
-    return _by_method(study, "table", study.title, columns, note)
-
-
-def details_table(study: Study) -> Table:
-    """The metrics for which the main table has no room."""
-    brier, kl = (column(name, f"{study.split}.") for name in ("brier", "pairwise_kl"))
-    columns = [brier, Column("Temperature", "temperature", ".2f", 1), kl]
-    note = "KL is a mean over pairs of members, and 0 for a single network."
-    return _by_method(study, "details", "Further measures", columns, note)
-
-
-def shift_tables(study: Study) -> list[Table]:
-    """The means under corruption, and ECE at each severity."""
-    sources = sorted({source for row in study.rows for source in row.values("shift.source")})
-    if not (study.shift and sources):
-        return []
-    which = f"{' and '.join(sources)} corruptions"
-    means = _shift_columns("shift.mean.", "shift.")
-    eces = [Column(f"Severity {s}", f"shift.by_severity.{s}.ece") for s in SEVERITIES]
-    note = "Means over 15 types"
-    return [
-        _by_method(
-            study, "shift", f"Under {which}", means, f"{note} at five severities. {_LEGEND}"
-        ),
-        _by_method(study, "severity", f"ECE % by severity, under {which}", eces, f"{note}."),
-    ]
-
-
-def ood_table(study: Study) -> Table | None:
-    """OOD detection for each set of `data.ood`, by confidence and by distance."""
-    columns = []
-    for name in study.ood_scores:
-        for score, by in {"max_probability": "", "distance": ", by distance"}.items():
-            prefix = f"ood.{name}.{score}."
-            columns.append(Column(f"{name}: AUROC %{by}", f"{prefix}auroc", cost=operator.neg))
-            columns.append(Column(f"FPR95 %{by}", f"{prefix}fpr95", cost=float))
-    note = (
-        "How well a low confidence, or the features' distance from the training set, tells each "
-        f"set of out-of-distribution (OOD) inputs from the test split. {_FPR95_LEGEND}"
-    )
-    return _by_method(study, "ood", "OOD detection", columns, note) if columns else None
-
-
-def _by_method(study: Study, name: str, title: str, columns: list[Column], note: str) -> Table:
-    def seeds(row: Row) -> str:
-        remarks = [run.status for run in row.runs if run.status != "finished"]
-        remarks += [f"on older {run.changed}" for run in row.finished if run.changed]
-        counted = [f"{remarks.count(x)} {x}" for x in dict.fromkeys(remarks)]
-        return f"{len(row.finished)}" + (f" ({', '.join(counted)})" if counted else "")
-
-    rows = [([row.label(), seeds(row)], row.results) for row in study.rows]
-    return tabulate(name, title, ["Method", "Seeds"], columns, rows, note)
-
-
-def classes_table(study: Study) -> Table | None:
-    """Each class's accuracy and confidence gap, with a pair of columns for each row."""
-    if not (pooled := {row.label(): row.pooled() for row in study.finished}):
-        return None
-    first, seeds, lines = next(iter(pooled.values())), len(study.finished[0].finished), []
-    for label in hardest_classes(first, _MOST_CLASSES_LISTED):
-        name = first.class_names[label]
-        cells = [name, f"{np.count_nonzero(first.labels == label) // seeds:,}"]
-        for each in pooled.values():
-            own = np.isin(each.labels, np.flatnonzero(np.array(each.class_names) == name))
-            for values, form in [(each.right[own], ".1f"), (each.gaps[own], "+.1f")]:
-                cells.append(format(100 * values.mean(), form) if own.any() else "n/a")
-        lines.append(cells)
-    header = ["Class", "n", *(f"{row}: {x}" for row in pooled for x in ("accuracy %", "gap %"))]
-    note = (
-        "By true class, over all seeds; n is the class's number of examples. Gap is confidence "
-        f"minus accuracy. Of over {_MOST_CLASSES_LISTED} classes, the least accurate are listed."
-    )
-    return Table("classes", "Each class", header, lines, note)
-
-
-# One run's results, as text.
-
-
 def describe_result(result: Result) -> str:
     """The metrics of `result.json`."""
     test, temperature = result["test"], result["temperature"]
-    rows = {split: result[split] for split in SPLITS if split in result}
+    rows = {
+        split: result[split]
+        for split in ("train", "validation", "holdout", "test")
+        if split in result
+    }
     rows[f"test, temperature {temperature:.2f}"] = test | test["scaled"]
     notes = []
     if len(members := test["members"]) > 1:
@@ -248,19 +161,19 @@ def describe_shift(shift: Result, test_size: int) -> str:
     sizes = {key: first[key] for key in ("n", "effective_n") if key in first}
 
     def text(title: str, rows: Mapping[str, dict[str, Any]]) -> str:
-        return _text(title, {name: sizes | x for name, x in rows.items()}, _shift_columns())
+        return _text(title, {name: sizes | x for name, x in rows.items()}, shift_columns())
 
     sets = {f"{each['corruption']} {each['severity']}": each for each in shift["sets"]}
     severities = {f"severity {s}": x for s, x in shift["by_severity"].items()}
     means = shift["by_corruption"] | severities | {"all": shift["mean"]}
     title = f"Under {shift['source']} corruptions of the {shift.get('split', 'test')} split"
-    return "\n\n".join([text(title, sets), text(f"{title}: means", means), _LEGEND])
+    return "\n\n".join([text(title, sets), text(f"{title}: means", means), LEGEND])
 
 
 def describe_separation(found: Result) -> str:
     """How well each score of `evaluate --ood` detects the OOD inputs."""
     title = f"Telling {found['n_ood']:,} OOD inputs from {found['n']:,} in-distribution ones"
-    return f"{_detection_text(title, found['ood'])}\n{_FPR95_LEGEND}"
+    return f"{_detection_text(title, found['ood'])}\n{FPR95_LEGEND}"
 
 
 def describe_ood(sets: Mapping[str, Result]) -> list[str]:
@@ -271,11 +184,11 @@ def describe_ood(sets: Mapping[str, Result]) -> list[str]:
         )
         for name, x in sets.items()
     ]
-    return [*tables, _FPR95_LEGEND] if tables else []
+    return [*tables, FPR95_LEGEND] if tables else []
 
 
 def _results_text(rows: Mapping[str, Result]) -> str:
-    columns = [*_main_columns(), column("brier"), _interval_column("", "")]
+    columns = [*main_columns(), column("brier"), interval_column("", "")]
     return f"{_text('Results', rows, columns)}\n{_RUN_LEGEND}"
 
 
