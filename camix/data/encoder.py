@@ -21,8 +21,6 @@ from tqdm import tqdm
 from camix.data import batches, images
 from camix.data.images import Framing, Resize
 from camix.data.source import EncodedImages
-from camix.models.layers import convolve
-from camix.models.ops import Convolve
 from camix.models.pretrained.weights import Features, Pretrained
 from camix.runtime import progress
 from camix.runtime.devices import Devices
@@ -94,10 +92,10 @@ class Encoder:
         resize = Resize(own.shorter_side * side // own.side, own.resample, own.rounds_margin)
         return Framing((side, side, 3), pixel_range=self.pixel_range, resize=resize)
 
-    def network(self, convolve: Convolve = convolve) -> Callable[[Any, jax.Array], jax.Array]:
+    def network(self) -> Callable[[Any, jax.Array], jax.Array]:
         """The function from its variables and framed images `[B, H, W, 3]` to `[B, F]`."""
         layout = self.model.layout
-        module, own = Features(layout.backbone, convolve), layout.preparation
+        module, own = Features(layout.backbone), layout.preparation
 
         def features(variables: Any, x: jax.Array) -> Any:
             with jax.default_matmul_precision("highest"):  # Accelerators would round to fewer bits.

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _WORKSPACE = 2**19  # The values in a chunk's largest array, so that it stays in the cache.
-_FEWEST_TILES = 256  # In a chunk, to share the cost of reading the kernel.
+_FEWEST_TILES = 256  # In a chunk, to amortise reading the kernel.
 
 _Pair = tuple[jax.Array, jax.Array]
 _barrier = jax.lax.optimization_barrier
@@ -86,7 +86,7 @@ convolve.defvjp(lambda x, kernel: (convolve(x, kernel), (x, kernel)), _gradients
 def in_chunks(x: jax.Array, tiles: int, values: int) -> jax.Array:
     """`x [N, …]` as `[N / n, n, …]`, with the largest n that divides N and fits the workspace.
 
-    An image has so many `tiles`, and each needs so many `values` of the workspace.
+    An image has so many `tiles`, or pixels, and each needs so many `values` of the workspace.
     """
     most = max(_WORKSPACE // values, _FEWEST_TILES, tiles) // tiles
     size = max(n for n in range(1, most + 1) if len(x) % n == 0)

@@ -12,7 +12,8 @@ import scipy.signal
 from camix import models
 from camix.models import Ensemble
 from camix.models.kinds import KINDS
-from camix.models.layers import Linear, convolve
+from camix.models.layers import Linear
+from camix.models.ops import convolve
 from camix.runtime import backend
 from camix.runtime.backend import choices_for
 from camix.runtime.cpu_convolution import convolve_on_cpu, convolve_with_amx

@@ -16,8 +16,7 @@ from helpers import (
 import camix
 from camix import trained
 from camix.models import ops
-from camix.models.layers import convolve
-from camix.models.ops import convolve_for_pool, max_pool
+from camix.models.ops import convolve, convolve_for_pool, max_pool
 from camix.runs.checkpoints import Checkpoints
 from camix.runtime import devices
 from camix.runtime.backend import ACCELERATOR, PLAIN

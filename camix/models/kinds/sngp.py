@@ -12,7 +12,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from camix.models import layers
 from camix.models.kinds.baselines import Single
-from camix.models.layers import HE_NORMAL, Layers, convolve
+from camix.models.layers import HE_NORMAL, Layers
+from camix.models.ops import convolve
 
 FREQUENCY = 0.05  # The deviation of the random features' weights.
 POSTERIOR = "posterior"  # The Flax collection of the precision and the covariance.

@@ -17,8 +17,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from camix.errors import InputError
 from camix.models.backbones.backbone import Backbone
-from camix.models.layers import RANK1, Layers, convolve
-from camix.models.ops import Convolve
+from camix.models.layers import RANK1, Layers
 from camix.models.pretrained import hub
 from camix.models.pretrained.layouts import ARCHITECTURES, Architecture, architecture_of
 
@@ -30,11 +29,10 @@ class Features(nn.Module):
     """A backbone alone, with plain layers: images `[B, H, W, C]` to features `[B, F]`."""
 
     backbone: Backbone
-    convolve: Convolve = convolve
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.backbone(x, Layers(convolve=self.convolve))
+        return self.backbone(x, Layers())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -306,7 +306,7 @@ def test_refit_norm_takes_the_statistics_of_unmixed_images(tmp_path, monkeypatch
     dataset = dataset_of(RunFolder(tmp_path / "kept"))
     x = kept.model.preprocess(dataset.train.inputs.astype(np.float32))
     kernel = kept.variables["params"]["network_0"]["Linear_0"]["kernel"]
-    expected = np.asarray(camix.models.layers.convolve(x, kernel, 2)).var((0, 1, 2))
+    expected = np.asarray(camix.models.ops.convolve(x, kernel, 2)).var((0, 1, 2))
     before, after = (
         each.variables["batch_stats"]["network_0"]["BatchNorm_0"]["var"] / expected
         for each in (kept, refitted)
