@@ -194,8 +194,16 @@ def load_model(folder: RunFolder, backbone: Any = None, kind: Any = None) -> Mod
     return model
 
 
-def save_samples(folder: RunFolder, trained: Trained) -> None:
-    """Keeps the posterior's sets of variables: of each, the arrays that are not the last step's."""
+def save_for_loading(folder: RunFolder, config: Settings, trained: Trained, info: DataInfo) -> None:
+    """Saves what `load_model` needs beside the checkpoint.
+
+    That is the answers of a user's code, and of each of a posterior's sets of variables, the
+    arrays that are not the last step's.
+    """
+    if users_keys(config):
+        folder.write_predictions("probe", logits=_answers(trained, info))
+    if config["posterior.method"] == "none":
+        return
     last, arrays = jax.tree.leaves(trained.variables), dict[str, Any]()
     for number, sample in enumerate(trained.samples):
         own = jax.tree.leaves({name: sample[name] for name in trained.variables})
@@ -234,7 +242,7 @@ def users_keys(settings: Settings) -> list[str]:
     return [key for key in (MODEL.key, KIND.key) if plugins.is_reference(settings[key])]
 
 
-def answers(trained: Trained, info: DataInfo) -> np.ndarray:
+def _answers(trained: Trained, info: DataInfo) -> np.ndarray:
     """The float32 logits `[M, 8, K]` for fixed random inputs, which say nothing of the data."""
     noise = np.random.RandomState(0).normal(size=(_EXAMPLES, *info.shape))
     with jax.default_matmul_precision("highest"):
@@ -251,7 +259,7 @@ def _check_same_function(folder: RunFolder, settings: Settings, model: Model) ->
     if not (keys := users_keys(settings)):
         return
     if folder.has("predictions/probe.npz"):
-        found = answers(model.trained, model.info)
+        found = _answers(model.trained, model.info)
         is_same = _agree(found, folder.predictions("probe", "logits")["logits"], _TOLERANCE)
     else:
         is_same = _gives_saved_predictions(folder, keys, model)

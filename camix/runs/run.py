@@ -16,13 +16,13 @@ from camix.data.dataset import READERS, SIZES, Dataset, blank_dataset
 from camix.errors import InputError
 from camix.models.pretrained import hub
 from camix.models.pretrained.weights import Pretrained
-from camix.runs import assemble, migrations, model, ood, record, shift, summary
+from camix.runs import assemble, migrations, ood, record, shift, summary
 from camix.runs.config import ConfigSource, resolve, unused_options
 from camix.runs.exposure import Exposure, MissingData, begin_exposure, exposure_of, keys_as_begun
 from camix.runs.folder import DERIVED, SPLITS, RunFolder
 from camix.runs.identity import Config
 from camix.runs.learner import Learner
-from camix.runs.model import load_model, save_samples, weights_of
+from camix.runs.model import load_model, save_for_loading, weights_of
 from camix.runs.network import NeuralNetwork
 from camix.runs.record import Record, provenance
 from camix.runs.registry import fine_tunes
@@ -304,27 +304,26 @@ class RunJob:
             result |= summary.summarize(saved, has_folds=bool(known))
             if migrations.is_known_by_weights(Record.of(folder).format):
                 result["model"] = summary.weights_digest(predict, saved)
-            if isinstance(predict, Trained) and model.users_keys(self.config):
-                folder.write_predictions("probe", logits=model.answers(predict, dataset.info))
-            if isinstance(predict, Trained) and self.config.posterior.method != "none":
-                save_samples(folder, predict)
             if isinstance(predict, Trained):
-                arrays = summary.validation_statistics(dataset)
-                # BatchNorm's moments cost a compilation. For a benchmark set, which can always be
-                # read again, and on several hosts, they wait until `adapt` needs them.
-                if (
-                    self.config.data.name not in READERS
-                    and jax.process_count() == 1
-                    and has_tools()
-                ):
-                    arrays |= tool("preparing to adapt")(predict, dataset, result["temperature"])
-                folder.write_predictions("looks", **arrays)
+                save_for_loading(folder, self.config, predict, dataset.info)
+                self._save_for_adapting(folder, predict, result["temperature"])
             folder.remove(*DERIVED)
             for name, arrays in (saved | summary.mistakes(saved["test"], dataset)).items():
                 folder.write_predictions(name, **arrays)
             folder.write("result.json", result)
 
         hosts.on_writer(finish)
+
+    def _save_for_adapting(self, folder: RunFolder, trained: Trained, temperature: float) -> None:
+        """Saves the summaries of validation that `predict` and `adapt` compare new inputs with.
+
+        BatchNorm's moments cost a compilation. For a benchmark set, which can always be read again,
+        and on several hosts, they wait until `adapt` needs them.
+        """
+        arrays = summary.validation_statistics(self.dataset)
+        if self.config.data.name not in READERS and not hosts.has_peers() and has_tools():
+            arrays |= tool("preparing to adapt")(trained, self.dataset, temperature)
+        folder.write_predictions("looks", **arrays)
 
     def _usable_source(self, target: RunFolder) -> RunFolder | None:
         source = self.source
