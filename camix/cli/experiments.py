@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -19,6 +18,7 @@ from camix.report.finding import check_baseline, find_studies
 from camix.runs import schema
 from camix.runs.config import ConfigSource, resolve
 from camix.runs.cost import least_bytes
+from camix.runs.folder import RunFolder
 from camix.runs.network import NeuralNetwork
 from camix.runs.run import RunJob
 from camix.runtime import process
@@ -37,10 +37,8 @@ def reproduce_command(args: argparse.Namespace) -> int:
     """`camix reproduce`."""
     _configure(args)
     name, experiment = find_experiment(args.experiment)
-    more = {
-        key: [*getattr(experiment, key), *getattr(args, key)]
-        for key in ("figures", "metrics", "calibrators")
-    }
+    keys = "figures", "metrics", "calibrators"
+    more = {key: [*getattr(experiment, key), *getattr(args, key)] for key in keys}
     return _run(name, dataclasses.replace(experiment, **more), args)  # type: ignore[arg-type]
 
 
@@ -121,10 +119,8 @@ def _axes(items: Sequence[str], source: ConfigSource, overrides: Overrides) -> d
 def _run(name: str, experiment: Experiment, args: argparse.Namespace) -> int:
     per_trial = args.cpus_per_trial, args.gpus_per_trial, args.retries, args.tpus_per_trial
     ray = RayOptions(args.ray, *per_trial) if args.ray and not args.dry_run else None
-    given: dict[str, Any] = {
-        x.name: getattr(args, x.name, x.default) for x in dataclasses.fields(Flags)
-    }
-    flags = Flags(**given | {"ray": ray, "command": args.command_line})
+    given = {"compare": "", **vars(args), "ray": ray, "command": args.command_line}
+    flags = Flags(**{field.name: given[field.name] for field in dataclasses.fields(Flags)})
     if args.dry_run:
         _dry_run(experiment, flags)
         return 0
@@ -159,10 +155,7 @@ def _dry_run(experiment: Experiment, flags: Flags) -> None:
         if trial.row_key not in costs:
             costs[trial.row_key] = _cost(job)
         cost = costs[trial.row_key]
-        begun = "begun" if job.folder.has_progress() else "to do"
-        state = (
-            "to rerun" if job.folder.awaits_rerun else "finished" if job.folder.finished else begun
-        )
+        state = _state(job.folder)
         flops, memory = map(_with_prefix, cost, ("FLOP", "B")) if cost else ("?", "?")
         print(f"{state:<8}  {flops:>10}  {memory:>8}  {name}", flush=True)
         left += [cost] if state != "finished" else []
@@ -174,6 +167,12 @@ def _dry_run(experiment: Experiment, flags: Flags) -> None:
             f"{_with_prefix(total, 'FLOP')}, and a device needs at least {_with_prefix(most, 'B')}."
         )
     say(summary)
+
+
+def _state(folder: RunFolder) -> str:
+    if folder.awaits_rerun:
+        return "to rerun"
+    return "finished" if folder.finished else "begun" if folder.has_progress() else "to do"
 
 
 def _cost(job: RunJob) -> tuple[float, float] | None:

@@ -122,14 +122,10 @@ def write_report(study: Study, force: bool = False) -> str:
         outputs.write(study.directory / name, content)
 
     printed = [*first, *(x for x in others if x and x.name in ("shift", "ood"))]
-    parts = [
-        *(f"{table.text()}\n{table.note}" for table in printed),
-        best,
-        "\n".join(_notes(study)),
-    ]
+    texts = [f"{table.text()}\n{table.note}" for table in printed]
     places = [f"Mistakes: {study.directory / 'mistakes.png'}"] if "mistakes.png" in files else []
     places.append(f"Report: {study.directory / PAGE}")
-    return "\n\n".join(filter(None, [*parts, "\n".join(places)]))
+    return "\n\n".join(filter(None, [*texts, best, "\n".join(_notes(study)), "\n".join(places)]))
 
 
 def _draw_figures(study: Study) -> tuple[dict[str, bytes], list[tuple[str, str]]]:

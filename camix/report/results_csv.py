@@ -25,7 +25,7 @@ from camix.runs.identity import Config
 SHIPPED = "leaderboard"
 _COSTS = "parameters", "training_flops", "prediction_flops"
 _TIMES = "training_seconds", "prediction_seconds"
-# A row that differs in these is marked.
+# A row that differs in these from the published rows is marked as of another recipe.
 _BUDGET = (
     *("model.name", "model.depth", "model.width", "model.pretrained", "model.finetune"),
     *("model.whiten", "model.identity_init", "train.epochs", "train.batch_size", "train.init_from"),
@@ -176,8 +176,8 @@ def read_published(source: str) -> Published:
         for name, cell in line.items():
             if not _is_valid(name, cell):
                 raise InputError(
-                    f"{source} has {cell!r} in its column {name}. Give the "
-                    "file as `camix report` wrote it."
+                    f"{source} has {cell!r} in its column {name}. Give the file as `camix report` "
+                    "wrote it."
                 )
     if not finished:
         raise InputError(f"{source} has no finished run.")
