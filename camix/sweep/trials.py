@@ -136,16 +136,14 @@ def expand(
             rows = agreeing or [row.with_method(key, value) for row in rows]
 
     configs = [resolve(source, {**settings, **row.settings}) for row in rows]
-    firsts: dict[tuple[str, str], Trial] = {}
-    for row, config in zip(rows, _without_unused_options(rows, configs, flags), strict=True):
+    configs = _without_unused_options(rows, configs, flags)
+    trials: dict[tuple[str, str], Trial] = {}
+    for offset, (row, first) in itertools.product(range(seeds), zip(rows, configs, strict=True)):
+        config = resolve(first, {"seed": first.seed + offset})
         for key in row.tune.keys() - config.used:
             raise InputError(f"{key} is tuned in a row on which it has no effect: {config.name}.")
         trial = Trial(_labelling_settings(row, config), config, row.label, row.tune)
-        _check_name_collision(config, firsts.setdefault((trial.name, repr(row.tune)), trial).config)
-    trials: dict[tuple[str, str], Trial] = {}
-    for offset, first in itertools.product(range(seeds), firsts.values()):
-        trial = first._replace(config=resolve(first.config, {"seed": first.config.seed + offset}))
-        trials.setdefault((trial.name, repr(trial.tune)), trial)
+        _check_name_collision(config, trials.setdefault((trial.name, repr(row.tune)), trial).config)
     return list(trials.values())
 
 
