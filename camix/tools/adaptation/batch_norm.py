@@ -44,19 +44,19 @@ RENEWAL = "renewal"  # The Flax collection of the result: a `factor [C]` and an 
 
 
 class NormLayer(NamedTuple):
-    """A BatchNorm layer: the network that it is in, and its place among the C channels."""
+    """A BatchNorm layer: the network that it is in, and its slice of the C channels."""
 
     network: str
     epsilon: float
     channels: slice
 
 
-def before_norms(
+def _before_norms(
     examples: int, renewal_of: Callable[[NormLayer, jax.Array], tuple[Any, Any]]
 ) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile each BatchNorm layer takes x · factor + offset, in a pass over B `examples`.
+    """A context in which each BatchNorm gets x · factor + offset, in a pass over B `examples`.
 
-    `renewal_of` gives the two for a layer's channels, from its inputs `[G, B, places, channels]`.
+    `renewal_of` gives the two for a layer's channels, from its inputs `[G, B, pixels, channels]`.
     G is the number of members that share the layer.
     """
     first = 0
@@ -84,7 +84,7 @@ class ReestimatedEnsemble(Ensemble):
     def outputs(self, variables: Variables, x: jax.Array, *arguments: Any, **options: Any) -> Any:
         """As `Ensemble.outputs`, with the re-estimated statistics."""
         factor, offset = variables[RENEWAL]["factor"], variables[RENEWAL]["offset"]
-        with before_norms(x.shape[1], lambda at, _: (factor[at.channels], offset[at.channels])):
+        with _before_norms(x.shape[1], lambda at, _: (factor[at.channels], offset[at.channels])):
             return super().outputs(variables, x, *arguments, **options)
 
 
@@ -98,11 +98,11 @@ class Target(NamedTuple):
     """Where re-estimation takes each channel's mean and the log of its variance.
 
     Attributes:
-        centre: the two, `[2, C]`, for validation's classes with the priors that are expected.
-        spread: how far `[2, C]` from that the furthest class lies.
-        strength: the fraction `[C]` of a gap that is closed, if the gap is within the spread. More
-            of a wider one is closed, since no class explains it.
-        weight: how much `[C]` of all that is done, from 0 to 1.
+        centre: those two `[2, C]` on validation, with its classes reweighted to the new priors.
+        spread: the distance `[2, C]` from the centre to the furthest single class.
+        strength: the fraction `[C]` that is closed of the gap between new inputs and the centre.
+            More is closed of a gap that is wider than the spread, since no class explains that.
+        weight: a further factor `[C]` from 0 to 1, which is lower for few inputs.
     """
 
     centre: Any
@@ -163,9 +163,9 @@ class Norms:
     def reestimate(
         self, inputs: Inputs, framing: Framing, target: Target
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The logits `[M, N, K]` while `inputs` are taken to the `target`, and that renewal.
+        """The `inputs`' logits `[M, N, K]` with statistics moved to the `target`; and the renewal.
 
-        This is one pass. Each batch goes by the moments so far, so the order must be random.
+        It takes one pass: each batch uses the running moments so far, so the order must be random.
         """
         logits, total = [], np.zeros(target.centre.shape)
         for _, own_logits, own in self._batches(inputs, framing, target):
@@ -174,9 +174,9 @@ class Norms:
         found = target.renewal(total / len(inputs), self._epsilons)
         return np.concatenate(logits, axis=1), np.array(found, np.float32)
 
-    def applied(self, found: np.ndarray) -> Trained:
-        """The model with the renewal `found [2, C]` for good."""
-        if found.shape != (2, len(self.depths)):
+    def applied(self, renewal: np.ndarray) -> Trained:
+        """The model with a fixed `renewal [2, C]`, so that no prediction depends on its batch."""
+        if renewal.shape != (2, len(self.depths)):
             raise InputError("This calibration is for another model's BatchNorm. Adapt it anew.")
         first, *others = (
             Trained(
@@ -184,11 +184,12 @@ class Norms:
                 own | {RENEWAL: {"factor": x[0], "offset": x[1]}},
                 part.training_set,
             )
-            for (part, own), x in zip(self._sets, self._by_set(found), strict=True)
+            for (part, own), x in zip(self._sets, self._by_set(renewal), strict=True)
         )
         return Trained(first.predictor, first.variables, first.training_set, others=others)
 
     def _by_set(self, values: np.ndarray) -> list[np.ndarray]:
+        """`values [..., C]`, split among the model's sets of weights."""
         return np.split(values.astype(np.float32), self._ends, axis=-1)
 
     def _batches(
@@ -196,13 +197,13 @@ class Norms:
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Each batch's rows `[B]`, its logits `[M, B, K]` and its examples' moments `[B, 2, C]`."""
         size, total = self._predictor.batch_size, np.zeros(target.centre.shape)
-        places = np.arange(-(-len(inputs) // size) * size).reshape(-1, size)
-        ids = np.minimum(places, len(inputs) - 1)
+        padded = np.arange(-(-len(inputs) // size) * size).reshape(-1, size)
+        ids = np.minimum(padded, len(inputs) - 1)
         runs = [_compiled(part.predictor.model, part.predictor.options) for part, _ in self._sets]
         weights, targets = (own for _, own in self._sets), map(Target, *map(self._by_set, target))
         given = jax.device_put([*zip(weights, targets, strict=True)])
         for step, batch in enumerate(batches.evaluation_batches(inputs, ids, framing)):
-            is_real = places[step] < len(inputs)
+            is_real = padded[step] < len(inputs)
             found = [
                 run(*own, so_far, batch, is_real, step)
                 for run, own, so_far in zip(runs, given, self._by_set(total), strict=True)
@@ -287,7 +288,7 @@ def _layers_of(trained: Trained, variables: Variables) -> list[NormLayer]:
 
     if variables.get("batch_stats"):
         inputs = jax.ShapeDtypeStruct((predictor.batch_size, *predictor.framing.shape), jnp.float32)
-        with before_norms(predictor.batch_size, note):
+        with _before_norms(predictor.batch_size, note):
             jax.eval_shape(functools.partial(_logits, predictor.model), variables, inputs)
     return layers
 
@@ -299,6 +300,8 @@ def _depths(layers: list[NormLayer]) -> list[float]:
 
 @functools.lru_cache(maxsize=8)
 def _compiled(model: Ensemble, options: Options) -> Callable[..., Any]:
+    """One batch's logits and moments, given the `total` of the earlier batches' moments."""
+
     def run(
         variables: Variables,
         target: Target,
@@ -317,7 +320,7 @@ def _compiled(model: Ensemble, options: Options) -> Callable[..., Any]:
             so_far = (total[:, at] + added) / (step * size + is_real.sum())
             return Target(*(x[..., at] for x in target)).renewal(so_far, layer.epsilon)
 
-        with before_norms(size, renewal_so_far):
+        with _before_norms(size, renewal_so_far):
             logits = _logits(model, variables, inputs, step)
         return logits, jnp.concatenate(moments, axis=-1)
 

@@ -210,7 +210,7 @@ class Calibration:
     def was_fitted_to(self, predictions: Predictions) -> np.ndarray:
         """Whether each of these uncalibrated predictions `[N]` is of one of its own examples.
 
-        If no more rows match than chance would make match, none does.
+        Hashes of equal probabilities collide, so a few matches in a large file count as none.
         """
         if self.data and file_format.is_fitted_set(self.data, predictions):
             return np.ones(len(predictions), bool)
