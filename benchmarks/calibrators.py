@@ -17,7 +17,7 @@ import camix
 from camix.metrics import Predictions
 from camix.metrics.intervals import mean_interval
 from camix.metrics.metric import METRICS
-from camix.tools.files.given import read
+from camix.tools.files.prediction_files import read
 
 SIZES = (50, 500, 5000)
 Method = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]  # (probs, labels, new probs)

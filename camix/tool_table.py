@@ -13,7 +13,7 @@ from camix.errors import InputError
 # What each tool is for, and where it is.
 TOOLS = {
     "reading your own data": "camix.tools.files.inputs:read_data",
-    "reading arrays from Python": "camix.tools.files.npz:as_source",
+    "reading arrays from Python": "camix.tools.files.array_sets:as_source",
     "reading inputs from files": "camix.tools.files.inputs:read_files",
     "evaluating new data or a calibration": "camix.tools.predict.new_data:evaluate",
     "preparing to adapt": "camix.tools.adaptation.batch_norm:batch_norm_baseline",

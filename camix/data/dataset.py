@@ -178,7 +178,7 @@ def dataset_of_arrays(train: Any, validation: Any) -> Dataset:
     names = [str(label) for label in range(labels.max() + 1)]
     source = checked(Source(given["train"], names, validation=given["validation"]), "the data")
     parts = splits_of(source)
-    info = describe(source, parts, Framing(parts["train"].inputs.shape[1:]))
+    info = describe(source, parts, Framing(np.asarray(parts["train"].inputs).shape[1:]))
     return Dataset(parts.pop("train"), parts, info)
 
 

@@ -19,7 +19,7 @@ from camix.posthoc.isotonic import Isotonic
 from camix.posthoc.linear import Platt
 from camix.tools.calibration import fitting
 from camix.tools.calibration.fitting import candidates, folds
-from camix.tools.files.predictions import read_predictions
+from camix.tools.files.prediction_files import read_predictions
 
 
 def check_isotonic(seen, unseen):

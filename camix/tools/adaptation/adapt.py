@@ -21,9 +21,8 @@ from camix.tools.adaptation.known import Known
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.calibration.from_arrays import listed
 from camix.tools.files.columns import Columns
-from camix.tools.files.given import read_unlabelled
-from camix.tools.files.predictions import other_columns
-from camix.tools.files.some_labels import read_some_labels
+from camix.tools.files.label_files import read_some_labels
+from camix.tools.files.prediction_files import other_columns, read_unlabelled
 
 
 def adapt(
@@ -90,8 +89,9 @@ def adapt_command(args: argparse.Namespace) -> None:
         new, reading = read_unlabelled(
             args.input, adapter.calibration, args.logits, named, trust_labels=args.trust_labels
         )
-        weights, is_seen = reading.extras.get("weights"), reading.extras.get("seen", False)
-        known = known._replace(groups=new.groups, weights=weights, is_seen=is_seen)
+        known = known._replace(groups=new.groups, weights=reading.extras.weights)
+        if reading.extras.seen is not None:
+            known = known._replace(is_seen=reading.extras.seen)
         columns = other_columns(reading) if args.labels else []
         ids = {name: x.tolist() for name, x in columns if x.shape == (len(new),)}
         found = adapter.adapt_predictions(new, _with_labels(known, args, len(new), ids))
@@ -130,9 +130,9 @@ def _with_labels(
     group = NONE if isinstance(known.groups, np.ndarray) else args.group_column
     weight = NONE if isinstance(known.weights, np.ndarray) else args.weight_column
     named = Columns(args.label_column, group, weight)
-    labels, reading = read_some_labels(Path(args.labels), count, ids, named)
+    labels, groups, reading = read_some_labels(Path(args.labels), count, ids, named)
     print(reading, file=sys.stderr)
-    return known._replace(labels=labels, label_groups=reading.extras.get("groups"))
+    return known._replace(labels=labels, label_groups=groups)
 
 
 def _parsed_priors(text: str) -> Any:

@@ -19,9 +19,9 @@ from camix.tools.adaptation.known import Known
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.calibration.from_arrays import check_lengths
 from camix.tools.calibration.shift_test import MOST_IMAGES
-from camix.tools.files.columns import GROUP_FLAG, WEIGHT_FLAG, Columns
+from camix.tools.files.columns import COMMAND_FLAGS, Columns
+from camix.tools.files.inputs import groups_in
 from camix.tools.predict.classifier import CalibratedRun
-from camix.tools.predict.predict_command import groups_in
 
 _WEIGHT_OF_OLD = 16  # The stored statistics count as so many inputs (Schneider et al., 2020).
 
@@ -99,12 +99,9 @@ class RunAdapter(Adapter):
         columns = Columns(
             group=group or classifier.folder.config().data.group_column if groups is None else NONE,
             weight=weight if weights is None else NONE,
+            flags=COMMAND_FLAGS,
         )
-        try:
-            found = groups_in(source, names, classifier.class_names, columns)
-        except InputError as error:
-            message = str(error).replace(GROUP_FLAG, "--group-column")
-            raise InputError(message.replace(WEIGHT_FLAG, "--weight-column")) from error
+        found = groups_in(source, names, classifier.class_names, columns)
         if found is None and group not in ("", NONE):
             raise InputError(f"The inputs have no {group!r}, which --group-column names.")
         return known._replace(groups=found if groups is None else groups, weights=weights)

@@ -37,8 +37,7 @@ from camix.tools.calibration.guarantees import CERTAINTY
 from camix.tools.calibration.rare_classes import unwrapped
 from camix.tools.calibration.shift_test import sample_of
 from camix.tools.files.columns import Columns, role_of
-from camix.tools.files.given import read, read_unlabelled
-from camix.tools.files.predictions import other_columns
+from camix.tools.files.prediction_files import other_columns, read, read_unlabelled
 
 Named = list[tuple[str, Any]]  # Not a dict, since a table may have several columns without a name.
 _VALUES_PER_CHUNK = 2**18
@@ -134,7 +133,7 @@ def apply_command(args: argparse.Namespace) -> None:
     )
     origin = calibration.origin_after(predictions.origin)
     found = calibration.decide(calibration.calibrated(predictions))
-    sample = sample_of(with_sampling(predictions, reading.extras.get("weights"), None))
+    sample = sample_of(with_sampling(predictions, reading.extras.weights, None))
     calibration.warn_if_shifted(calibration.calibrated(sample))
     del predictions
     theirs = [  # camix's own note of what made the file is replaced by the new one.

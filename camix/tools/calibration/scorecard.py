@@ -25,7 +25,7 @@ from camix.runtime.progress import say
 from camix.tools.calibration.calibration import Calibration, decision_measures
 from camix.tools.calibration.from_arrays import checked_predictions
 from camix.tools.calibration.label_check import check_labels
-from camix.tools.files.given import read
+from camix.tools.files.prediction_files import read
 
 Card = dict[str, Any]
 

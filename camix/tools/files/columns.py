@@ -1,17 +1,14 @@
-"""What a column or an array is for, by its name: one table of roles and their spellings.
+"""Matches names: of columns and arrays to their roles, of classes, and of inputs' files."""
 
-The text of a table's lines and cells. It needs no pandas, so training can use it.
-"""
-
+import collections
 import decimal
 import re
+import shlex
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from camix.csv_text import is_number
-from camix.data import arrays
 from camix.data.source import NONE, plain
 from camix.errors import InputError
 
@@ -41,25 +38,31 @@ ROLES = {
     "origin": "made_by",
     "seen": "seen_in_training",
 }
-
-
 _INDIVIDUALS = "patient subject participant person individual speaker donor animal"
 _GROUPS = """group groups cluster user customer client author household family case study exam visit
     session recording video slide specimen lesion scan series site hospital"""
 _ENDINGS = r"(?:_?(?:ids?|uid|no|nr|num|number|code|name))?"
 
+CONFIG_FLAGS, COMMAND_FLAGS = "--config.data.{}_column", "--{}-column"
+
 
 class Columns(NamedTuple):
-    """The columns that the user has named. Each is empty if not, or "none" if there is none."""
+    """The columns that the user has named. Each is empty if not, or "none" if there is none.
+
+    `flags` is the form of the flags that name them, for a message to suggest.
+    """
 
     label: str = ""
     group: str = ""
     weight: str = ""
+    flags: str = CONFIG_FLAGS
+
+    def flag(self, kind: str, name: str) -> str:
+        """The flag that says that the column of this `kind` is `name`."""
+        return f"{self.flags.format(kind)}={shlex.quote(name)}"
 
 
 NOT_NAMED = Columns()
-FEWEST_GROUPS = 10
-GROUP_FLAG, WEIGHT_FLAG = "--config.data.group_column", "--config.data.weight_column"
 
 
 def _spellings(word: str) -> list[str]:
@@ -71,6 +74,11 @@ def _spellings(word: str) -> list[str]:
 _ROLE_OF = {x: role for role, words in ROLES.items() for w in words.split() for x in _spellings(w)}
 
 
+def is_called(name: str, asked: str) -> bool:
+    """Whether a column is the one that the user has `asked` for, if they have."""
+    return asked not in ("", NONE) and plain(name) == plain(asked)
+
+
 def role_of(name: str) -> str | None:
     """The role that a column of this name has, if any."""
     words = re.sub(r"[\W_]+", "_", name.casefold()).strip("_") or name
@@ -79,7 +87,23 @@ def role_of(name: str) -> str | None:
 
 def may_weigh(name: str) -> bool:
     """Whether a column of this name could hold weights. It may also describe the example."""
-    return bool(re.fullmatch(r"(\w+_)?(weights?|wts?|wgt)|w|counts?|freq|frequency", _words(name)))
+    pattern = r"(\w+_)?(weights?|wts?|wgt)|w|counts?|freq|frequency"
+    return role_of(name) == "weight" or bool(re.fullmatch(pattern, _words(name)))
+
+
+def check_has_no_weights(names: Iterable[str], where: object, named: Columns | None) -> None:
+    """Refuses data with a column or an array of weights, where all examples would count alike.
+
+    `named` is None for arrays from Python, which are read before any config is.
+    """
+    asked = named.weight if named else ""
+    remedy = f"add {named.flag('weight', NONE)}" if named else "leave them out"
+    for name in names:
+        if asked != NONE and (may_weigh(name) or is_called(name, asked)):
+            raise InputError(
+                f"{where} may have weights in {name}, and here all examples count alike. "
+                f"To go on without them, {remedy}."
+            )
 
 
 def may_group(name: str) -> bool:
@@ -101,15 +125,6 @@ def _words(name: str) -> str:
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold()).strip("_")
 
 
-SEPARATORS = ",;\t| "
-
-
-def read_lines(path: Path) -> list[str]:
-    """A small table's lines, with their endings. Bytes stay as those of a file's name do."""
-    arrays.check_bytes(str(path), path.stat().st_size, arrays.TABLE_BYTES, "Move it away.")
-    return path.read_text("utf-8-sig", "surrogateescape").splitlines(keepends=True)
-
-
 def canonical(label: str) -> str:
     """A class's name in one spelling: 3.0 and 3.000e+00 are 3, and accents are composed."""
     label = label.strip()
@@ -128,43 +143,33 @@ def respelt(names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def choose_column(distinct: Mapping[str, int], rows: int, where: str, flag: str) -> str:
-    """The column that groups a table's `rows`, or "" if none does.
+def shortened(names: Sequence[str]) -> str:
+    """Names for a message, with the middle of a long list left out."""
+    return ", ".join(names if len(names) <= 12 else [*names[:6], "...", names[-1]])
 
-    `distinct` has each candidate's number of different values. One that names people comes first.
-    Of the others, a handful of groups may as well be a property such as a treatment, and two
-    columns may cut across each other. The user settles those with `flag`.
+
+class PathIndex:
+    """Finds inputs by the end of their path, with or without its suffix.
+
+    `spelling` is applied to both sides, after which names must be equal.
     """
-    grouping = [name for name, count in distinct.items() if 1 < count < rows]
-    people = [name for name, count in distinct.items() if count > 1 and surely_groups(name)]
-    if people:
-        return min(people, key=distinct.__getitem__)
-    if len(grouping) > 1 or (grouping and distinct[grouping[0]] < FEWEST_GROUPS):
-        name = max(grouping, key=distinct.__getitem__)
-        raise unclear_column(name, distinct[name], where, flag)
-    return grouping[0] if grouping else ""
 
+    def __init__(self, paths: Iterable[str], spelling: Callable[[str], str] = str) -> None:
+        self._spelling, self._rows = spelling, collections.defaultdict(list)
+        for row, path in enumerate(paths):
+            for ending in self._endings(path):
+                for key in {ending, re.sub(r"(?<=[^/])\.[^./]+$", "", ending)}:
+                    self._rows[spelling(key)].append(row)
 
-def unclear_column(name: str, count: int, where: str, flag: str) -> InputError:
-    """The error for a column that may or may not group the examples."""
-    return InputError(
-        f"{name} in {where} puts the rows into {count:,} groups. If the examples of a group belong "
-        f"together, as one patient's do, add {flag}={name}. If not, add {flag}={NONE}."
-    )
+    def find(self, name: str) -> list[int]:
+        """The inputs whose paths end in all of `name`."""
+        return self._rows.get(self._spelling(self._endings(name)[0]), [])
 
+    def nearest(self, name: str) -> list[int]:
+        """The inputs whose paths end in as much of `name` as any do, as when a set has moved."""
+        return next(filter(None, map(self.find, self._endings(name))), [])
 
-def check_has_no_weights(
-    names: Iterable[str], where: str, weight_column: str | None, flag: str = WEIGHT_FLAG
-) -> None:
-    """Refuses data with a column or an array of weights, where all examples would count alike.
-
-    `weight_column` is None for arrays from Python, which are read before any config is.
-    """
-    remedy = "leave them out" if weight_column is None else f"add {flag}={NONE}"
-    for name in names:
-        is_named = weight_column and plain(name) == plain(weight_column)
-        if (role_of(name) == "weight" or may_weigh(name) or is_named) and weight_column != NONE:
-            raise InputError(
-                f"{where} may have weights in {name}, and here all examples count alike. "
-                f"To go on without them, {remedy}."
-            )
+    @staticmethod
+    def _endings(path: str) -> list[str]:
+        parts = unicodedata.normalize("NFC", path).replace("\\", "/").removeprefix("./").split("/")
+        return ["/".join(parts[start:]) for start in range(len(parts))]

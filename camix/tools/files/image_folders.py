@@ -1,8 +1,6 @@
-"""A folder of images: whether its folders or a table give the classes, split by split.
+"""A folder of images: which of its folders are splits, and whether folders or tables label it.
 
 docs/your-data.md lists the layouts.
-
-Which of an image set's folders are its splits, whatever they are called or wrapped in.
 """
 
 import collections
@@ -10,18 +8,24 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from camix.data.image_files import ImageFiles, find_images, subfolders
+from camix.data.image_files import find_images, folder_classes, labelled_files, subfolders
 from camix.data.source import Source, Split
 from camix.errors import InputError
 from camix.tools.files import label_tables
 from camix.tools.files.columns import NOT_NAMED, Columns
 
 Labelled = dict[str, str]  # Each image's class, by its path from the root.
+_SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("dev", "val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
 
 
 def read(root: Path, layout: str = "auto", columns: Columns = NOT_NAMED) -> Source:
@@ -29,14 +33,13 @@ def read(root: Path, layout: str = "auto", columns: Columns = NOT_NAMED) -> Sour
 
     `layout` is "classes" to take folders as the classes, or "table" to take them from a table.
     """
-    label_column = columns.label
-    root, layout = unwrapped(root), "table" if label_column and layout == "auto" else layout
-    (images, other_files), folders = find_images(root), find_splits(root)
-    tables = _Tables(root, images, folders, label_column)
-    home = unwrapped(folders.get("train", root))
+    root, layout = _unwrapped(root), "table" if columns.label and layout == "auto" else layout
+    (images, other_files), folders = find_images(root), _find_splits(root)
+    tables = _Tables(root, images, folders, columns)
+    home = _unwrapped(folders.get("train", root))
     if folders and len(subfolders(home)) < 2 and (layout == "classes" or not tables.rows(home)):
         has_test = "test" in map(str.lower, subfolders(root))
-        if has_test or all(map(split_named, subfolders(root))):
+        if has_test or all(map(_split_named, subfolders(root))):
             raise _no_classes(home)
         home, folders = root, {}  # One of the classes is called "train".
 
@@ -53,16 +56,16 @@ def read(root: Path, layout: str = "auto", columns: Columns = NOT_NAMED) -> Sour
         if empty := sorted(set(classes) - set(splits["train"].values())):
             raise InputError(f"{home / empty[0]} holds no images. Fill or remove it.")
         for name in folders.keys() - {"train"}:
-            inner = unwrapped(folders[name], classes)
+            inner = _unwrapped(folders[name], classes)
             is_flat = len(subfolders(inner)) < 2 and not set(subfolders(inner)) & set(classes)
             splits[name] = (
                 tables.labels(inner) if is_flat else _by_folder(root, inner, images, classes)
             )
 
-    groups = tables.groups({k: x for own in splits.values() for k, x in own.items()}, columns)
+    groups = tables.groups({k: x for own in splits.values() for k, x in own.items()})
     parts = {
-        name: _as_split(root, splits[name], classes, groups)
-        for name in SPLIT_WORDS
+        name: with_groups(labelled_files(root, splits[name], classes), groups)
+        for name in _SPLIT_WORDS
         if splits.get(name)
     }
     unused = len(images) - sum(map(len, parts.values())), other_files - len(tables.used)
@@ -74,38 +77,22 @@ def read(root: Path, layout: str = "auto", columns: Columns = NOT_NAMED) -> Sour
     )
 
 
-def read_split(root: Path, class_names: Sequence[str], columns: Columns = NOT_NAMED) -> Split:
-    """The images in `root`'s class folders, which may be some of `class_names`."""
-    if not (labelled := _by_folder(root, root, find_images(root)[0], class_names)):
-        raise InputError(f"{root} holds no images in class folders. Sort them by class.")
-    return _as_split(root, labelled, class_names, groups_in(root, labelled, columns))
-
-
 def groups_in(root: Path, labelled: Labelled, columns: Columns) -> dict[str, str]:
     """The group of each of these images that a table in `root` gives one."""
-    return _Tables(root, [*labelled], {}, columns.label).groups(labelled, columns)
+    return _Tables(root, [*labelled], {}, columns).groups(labelled)
 
 
 def _by_folder(root: Path, home: Path, images: list[str], classes: Sequence[str]) -> Labelled:
-    if strangers := sorted(set(subfolders(home)) - set(classes)):
-        raise InputError(
-            f"{home / strangers[0]} is no class of the training set. Rename or move it."
-        )
-    inside = below(root, home, images).items()
-    return {image: rest.partition(os.sep)[0] for image, rest in inside if os.sep in rest}
+    inside = _below(root, home, images)
+    found = folder_classes(home, inside.values(), classes)
+    return {image: found[rest] for image, rest in inside.items() if rest in found}
 
 
-def _as_split(
-    root: Path, labelled: Labelled, classes: Sequence[str], groups: dict[str, str]
-) -> Split:
-    label_of = {name: label for label, name in enumerate(classes)}
-    for image, name in labelled.items():
-        if name not in label_of:
-            raise InputError(f"{root / image} is given the class {name!r}, which training lacks.")
-    images = sorted(labelled, key=lambda image: (label_of[labelled[image]], os.fsencode(image)))
-    labels = np.array([label_of[labelled[image]] for image in images], np.int32)
-    own = np.array([groups.get(image, "") for image in images]) if groups else None
-    return Split(ImageFiles(root, images), labels, groups=own)
+def with_groups(split: Split, groups: Mapping[str, str]) -> Split:
+    """A split of image files, with the `groups` that some of them have by their paths."""
+    files: Any = split.inputs
+    own = np.array([groups.get(files.name(i), "") for i in range(len(files))]) if groups else None
+    return dataclasses.replace(split, groups=own)
 
 
 @dataclasses.dataclass
@@ -115,7 +102,7 @@ class _Tables:
     root: Path
     images: list[str]
     folders: dict[str, Path]
-    label_column: str
+    named: Columns
     used: set[str] = dataclasses.field(default_factory=set)
 
     def rows(self, folder: Path) -> dict[str, label_tables.Entry]:
@@ -124,9 +111,9 @@ class _Tables:
         for path, scope in self._candidates():
             if not (folder.is_relative_to(scope) or scope.is_relative_to(folder)):
                 continue
-            images = [*below(self.root, scope, self.images)]
-            rows = label_tables.read(path, images, self.label_column)
-            for image in below(self.root, folder, rows):
+            images = [*_below(self.root, scope, self.images)]
+            rows = label_tables.read_classes(path, images, self.named)
+            for image in _below(self.root, folder, rows):
                 row = rows[image]._replace(split=rows[image].split or path.stem)
                 if found.setdefault(image, row).label != row.label:
                     raise InputError(f"{path} and another table give {image} different classes.")
@@ -144,21 +131,21 @@ class _Tables:
         """Splits by folder; within the training folder, by a table's name or its split column."""
         splits = {name: self.labels(path) for name, path in folders.items() if name != "train"}
         for image, row in self.rows(folders["train"]).items():
-            splits.setdefault(split_named(row.split) or "train", {})[image] = row.label
+            splits.setdefault(_split_named(row.split) or "train", {})[image] = row.label
         return splits
 
-    def groups(self, labelled: Labelled, columns: Columns) -> dict[str, str]:
+    def groups(self, labelled: Labelled) -> dict[str, str]:
         """The group of each of these images that a table gives one."""
         found: dict[str, str] = {}
         for path, scope in self._candidates():
-            own = {image: labelled[image] for image in below(self.root, scope, labelled)}
-            found |= label_tables.read_groups(path, own, columns)
+            own = {image: labelled[image] for image in _below(self.root, scope, labelled)}
+            found |= label_tables.read_groups(path, own, self.named)
         return found
 
     def _candidates(self) -> Iterator[tuple[Path, Path]]:
         """Each table, with the folder whose images it can mean."""
         for path in label_tables.tables_in(self.root):
-            yield path, self.folders.get(split_named(path.stem) or "", self.root)
+            yield path, self.folders.get(_split_named(path.stem) or "", self.root)
         for folder in dict.fromkeys(self.folders.values() or [self.root]):
             inner = [folder / name for name in subfolders(folder)]
             for home in {folder, *inner * (len(inner) == 1)} - {self.root}:
@@ -172,8 +159,8 @@ def _check_folders_are_classes(
     insist = "If its folders are the classes, add --config.data.layout=classes."
     holders: dict[tuple[str, ...], str] = {}
     for name in classes:
-        inner = unwrapped(home / name)
-        held = [x for x in subfolders(inner) if not split_named(x) and find_images(inner / x)[0]]
+        inner = _unwrapped(home / name)
+        held = [x for x in subfolders(inner) if not _split_named(x) and find_images(inner / x)[0]]
         for pair in itertools.combinations(held[:100], 2):
             if (first := holders.setdefault(pair, name)) != name:
                 raise InputError(
@@ -223,30 +210,23 @@ def _describe(
     return line + (f" Skipped {' and '.join(left)}." if left else "")
 
 
-SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("dev", "val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
-
-
-def split_named(name: str) -> str | None:
+def _split_named(name: str) -> str | None:
     """The split that a name such as `seg_train`, `TestSet` or `val2017` speaks of."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     stems = {re.sub(r"(?<=...)(set|data|images|labels)$", "", word) for word in words}
-    found = [split for split, spellings in SPLIT_WORDS.items() if stems & set(spellings)]
+    found = [split for split, spellings in _SPLIT_WORDS.items() if stems & set(spellings)]
     return found[0] if len(found) == 1 else None
 
 
-def find_splits(root: Path) -> dict[str, Path]:
+def _find_splits(root: Path) -> dict[str, Path]:
     """The folder of each split, if one is for training."""
     named = collections.defaultdict(list)
     for name in subfolders(root):
-        named[split_named(name)].append(name)
+        named[_split_named(name)].append(name)
     found = {}
-    for split, words in SPLIT_WORDS.items():
+    for split, words in _SPLIT_WORDS.items():
         names = [name for name in named[split] if name.lower() in words][-1:] or named[split]
-        if len(names) > 1 and all(len(subfolders(unwrapped(root / name))) > 1 for name in names):
+        if len(names) > 1 and all(len(subfolders(_unwrapped(root / name))) > 1 for name in names):
             raise InputError(
                 f"{' and '.join(names)} in {root} could each be the {split} split. "
                 f"Rename the one that is to {split}."
@@ -256,16 +236,16 @@ def find_splits(root: Path) -> dict[str, Path]:
     return found if "train" in found else {}
 
 
-def unwrapped(folder: Path, classes: Sequence[str] = ()) -> Path:
+def _unwrapped(folder: Path, classes: Sequence[str] = ()) -> Path:
     """Inside any folders that only wrap another, as in `seg_train/seg_train/`."""
     inner = subfolders(folder)
     is_wrapper = len(inner) == 1 and inner[0] not in classes and subfolders(folder / inner[0])
     if is_wrapper and not label_tables.tables_in(folder, ".csv", ".tsv"):
-        return unwrapped(folder / inner[0], classes)
+        return _unwrapped(folder / inner[0], classes)
     return folder
 
 
-def below(root: Path, folder: Path, images: Iterable[str]) -> dict[str, str]:
+def _below(root: Path, folder: Path, images: Iterable[str]) -> dict[str, str]:
     """For each of the images that is in `folder`, its path from there."""
     start = "" if folder == root else f"{folder.relative_to(root)}{os.sep}"
     return {image: image.removeprefix(start) for image in images if image.startswith(start)}

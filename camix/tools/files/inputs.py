@@ -1,20 +1,21 @@
-"""New inputs for a trained model, and labelled ones, whose classes are matched to its own."""
+"""A user's path as a data set, as new inputs for a trained model, or as labelled examples."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
 from camix.data.dataset import read_source
-from camix.data.image_files import ImageFiles, find_images, subfolders
+from camix.data.image_files import ImageFiles, find_images, read_class_folders, subfolders
 from camix.data.images import Framing
 from camix.data.source import Source, Split
 from camix.errors import InputError
 from camix.runs.model import Named, check_takes_files, from_array
 from camix.runtime.progress import say
-from camix.tools.files import array_files, image_folders, npz
+from camix.tools.files import array_sets, image_folders, table_files
 from camix.tools.files.columns import Columns, respelt
 
 # In order of preference, for an `.npz` with several arrays.
@@ -33,7 +34,7 @@ def read_data(
     columns = Columns(label_column, group_column, weight_column)
     if path.is_dir():
         return image_folders.read(path, layout, columns)
-    return npz.read(path, columns=columns)
+    return array_sets.read(path, columns=columns)
 
 
 def read_files(source: Any, dtype: str, framing: Framing) -> Named:
@@ -47,14 +48,12 @@ def _from_path(path: Path, dtype: str, framing: Framing) -> Named:
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
     if path.suffix.lower() == ".npy":
-        return from_array(
-            array_files.read_array(path.open("rb"), str(path)), str(path), dtype, framing
-        )
+        return from_array(table_files.read_array(path, "the array"), str(path), dtype, framing)
     if path.suffix.lower() == ".npz":
-        name, array = next(iter(array_files.read_arrays(path, _ARRAY_NAMES).items()))
+        name, array = next(iter(array_sets.read_arrays(path, _ARRAY_NAMES).items()))
         return from_array(array, f"{name} in {path}", dtype, framing)
     if not path.is_dir():
-        array_files.check_is_no_table(path)
+        array_sets.check_is_no_table(path)
         return _from_files(path.parent, [path.name], dtype, framing)
     names, others = find_images(path)
     if not names:
@@ -69,6 +68,21 @@ def _from_files(root: Path, names: list[str], dtype: str, framing: Framing) -> N
     return names, ImageFiles(root, names)
 
 
+def groups_in(
+    source: Any, names: list[str], classes: Sequence[str], columns: Columns
+) -> np.ndarray | None:
+    """The group `[N]` of each input from `source`, by its `.npz` or by a table among the images."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    if (path := Path(source)).is_dir():
+        homes = ({*classes}.intersection(PurePath(name).parts[:-1]) for name in names)
+        labelled = {name: min(home, default=name) for name, home in zip(names, homes, strict=True)}
+        found = image_folders.groups_in(path, labelled, columns)
+        return np.array([found.get(name, "") for name in names]) if found else None
+    is_archive = path.suffix.lower() == ".npz"
+    return array_sets.groups_in(path, len(names), columns) if is_archive else None
+
+
 def read_labelled(name: str, class_names: Sequence[str], columns: Columns) -> tuple[Split, str]:
     """The examples at `name`, labelled by their places in `class_names`; and how they were read.
 
@@ -77,21 +91,22 @@ def read_labelled(name: str, class_names: Sequence[str], columns: Columns) -> tu
     path = Path(name)
     homes = subfolders(path) if path.is_dir() else []
     if homes and set(respelt(homes, class_names)) <= set(class_names):  # One class is enough.
-        source = Source(image_folders.read_split(path, homes, columns), homes)
+        split = read_class_folders(path, homes)
+        files = [*map(split.inputs.name, range(len(split)))]  # type: ignore[union-attr]
+        groups = groups_in(path, files, homes, columns)
+        source = Source(dataclasses.replace(split, groups=groups), homes)
     elif path.is_dir():
         source = image_folders.read(path, columns=columns)
     else:
-        source = npz.read(path, False, columns) if path.is_file() else read_source(name)
+        source = array_sets.read(path, False, columns) if path.is_file() else read_source(name)
     part = next(part for part in ("test", "validation", "train") if getattr(source, part))
     split, names = getattr(source, part), respelt(source.class_names, class_names)
     places, how = {name: place for place, name in enumerate(class_names)}, "by name"
     if path.is_file() and all(map(str.isdigit, names)) and not any(map(str.isdigit, class_names)):
         places, how = {str(place): place for place in places.values()}, "by number, from 0"
-    if strangers := [
-        names[label] for label in np.unique(split.labels) if names[label] not in places
-    ]:
+    if unknown := [names[x] for x in np.unique(split.labels) if names[x] not in places]:
         raise InputError(
-            f"{name} has the class {strangers[0]!r}, and the model knows only "
+            f"{name} has the class {unknown[0]!r}, and the model knows only "
             f"{', '.join(class_names[:10])}{', ...' if len(class_names) > 10 else ''}. Rename or "
             "remove it; to test whether the model notices unknown classes, give them to --ood."
         )

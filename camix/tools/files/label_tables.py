@@ -1,32 +1,30 @@
-"""Tables that give each image file its class, such as `labels.csv` beside `images/`."""
+"""Tables that give each image file its class or its group, as `labels.csv` beside `images/`."""
 
-import collections
 import csv
 import unicodedata
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from camix.data.image_files import is_image, is_visible
-from camix.data.source import plain
-from camix.errors import InputError, unknown
-from camix.tools.files import columns as groups
+from camix.errors import InputError
+from camix.tools.files import special_columns, table_files
 from camix.tools.files.columns import (
-    GROUP_FLAG,
-    SEPARATORS,
     Columns,
-    canonical,
+    PathIndex,
     check_has_no_weights,
+    is_called,
     may_group,
-    read_lines,
     role_of,
     surely_groups,
 )
+from camix.tools.files.table_files import Labels, TableFile, TextFormat
 
-_ROWS_SEARCHED = 100
 _OF_A_MODEL = {"origin", "prediction"}
 _SCORES = ("confidence", "probability", "logit")
-Rows = list[tuple[int, list[str]]]  # Each with its line's number.
+_AS_FILE_NAMES = "surrogateescape"  # Bytes that are not UTF-8 stay as in a file's name.
 
 
 class Entry(NamedTuple):
@@ -51,64 +49,126 @@ def tables_in(folder: Path, *suffixes: str) -> list[Path]:
     return sorted(p for p in paths if is_visible(p.name) and "submission" not in p.name.lower())
 
 
-def read(path: Path, images: Sequence[str], label_column: str) -> dict[str, Entry]:
+def read_classes(path: Path, images: Sequence[str], named: Columns) -> dict[str, Entry]:
     """The rows of those `images` that the table names; none if it is about something else.
 
     An image may be named by the end of its path, with or without its suffix.
     """
-    index = _index(images)
-    header, column, rows = _parse(path, index)
-    if not rows or _holds_only_predictions(header, label_column):
+    if not (found := _read(path, images, named)):
         return {}
-    label, split = _find_columns(path, header, [row for _, row in rows], column, label_column)
-
-    found: dict[str, Entry] = {}
+    table, names, matches = found
+    labels = Labels.of(table.columns[_class_column(table)])
+    split = next((x.fillna("") for k, x in table.columns.items() if role_of(k) == "split"), None)
+    said = map(Entry, labels.text.tolist(), [""] * len(names) if split is None else split)
+    entries: dict[str, Entry] = {}
     spellings: dict[str, str] = {}
-    for line, row in rows:
-        matches, row = _look_up(row[column], index), [*row, *[""] * len(header), ""]
-        if len(matches) != 1:
-            fault = f"could be {matches[0]} or {matches[1]}" if matches else "is no image there"
-            raise InputError(
-                f"Line {line} of {path}: {row[column]} {fault}. Mend or drop the line."
-            )
-        said = Entry(canonical(row[label]), "" if split is None else row[split])
-        if not said.label or found.setdefault(matches[0], said) != said:
-            raise InputError(f"Line {line} of {path}: {row[column]} needs exactly one class.")
-        alike = unicodedata.normalize("NFKC", said.label).casefold().rstrip(".\0")
-        if (first := spellings.setdefault(alike, said.label)) != said.label:
-            raise InputError(f"Line {line} of {path} has {said.label!r} for {first!r}. Use one.")
-    return found
+    for line, name, own, entry in zip(np.asarray(table.lines), names, matches, said, strict=True):
+        place = f"Line {line} of {path}"
+        if len(own) != 1:
+            fault = f"could be {own[0]} or {own[1]}" if own else "is no image there"
+            raise InputError(f"{place}: {name} {fault}. Fix or drop the line.")
+        if not entry.label or entries.setdefault(own[0], entry) != entry:
+            raise InputError(f"{place}: {name} needs exactly one class.")
+        alike = unicodedata.normalize("NFKC", entry.label).casefold().rstrip(".")
+        if (first := spellings.setdefault(alike, entry.label)) != entry.label:
+            raise InputError(f"{place} has {entry.label!r} for {first!r}. Use one.")
+    return entries
 
 
-def read_groups(path: Path, classes: Mapping[str, str], asked: Columns) -> dict[str, str]:
+def read_groups(path: Path, classes: Mapping[str, str], named: Columns) -> dict[str, str]:
     """The group of each image that the table gives one, of those whose `classes` are given.
 
     A column of weights is refused here, since training has no use for it.
     """
-    index = _index([*classes])
-    header, column, rows = _parse(path, index)
-    if _holds_only_predictions(header, asked.label):
+    if not (found := _read(path, [*classes], named)) or _lacks_header(found[0]):
         return {}
-    matches = ((_look_up(row[column], index), row) for _, row in rows)
-    cells = {found[0]: [*row, *[""] * len(header)] for found, row in matches if len(found) == 1}
-    columns = {name: [row[i] for row in cells.values()] for i, name in enumerate(header) if name}
-    labels = [classes[image] for image in cells]
-    varied = [k for k, x in columns.items() if len({*x}) > 1 and [*map(canonical, x)] != labels]
-    check_has_no_weights(varied, str(path), asked.weight)
-    if asked.group:
-        name = next((name for name in columns if plain(name) == plain(asked.group)), "")
-    else:
-        others = {k: x for k, x in columns.items() if role_of(k) is None and k != header[column]}
-        name = _find_groups(others, labels, path)
-    return dict(zip(cells, map(canonical, columns[name]), strict=True)) if name else {}
+    table, _, matches = found
+    row_of = {own[0]: row for row, own in enumerate(matches) if len(own) == 1}
+    images = sorted(row_of, key=row_of.__getitem__)
+    table.keep_rows(np.isin(np.arange(len(matches)), [*row_of.values()]))
+    labels = Labels.of(np.array([classes[image] for image in images], object))
+    cells = {name: Labels.of(column) for name, column in table.columns.items()}
+    varied = [k for k, x in cells.items() if len(x.names) > 1 and (x.text != labels.text).any()]
+    check_has_no_weights(varied, path, named)
+    if name := special_columns.find_groups(table, [*cells], labels):
+        return dict(zip(images, cells[name].text.tolist(), strict=True))
+    # A column of any other name that cuts the classes into small parts may hold groups too.
+    for name in (name for name in cells if role_of(name) is None and not named.group):
+        count = special_columns.group_numbers(table.columns[name]).max(initial=-1) + 1
+        is_within_classes = labels.count_pairs(cells[name].codes) == len(cells[name].names)
+        fewest = max(special_columns.FEWEST_GROUPS, len(labels.names) + 1)
+        if is_within_classes and fewest <= count <= len(images) / 2:
+            raise special_columns.unclear_groups(table, name, count)
+    return {}
 
 
-def _holds_only_predictions(header: list[str], wanted: str) -> bool:
-    """Whether a table is a model's output, with no column that could be the truth."""
-    roles = {*map(role_of, header)}
-    if wanted and plain(wanted) in map(plain, header):
-        return False
-    return bool(roles & _OF_A_MODEL) and not any(_could_be_truth(x, roles) for x in header)
+def _read(
+    path: Path, images: Sequence[str], named: Columns
+) -> tuple[TableFile, list[str], list[list[str]]] | None:
+    """The table less its column of names; those names; and the `images` that each could be.
+
+    None if it names no images, or is a model's output with no column that could be the truth.
+    """
+    index = PathIndex(images)
+    if not (found := _find_names(path, index)):
+        return None
+    form, key = found
+    roles = {*map(role_of, form.header)}
+    truths = (is_called(x, named.label) or _could_be_truth(x, roles) for x in form.header)
+    if roles & _OF_A_MODEL and not any(truths):
+        return None
+    table = table_files.read_text(path, named, form, as_text=True)
+    names = table.columns.pop(key).fillna("").str.strip()
+    # A line with one cell is a note, such as a footer, unless that is a file's name.
+    is_row = np.any([names.map(is_image), *(x.notna() for x in table.columns.values())], axis=0)
+    is_row &= (names != "").to_numpy()
+    if not (kept := names[is_row].tolist()):
+        return None
+    table.keep_rows(is_row)
+    return table, kept, [[images[row] for row in index.nearest(name)] for name in kept]
+
+
+def _find_names(path: Path, index: PathIndex) -> tuple[TextFormat, str] | None:
+    """The format and the column with which most of the first rows name different images."""
+    with path.open(encoding="utf-8-sig", errors=_AS_FILE_NAMES) as file:
+        lines = table_files.first_lines(file)
+    best, found = (False, 0), None
+    for separator in table_files.SEPARATORS:
+        rows = _split(lines, separator)
+        for column in range(max(map(len, rows.values()), default=0)):
+            cells = {i: row[column] for i, row in rows.items() if len(row) > max(column, 1)}
+            known = {i: cell for i, cell in cells.items() if index.nearest(cell)}
+            score = any(map(is_image, known.values())), len({*known.values()})
+            if score > best and 2 * score[1] >= len(cells):
+                # Rows that name missing files must not pass for a header.
+                start = min(i for i in cells if i in known or is_image(cells[i]))
+                above = [rows[i] for i in cells if i < start]
+                header = above[-1] if above else table_files.numbered_header(len(rows[start]))
+                best, found = score, (start, separator, header, column)
+    if not found:
+        return None
+    start, separator, header, column = found
+    header[column] = key = header[column] or "unnamed"
+    # Repeated columns, and cells beyond the header, get no name and so are left out.
+    header = ["" if name in header[:i] else name for i, name in enumerate(header)]
+    with table_files.open_text(path, _AS_FILE_NAMES) as file:
+        header += [""] * (max(line.count(separator) for line in file) + 1 - len(header))
+    return TextFormat(start, separator, header, errors=_AS_FILE_NAMES), key
+
+
+def _split(lines: list[str], separator: str) -> dict[int, list[str]]:
+    """The rows that are no notes, by the number of lines above them."""
+    reader, rows, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), {}, 0
+    try:
+        for row in reader:
+            rows[start], start = [cell.strip() for cell in row], reader.line_num
+    except csv.Error:
+        return {}
+    return {i: row for i, row in rows.items() if sum(map(bool, row)) > 1 or any(map(is_image, row))}
+
+
+def _lacks_header(table: TableFile) -> bool:
+    return {name.rstrip("0123456789") for name in table.columns} == {"column "}
 
 
 def _could_be_truth(name: str, roles: set[str | None]) -> bool:
@@ -117,116 +177,40 @@ def _could_be_truth(name: str, roles: set[str | None]) -> bool:
     return role_of(name) in ("truth", "label") or (is_class and "prediction" in roles)
 
 
-def _find_groups(columns: dict[str, list[str]], labels: list[str], path: Path) -> str:
-    """By a column's name. One of another name that cuts the classes into small parts is refused."""
-    distinct, pure = {}, {}
-    for name, cells in columns.items():
-        distinct[name] = len({*cells} - {""}) + cells.count("")
-        pure[name] = len({*zip(cells, labels, strict=True)}) == len({*cells})
-    # One that has a value for each class is the class, under another name.
-    candidates = [k for k in columns if not (pure[k] and distinct[k] <= len({*labels}))]
-    named = {name: distinct[name] for name in candidates if may_group(name)}
-    if found := groups.choose_column(named, len(labels), str(path), GROUP_FLAG):
-        return found
-    for name in candidates:
-        if pure[name] and groups.FEWEST_GROUPS <= distinct[name] <= len(labels) / 2:
-            raise groups.unclear_column(name, distinct[name], str(path), GROUP_FLAG)
-    return ""
-
-
-def _parse(path: Path, index: dict[str, list[str]]) -> tuple[list[str], int, Rows]:
-    """The header, the column of the images' names, and the rows with their line numbers."""
-    lines = read_lines(path)
-    separator, column, start = _find_names(lines[:_ROWS_SEARCHED], index)
-    if not separator:
-        return [], 0, []
-    rows = _split(lines, separator)
-    header = next((row for _, row in reversed(rows[:start]) if len(row) > max(column, 1)), [])
-    return header, column, [(line, row) for line, row in rows[start:] if any(row[column:][:1])]
-
-
-def _index(images: Sequence[str]) -> dict[str, list[str]]:
-    index = collections.defaultdict(list)
-    for image in images:
-        path = PurePosixPath(unicodedata.normalize("NFC", image))
-        for start in range(len(path.parts)):
-            ending = PurePosixPath(*path.parts[start:])
-            for key in {str(ending), str(ending.with_suffix(""))}:
-                index[key].append(image)
-    return index
-
-
-def _look_up(name: str, index: dict[str, list[str]]) -> list[str]:
-    """The images whose paths end as `name` does, in as much of it as any do."""
-    parts = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
-    endings = ("/".join(parts[start:]) for start in range(len(parts)))
-    return next((index[ending] for ending in endings if ending in index), [])
-
-
-def _split(lines: list[str], separator: str) -> Rows:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except csv.Error:
-        return []
-    return [(line, row) for line, row in rows if sum(map(bool, row)) > 1 or any(map(is_image, row))]
-
-
-def _find_names(lines: list[str], index: dict[str, list[str]]) -> tuple[str, int, int]:
-    """The separator, column and first row with which most rows name different images."""
-    best, found = (False, 0), ("", 0, 0)
-    for separator in SEPARATORS:
-        rows = [row for _, row in _split(lines, separator)]
-        for column in range(max(map(len, rows), default=0)):
-            cells = {i: row[column] for i, row in enumerate(rows) if len(row) > max(column, 1)}
-            named = {i: cell for i, cell in cells.items() if _look_up(cell, index)}
-            score = any(map(is_image, named.values())), len(set(named.values()))
-            if score > best and 2 * score[1] >= len(cells):
-                best, found = score, (separator, column, min(named))
-                # Rows that name missing files must not pass for a header.
-                found = (*found[:2], min([found[2], *(i for i in cells if is_image(cells[i]))]))
-    return found
-
-
-def _find_columns(
-    path: Path, header: list[str], rows: list[list[str]], names: int, wanted: str
-) -> tuple[int, int | None]:
-    """The columns of the class and of the split."""
-    if not header:  # As Tiny ImageNet has it: the name, the class, and then a box's numbers.
-        if names == 0 and all(cell.isdigit() for cell in rows[0][2:]):
-            return 1, None
+def _class_column(table: TableFile) -> str:
+    """Unlike in a file of predictions it may have any name, as `breed`, if it is the only one."""
+    path, flag = table.path, table.named.flag
+    first = {name: str(column.fillna("").iloc[0]).strip() for name, column in table.columns.items()}
+    if _lacks_header(table):
+        # As Tiny ImageNet has it: the name, the class, and then a box's numbers.
+        if "column 1" not in first and all(map(str.isdigit, [*first.values()][1:])):
+            return "column 2"
         raise InputError(f"{path} needs a header line that names its column of classes: label.")
-    roles = {i: role_of(name) for i, name in enumerate(header) if name and i != names}
-    split = next((i for i in roles if roles[i] == "split"), None)
-    if wanted:
-        if not (named := [i for i in roles if plain(header[i]) == plain(wanted)]):
-            raise unknown(f"column of {path}:", wanted, [header[i] for i in roles])
-        return named[0], split
-    others = [i for i in roles if roles[i] not in ("split", "bookkeeping", "weight")]
-    others = [i for i in others if not surely_groups(header[i])]
-    others = [i for i in others if not may_group(header[i])] or others
+    if table.named.label:
+        return special_columns.truth_candidates(table)[0]
+    roles = {name: role_of(name) for name in first}
+    others = [x for x in roles if roles[x] not in ("split", "bookkeeping", "weight")]
+    others = [x for x in others if not surely_groups(x)]
+    others = [x for x in others if not may_group(x)] or others
     if (present := {*roles.values()}) & _OF_A_MODEL:
-        others = [i for i in others if _could_be_truth(header[i], present)]
-    likely = [i for i in others if roles[i] in ("truth", "label", "class")] or others
+        others = [x for x in others if _could_be_truth(x, present)]
+    likely = [x for x in others if roles[x] in ("truth", "label", "class")] or others
     if not likely:
         raise NoClasses(
             f"{path} has no column of classes. Add one called label, "
-            "or name it with --config.data.label_column=NAME."
+            f"or name it with {flag('label', 'NAME')}."
         )
-    scores = [
-        header[i] for i in roles if roles[i] in _SCORES and "." in "".join(rows[0][i : i + 1])
-    ]
+    scores = [name for name in roles if roles[name] in _SCORES and "." in first[name]]
     if scores and not present & {"truth", "prediction"}:
         raise UnclearTable(
-            f"{path} has {scores[0]} beside {header[likely[0]]}, so it seems to be a model's "
-            "output. If it is, move it away. If those are the true classes, add "
-            f"--config.data.label_column={header[likely[0]]}."
+            f"{path} has {scores[0]} beside {likely[0]}, so it seems to be a model's output. If it "
+            f"is, move it away. If those are the true classes, add {flag('label', likely[0])}."
         )
-    counts = {len({tuple(row[i : i + 1]) for row in rows}) for i in likely}
-    together = len({tuple(tuple(row[i : i + 1]) for i in likely) for row in rows})
-    if counts != {together}:  # Columns that agree, as a class's number and its name do, are one.
+    # Columns that agree, as a class's number and its name do, are one.
+    one, *rest = (Labels.of(table.columns[name]) for name in likely)
+    if not all(map(one.divides_rows_as, rest)):
         raise UnclearTable(
-            f"{path} could give the class in {' or '.join(header[i] for i in likely)}. "
-            "Say which with --config.data.label_column=NAME."
+            f"{path} could give the class in {' or '.join(likely)}. "
+            f"Say which with {flag('label', 'NAME')}."
         )
-    return min(likely, key=lambda i: rows[0][i].isdigit()), split
+    return min(likely, key=lambda name: first[name].isdigit())

@@ -25,11 +25,8 @@ from camix.tools.adaptation.run_adapter import RunAdapter
 from camix.tools.adaptation.scenarios import trials_table
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.calibration.label_check import check_labels
-from camix.tools.calibration.scorecard import (
-    calibrated_card,
-    describe,
-)
-from camix.tools.files.columns import GROUP_FLAG, Columns
+from camix.tools.calibration.scorecard import calibrated_card, describe
+from camix.tools.files.columns import Columns
 from camix.tools.files.inputs import read_labelled
 from camix.tools.predict.classifier import CalibratedRun, Classifier, load
 
@@ -84,7 +81,7 @@ def _new_examples(classifier: Classifier, args: argparse.Namespace, overrides: d
     uses = uses_of(folder, hashes, overrides)
     is_fitted = (uses.steered | uses.validation) & ~uses.trained
     if not len(rows := np.flatnonzero(~(uses.trained | is_fitted))):
-        flag = f" If its groups only share their names, add {GROUP_FLAG}=none."
+        flag = " If its groups only share their names, add --config.data.group_column=none."
         raise InputError(
             f"The run has trained on all {len(split):,} of these examples, or on their groups, or "
             f"was fitted to them. Give it new ones.{'' if split.groups is None else flag}"

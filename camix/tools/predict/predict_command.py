@@ -2,10 +2,9 @@
 
 import argparse
 import dataclasses
-import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -22,9 +21,8 @@ from camix.runtime import hosts, process
 from camix.runtime.progress import say
 from camix.tools.calibration.calibration import ORIGIN_COLUMN, Calibration, decision_columns
 from camix.tools.calibration.shift_test import FEWEST_INPUTS, MOST_IMAGES
-from camix.tools.files import image_folders, npz
-from camix.tools.files.array_files import list_arrays
-from camix.tools.files.columns import Columns, check_has_no_weights
+from camix.tools.files.columns import Columns
+from camix.tools.files.inputs import groups_in
 from camix.tools.predict.classifier import CalibratedRun, Classifier, load
 from camix.trained import Inputs
 
@@ -131,23 +129,6 @@ def _sampling_columns(
         say(f"The model was fitted to {is_seen.sum():,} of these, which `calibrate` will skip.")
         columns["seen_in_training"] = is_seen.tolist()
     return columns
-
-
-def groups_in(
-    source: Any, names: list[str], classes: Sequence[str], columns: Columns
-) -> np.ndarray | None:
-    """The group `[N]` of each input from `source`, by its `.npz` or by a table among the images."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    if (path := Path(source)).is_dir():
-        homes = zip(names, _class_folders(names, classes), strict=True)
-        labelled = {name: min(home, default=name) for name, home in homes}
-        found = image_folders.groups_in(path, labelled, columns)
-        return np.array([found.get(name, "") for name in names]) if found else None
-    if path.suffix.lower() != ".npz":
-        return None
-    check_has_no_weights(list_arrays(path), str(path), columns.weight)
-    return npz.groups_in(path, len(names), columns.group)
 
 
 def _class_folders(names: list[str], classes: Sequence[str]) -> list[set[str]]:

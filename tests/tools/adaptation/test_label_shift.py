@@ -24,7 +24,7 @@ from camix.tools.calibration.shift_test import (
     p_value_of_features,
     p_value_of_means,
 )
-from camix.tools.files.some_labels import read_some_labels
+from camix.tools.files.label_files import read_some_labels
 
 NAMES = ["cat", "dog", "owl"]
 EVEN, SKEWED = np.full(3, 1 / 3), np.array([0.85, 0.1, 0.05])
@@ -493,7 +493,7 @@ FILES = ["a/x.png", "a/y.png", "b/z.png", "b/w.png"]
 )
 def test_some_labels_as_people_save_them(tmp_path, text):
     (tmp_path / "some.csv").write_bytes(text.encode())
-    labels, _ = read_some_labels(tmp_path / "some.csv", 4, {"": FILES})
+    labels, *_ = read_some_labels(tmp_path / "some.csv", 4, {"": FILES})
     assert label_indices(labels, 4, NAMES).tolist() == [0, -1, 2, -1]
 
 

@@ -11,7 +11,7 @@ from helpers import simulated
 from camix.metrics import Predictions
 from camix.tools.calibration import fitting, guarantees
 from camix.tools.calibration.guarantees import Sets
-from camix.tools.files.predictions import read_predictions
+from camix.tools.files.prediction_files import read_predictions
 
 pytestmark = pytest.mark.slow
 

@@ -8,17 +8,11 @@ from typing import Any
 import numpy as np
 
 from camix.data.arrays import as_inputs, as_labels, volumes
-from camix.data.source import NONE, Source, Split, plain
+from camix.data.source import Source, Split
 from camix.errors import InputError
-from camix.tools.files.array_files import list_arrays, read_arrays
-from camix.tools.files.columns import (
-    GROUP_FLAG,
-    NOT_NAMED,
-    Columns,
-    check_has_no_weights,
-    choose_column,
-    may_group,
-)
+from camix.tools.files.columns import NOT_NAMED, Columns, check_has_no_weights, is_called, may_group
+from camix.tools.files.special_columns import find_groups
+from camix.tools.files.table_files import TableFile, as_column, list_arrays, read_array
 
 _SPLIT_WORDS = {"train": ["train"], "validation": ["val", "valid", "validation"], "test": ["test"]}
 _PATTERNS = [("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y")]
@@ -32,10 +26,32 @@ _PAIRS["train"] += [("x", "y"), ("images", "labels"), ("features", "labels")]
 def read(path: Path, needs_train: bool = True, columns: Columns = NOT_NAMED) -> Source:
     """Labels may be any whole numbers or names. An array `class_names` names labels 0 to K − 1."""
     names = [name for pairs in _PAIRS.values() for pair in pairs for name in pair]
-    present = list_arrays(path)
-    check_has_no_weights(map(_less_split, present), str(path), columns.weight)
-    names += [name for name in present if _could_group(name, columns.group)]
-    return _from_arrays(read_arrays(path, [*names, "class_names"]), str(path), needs_train, columns)
+    arrays = read_arrays(path, [*names, "class_names"]) | _read_groups(path, columns)
+    return _from_arrays(arrays, str(path), needs_train, columns)
+
+
+def read_arrays(path: Path, wanted: list[str]) -> dict[str, np.ndarray]:
+    """Those of the `wanted` arrays that an `.npz` file has, whatever their letter case."""
+    check_is_no_table(path)
+    listed = list_arrays(path)
+    names = {name.lower(): name for name in listed} | {name: name for name in listed}
+    if set(wanted).isdisjoint(names):
+        raise InputError(
+            f"{path} has none of the arrays that camix reads, such as "
+            f"{', '.join(wanted[:4])}. It has: {', '.join(listed)}."
+        )
+    return {name: read_array(path, names[name]) for name in dict.fromkeys(wanted) if name in names}
+
+
+def check_is_no_table(path: Path) -> None:
+    """Refuses a table of features, where images or arrays are wanted."""
+    if path.suffix.lower() in (".csv", ".tsv", ".txt", ".parquet", ".jsonl", ".xlsx", ".xls"):
+        raise InputError(
+            f"{path} is a table, and camix takes rows of features from an .npz file. Make one with "
+            "table = pandas.read_csv(FILE); y = table.pop('label').tolist(); "
+            "numpy.savez('data.npz', x=table.to_numpy(float), y=y), leaving out y for `predict`. "
+            "If the table names image files, give their folder instead."
+        )
 
 
 def as_source(data: Any) -> Source:
@@ -72,7 +88,7 @@ def _from_arrays(
             read.append(f"{x} and {y} as {split}")
             inputs[split] = as_inputs(arrays[x], f"{x} in {path}")
             labels[split] = as_labels(arrays[y], f"{y} in {path}")
-    group_name, groups = _groups(arrays, path, columns.group)
+    group_name, groups = _groups(arrays, path, columns)
     read += [f"{group_name} as their groups"] if groups else []
     if inputs and not needs_train:
         first = next(iter(inputs))
@@ -94,33 +110,38 @@ def _from_arrays(
     return Source(**splits, class_names=class_names, reading=reading, grouped_by=group_name or None)  # type: ignore[arg-type]
 
 
-def groups_in(path: Path, count: int, asked: str) -> np.ndarray | None:
+def groups_in(path: Path, count: int, columns: Columns) -> np.ndarray | None:
     """The groups `[count]` of the inputs that `predict` reads from an `.npz`, if it has any."""
-    names = [name for name in list_arrays(path) if _could_group(name, asked)]
-    found = _groups(read_arrays(path, names), str(path), asked)[1] if names else {}
+    found = _groups(_read_groups(path, columns), str(path), columns)[1]
     return next((found[x] for x in ("test", "train") if len(found.get(x, ())) == count), None)
 
 
-def _groups(arrays: Mapping[str, np.ndarray], path: str, asked: str) -> tuple[str, dict[str, Any]]:
+def _read_groups(path: Path, columns: Columns) -> dict[str, np.ndarray]:
+    """The file's arrays that could group its examples. Weights are refused."""
+    names = list_arrays(path)
+    check_has_no_weights(map(_less_split, names), path, columns)
+    return {name: read_array(path, name) for name in names if _could_group(name, columns.group)}
+
+
+def _groups(
+    arrays: Mapping[str, np.ndarray], path: str, columns: Columns
+) -> tuple[str, dict[str, Any]]:
     """The name of the arrays that group the examples, such as `groups_train`, and each split's."""
     found: dict[str, dict[str, np.ndarray]] = {}
-    for name in (name for name in arrays if _could_group(name, asked)):
+    for name in (name for name in arrays if _could_group(name, columns.group)):
         words = {*name.lower().split("_")}
         split = next((k for k, own in _SPLIT_WORDS.items() if words & {*own}), "train")
         found.setdefault(_less_split(name), {})[split] = np.ravel(arrays[name])
-    whole = {name: np.concatenate([*own.values()]) for name, own in found.items()}
-    distinct = {name: len(np.unique(values)) for name, values in whole.items()}
-    if asked or "groups" in found:
-        name = "groups" if not asked else next(iter(found), "")
-    else:
-        name = choose_column(distinct, max(map(len, whole.values()), default=0), path, GROUP_FLAG)
+    whole = {name: as_column(np.concatenate([*own.values()]), name) for name, own in found.items()}
+    asked = _less_split(columns.group) or ("groups" if "groups" in found else "")
+    table = TableFile(Path(path), columns._replace(group=asked), whole)
+    name = find_groups(table, [*whole], None)
     return name, found.get(name, {})
 
 
 def _could_group(name: str, asked: str) -> bool:
-    if asked:
-        return asked != NONE and plain(_less_split(name)) == plain(_less_split(asked))
-    return may_group(_less_split(name))
+    name = _less_split(name)
+    return is_called(name, _less_split(asked)) if asked else may_group(name)
 
 
 def _less_split(name: str) -> str:

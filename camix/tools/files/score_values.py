@@ -1,15 +1,10 @@
-"""From columns of numbers and labels to `Predictions`, refusing what is not what it seems.
+"""From arrays of scores to `Predictions`, refusing numbers that are not what they seem."""
 
-Tables that give each score's class beside it, as timm's and transformers' pipelines' do.
-"""
-
-import ast
-import itertools
+import dataclasses
 import re
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
 from camix.csv_text import is_number
 from camix.data.source import plain
@@ -17,11 +12,35 @@ from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.evaluator import SUM_TOLERANCE
 from camix.metrics.reliability import YES_AND_NO
-from camix.tools.files import tables
-from camix.tools.files.columns import canonical, respelt
-from camix.tools.files.reading import Labels, Reading, shortened
+from camix.tools.calibration.calibration import Calibration
+from camix.tools.files.columns import canonical, respelt, shortened
+from camix.tools.files.special_columns import Extras
+from camix.tools.files.table_files import Labels, TableFile
 
 _SLACK = 1e-3  # How far outside 0 to 1 a probability may be, from arithmetic or printing.
+
+
+@dataclasses.dataclass
+class Reading(TableFile):
+    """A file of predictions that is being read.
+
+    Attributes:
+        logits: whether the user says that scores are logits.
+        calibration: the one that is to be applied, if the file's own labels are not to be read.
+        extras: its weights and groups, and so on.
+        scores: the columns or the arrays that held the scores.
+        names_classes: whether the file says which class each score is for.
+        positive: of two classes, the one whose score is all that the file holds.
+        rivals: the labels in other orders that the rows' names suggest, for `check_labels`.
+    """
+
+    logits: bool = False
+    calibration: Calibration | None = None
+    extras: Extras = dataclasses.field(default_factory=Extras)
+    scores: list[str] = dataclasses.field(default_factory=list)
+    names_classes: bool = True
+    positive: str = ""
+    rivals: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 def from_classes(
@@ -83,7 +102,7 @@ def from_one_column(
     if are_logits:
         return Predictions.from_logits(np.stack([0 * values, values], -1), columns, pairs[0])
     advice = " If these are logits, pass --logits." if values.min() < 0 else ""
-    values = _shares(reading, values, "the probability", advice)
+    values = _fractions(reading, values, "the probability", advice)
     # Rounded, so that 1 − 0.2 is the 0.8 that a file with both columns would hold.
     rest = (1 - values).round(15 if values.dtype == np.float64 else 7)
     return Predictions.from_probs(np.stack([rest, values], -1), columns, pairs[0])
@@ -95,7 +114,7 @@ def from_top_labels(
     """From each row's predicted class, and the `confidence [N]` in it."""
     if reading.logits:
         raise InputError(f"{reading.path} has only a confidence for each row. Leave out --logits.")
-    confidence = _shares(reading, confidence, "confidence")
+    confidence = _fractions(reading, confidence, "confidence")
     if (expected := reading.calibration) and len(labels.names) == 2 and not expected.is_top_label:
         return _from_top_of_two(reading, predicted, confidence, labels)
     labels = predicted if expected else labels
@@ -135,7 +154,7 @@ def _from_top_of_two(
 
 
 def common_total(values: np.ndarray) -> int:
-    """1 or 100, if `values [M, N, K]` are shares whose every row has that sum; else 0."""
+    """1 or 100, if `values [M, N, K]` are probabilities whose every row has that sum; else 0."""
     fits = (total for total in (1, 100) if not _misses(values, total).any())
     return next(fits, 0) if values.min() >= -_SLACK else 0
 
@@ -162,7 +181,9 @@ def _probabilities(reading: Reading, values: np.ndarray, total: int) -> np.ndarr
     negative = (values.min(-1) < -_SLACK).any(0)
     for total in (1, 100):
         if (wrong := _misses(values, total) | negative).mean() <= 0.5:
-            raise reading.fault(wrong, f" is not shares that sum to {total}. Mend or drop it.")
+            raise reading.fault(
+                wrong, f" must hold probabilities that sum to {total}. Fix or drop it."
+            )
     if negative.any() or values.max() > 1 + _SLACK:
         advice = "If they are logits or log-probabilities, pass --logits."
         raise InputError(f"The rows of {reading.path} are not probabilities. {advice}")
@@ -173,17 +194,17 @@ def _probabilities(reading: Reading, values: np.ndarray, total: int) -> np.ndarr
     )
 
 
-def _shares(reading: Reading, values: np.ndarray, what: str, advice: str = "") -> np.ndarray:
+def _fractions(reading: Reading, values: np.ndarray, what: str, advice: str = "") -> np.ndarray:
     """One column `[N]` as fractions. It is in percent if most of it is above 1."""
     is_percent = not advice and np.mean(values > 1 + _SLACK) > 0.5 and what == "confidence"
-    shares = values / 100 if is_percent else values
-    if (outside := ~((shares >= -_SLACK) & (shares <= 1 + _SLACK))).any():
+    fractions = values / 100 if is_percent else values
+    if (outside := ~((fractions >= -_SLACK) & (fractions <= 1 + _SLACK))).any():
         advice = advice or " If the column is in percent, divide it by 100."
         raise reading.fault(
             outside, f": {what} is {values[outside][0]:g}, not from 0 to 1.{advice}"
         )
     reading.notes[-1] += ", in percent" if is_percent else ""
-    return shares.clip(0, 1)
+    return fractions.clip(0, 1)
 
 
 def _columns_of(
@@ -216,74 +237,10 @@ def _numbers_of(reading: Reading, labels: Labels, names: list[str], count: int) 
     endings = [re.fullmatch(r"(.*?)(\d+)", name) for name in names]
     if names and all(endings) and len({end[1] for end in endings if end}) == 1:
         numbers = [int(end[2]) for end in endings if end]  # As in class_0, class_1.
-        if "0" not in labels.names or numbers != [*range(1, count + 1)]:  # R's V1 is a place.
+        if "0" not in labels.names or numbers != [*range(1, count + 1)]:  # R's V1 is column 0.
             return numbers
     if "0" not in labels.names and {"1", str(count)} <= set(labels.names):
         reading.notes.append("labels count from 1")
         return range(1, count + 1)
     reading.notes.append("labels count from 0")
     return range(count)
-
-
-_CLASS_WORDS, _SCORE_WORDS = ("index", "label", "class"), ("prob", "score", "confidence")
-_RECORDS = re.compile(r"""\[?\s*\{\s*['"](label|score)['"]\s*:""")
-
-
-def read(reading: Reading, frame: pd.DataFrame, labels: Labels) -> Predictions | None:
-    """From `index_0, prob_0, index_1, ...`, or from cells of `{label, score}`; else None."""
-    if nested := [name for name in frame if _RECORDS.match(str(frame[name].iloc[0]))]:
-        columns = _unnested(reading, frame[nested])
-        classes, values, used = [*columns][::2], [*columns][1::2], nested
-    else:
-        columns, sets = frame, _pairs([*frame])
-        if not sets:
-            return None
-        # Of classes' numbers and their names, those in the labels' form are read.
-        best = max(sets, key=lambda x: len({*map(str, frame[min(x)][:100])} & {*labels.names}))
-        classes, values = [*best], [*best.values()]
-        used = [*{name: None for pairs in sets for pair in pairs.items() for name in pair}]
-    numbers = np.stack([tables.numbers(columns[name], reading.path) for name in values], -1)
-    each = [reading.labels(columns[name]).spelt_as(labels.names) for name in classes]
-    names = sorted({name for own in each for name in own.names}, key=lambda x: x.zfill(20))
-    place_of = {name: place for place, name in enumerate(names)}
-    places = np.stack([np.array([*map(place_of.get, x.names)])[x.codes] for x in each], -1)
-    are_marks = names == ["0", "1"] and (np.diff(numbers) > 0).any() and not nested
-    if are_marks or (np.diff(np.sort(places)) == 0).any():  # Such as labels that are one-hot.
-        return None
-    reading.scores += used
-    reading.notes.append(f"{shortened(used)}, each score with its class,")
-    if len(names) == len(classes) > 1:
-        in_order = np.take_along_axis(numbers, places.argsort(-1), -1)
-        return from_classes(reading, in_order[None], names, labels, False)
-    reading.notes[-1] += " by the highest alone, since some classes are missing"
-    top = np.take_along_axis(places, numbers.argmax(-1)[:, None], -1)[:, 0]
-    return from_top_labels(reading, Labels(top, names), numbers.max(-1), labels)
-
-
-def _pairs(names: list[str]) -> list[dict[str, str]]:
-    """Each set of numbered columns of classes, with the column of each one's score."""
-    sets: dict[tuple[str, str], dict[str, str]] = {}
-    numbered = {plain(name): name for name in names if re.search(r"\d", name)}
-    in_order = sorted(numbered, key=lambda key: key.zfill(40))
-    for key, ours, theirs in itertools.product(in_order, _CLASS_WORDS, _SCORE_WORDS):
-        if ours in key and (partner := numbered.get(key.replace(ours, theirs))):
-            sets.setdefault((ours, theirs), {})[numbered[key]] = partner
-    # A lone pair, as `class_1` and `prob_1` are, is a ranking only if it is a record's.
-    return [x for x in sets.values() if len(x) > 1 or min(x).endswith(".label")]
-
-
-def _unnested(reading: Reading, frame: pd.DataFrame) -> pd.DataFrame:
-    """A label's column and a score's for each record of a row, from Python's text or JSON."""
-    rows = []
-    for line, *cells in frame.itertuples():
-        try:
-            found = [ast.literal_eval(cell) for cell in cells]
-            records = [x for own in found for x in (own if isinstance(own, list) else [own])]
-            rows.append([x[key] for x in records for key in ("label", "score")])
-        except (ValueError, SyntaxError, TypeError, KeyError, RecursionError) as error:
-            raise InputError(
-                f"Line {line} of {reading.path} must hold a label and a score for each class, as "
-                "the first row does."
-            ) from error
-    found = pd.DataFrame(rows, frame.index)
-    return found.rename(columns=lambda i: f"{('label', 'score')[i % 2]} {i // 2 + 1}")
