@@ -1,4 +1,4 @@
-"""`camix.adapt` and `camix adapt`, and what the command says of its result."""
+"""`camix.adapt` and `camix adapt`: their arguments, and what the command says of its result."""
 
 import argparse
 import json
@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 
 from camix.data.source import NONE
-from camix.errors import InputError
+from camix.errors import InputError, unknown
 from camix.files import Name, OutputFiles, as_path
 from camix.plugins import sources
 from camix.report.formats import printable
 from camix.runtime import process
-from camix.tools.adaptation.adapter import Adaptation, Adapter
+from camix.tools.adaptation.adapter import Adaptation, Adapter, Known
 from camix.tools.adaptation.adjustments import ESTIMATE
-from camix.tools.adaptation.known import Known
 from camix.tools.calibration.calibration import Calibration
-from camix.tools.calibration.from_arrays import listed
-from camix.tools.files.columns import Columns
+from camix.tools.calibration.from_arrays import check_lengths, checked_weights, listed
+from camix.tools.files.columns import Columns, canonical, respelt
 from camix.tools.files.label_files import read_some_labels
 from camix.tools.files.prediction_files import other_columns, read_unlabelled
+
+_NOT_KNOWN = ("", "-1", "nan", "none", "null", "na", "n/a", "<na>", "?")
 
 
 def adapt(
@@ -62,10 +63,12 @@ def adapt(
     known = Known(labels, shares, groups, weights, trust_labels)
     with sources.trusting_all(trust_code):
         adapter = _adapter(model, calibration, scaled, trust_code)
-        if type(adapter) is not Adapter:
-            return adapter.adapt_inputs(inputs, *adapter.run.model.read(inputs), known)
-        new = adapter.calibration.unlabelled(inputs, logits, trust_labels)
-        return adapter.adapt_predictions(new, known)
+        if _is_run(model):
+            names, examples = adapter.run.model.read(inputs)
+            known = adapter.with_groups(known, inputs, names)
+        else:
+            examples = adapter.calibration.unlabelled(inputs, logits, trust_labels)
+        return adapter.adapt(examples, _checked(known, adapter, len(examples)))
 
 
 def adapt_command(args: argparse.Namespace) -> None:
@@ -76,25 +79,26 @@ def adapt_command(args: argparse.Namespace) -> None:
         raise InputError(f"There is no run or calibration {args.model}.")
     priors = _parsed_priors(args.shares) if args.shares else None
     known = Known(None, priors, args.group_column, args.weight_column, args.trust_labels)
-    if is_run := as_path(args.model).is_dir():
+    if is_run := _is_run(args.model):
         process.configure()
     adapter = _adapter(args.model, args.calibration, args.scaled)
     if is_run:
         names, examples = adapter.run.model.read(args.input)
         are_files = Path(args.input).suffix.lower() not in (".npy", ".npz")
         known = _with_labels(known, args, len(names), {"": names} if are_files else {})
-        found = adapter.adapt_inputs(args.input, names, examples, known)
+        known = adapter.with_groups(known, args.input, names)
     else:
         named = Columns(group=args.group_column, weight=args.weight_column)
-        new, reading = read_unlabelled(
+        examples, reading = read_unlabelled(
             args.input, adapter.calibration, args.logits, named, trust_labels=args.trust_labels
         )
-        known = known._replace(groups=new.groups, weights=reading.extras.weights)
+        known = known._replace(groups=examples.groups, weights=reading.extras.weights)
         if reading.extras.seen is not None:
             known = known._replace(is_seen=reading.extras.seen)
         columns = other_columns(reading) if args.labels else []
-        ids = {name: x.tolist() for name, x in columns if x.shape == (len(new),)}
-        found = adapter.adapt_predictions(new, _with_labels(known, args, len(new), ids))
+        ids = {name: x.tolist() for name, x in columns if x.shape == (len(examples),)}
+        known = _with_labels(known, args, len(examples), ids)
+    found = adapter.adapt(examples, _checked(known, adapter, len(examples)))
     if args.out:
         outputs.write(args.out, f"{found.calibration.to_json()}\n".encode())
     print(json.dumps(_as_json(found)) if args.json else "\n".join(_describe(found)))
@@ -103,13 +107,17 @@ def adapt_command(args: argparse.Namespace) -> None:
         print(note, file=sys.stderr)
 
 
+def _is_run(model: Name | Calibration) -> bool:
+    return not isinstance(model, Calibration) and as_path(model).is_dir()
+
+
 def _adapter(model: Any, calibration: Any, scaled: bool | None, trust_code: bool = False) -> Any:
     """A `RunAdapter` if `model` is a run's folder; or else an `Adapter` of that calibration."""
 
     def loaded(given: Name | Calibration) -> Calibration:
         return given if isinstance(given, Calibration) else Calibration.load(given, trust_code)
 
-    if isinstance(model, Calibration) or not as_path(model).is_dir():
+    if not _is_run(model):
         if calibration:
             raise InputError(
                 "A calibration is given twice. With --calibration, the first must be a run."
@@ -133,6 +141,79 @@ def _with_labels(
     labels, groups, reading = read_some_labels(Path(args.labels), count, ids, named)
     print(reading, file=sys.stderr)
     return known._replace(labels=labels, label_groups=groups)
+
+
+def _checked(known: Known, adapter: Adapter, count: int) -> Known:
+    """The user's arguments for `count` inputs, as the arrays that `Known` describes."""
+    check_lengths(count, groups=known.groups, weights=known.weights)
+    indices, priors, labels = adapter.indices, known.priors, np.full(count, -1)
+    names = [adapter.calibration.class_names[index] for index in indices]
+    if isinstance(priors, str) and priors == ESTIMATE:
+        priors = ESTIMATE
+    elif priors is not None:
+        priors = checked_priors(priors, names, adapter.reference.shares[indices])[indices.argsort()]
+    if known.labels is not None:
+        labels = np.append(indices, -1)[label_indices(known.labels, count, names)]
+    groups = None if known.groups is None else np.asarray(known.groups).astype(str)
+    weights = None if known.weights is None else checked_weights(known.weights)
+    return known._replace(labels=labels, priors=priors, groups=groups, weights=weights)
+
+
+def label_indices(labels: Any, count: int, class_names: Sequence[str]) -> np.ndarray:
+    """Each of `count` inputs' class `[N]` as its index among `class_names`, or −1 if not known.
+
+    `labels` has a value for each input, or maps some inputs' rows to their values. A value is a
+    class's name; or, unless the names are numbers, its index; or else None, NaN, −1 or empty.
+    """
+    if isinstance(labels, Mapping):
+        if strays := [row for row in labels if row not in range(count)]:
+            raise InputError(f"There is a label for row {strays[0]!r}, of {count:,} inputs.")
+        labels = [labels.get(row) for row in range(count)]
+    if np.shape(labels) != (count,):
+        raise InputError(
+            f"There are {count:,} inputs, and labels shaped {list(np.shape(labels))}. Give one for "
+            "each input, with −1 where it is not known; or say which input each is for."
+        )
+    values, codes = np.unique(np.asarray(labels).astype(str), return_inverse=True)
+    indices = {name: index for index, name in enumerate(class_names)}
+    if not any(canonical(name).lstrip("-").isdigit() for name in class_names):
+        indices = {str(index): index for index in indices.values()} | indices
+
+    def index_of(value: str) -> int:
+        (name,) = respelt([value], [*indices])
+        if name not in indices and canonical(value).casefold() not in _NOT_KNOWN:
+            raise unknown("class among the labels:", value, class_names)
+        return indices.get(name, -1)
+
+    found = np.array([*map(index_of, values.tolist())])[codes]
+    if (found < 0).all():
+        raise InputError("None of the inputs has a label. Give some, or leave out the labels.")
+    return found
+
+
+def checked_priors(given: Any, class_names: Sequence[str], old: np.ndarray) -> np.ndarray:
+    """The class priors `[K]` from K fractions, or from a mapping of some classes' names to theirs.
+
+    Classes that a mapping leaves out divide the rest in their `old [K]` proportions.
+    """
+    if not isinstance(given, Mapping):
+        if np.shape(given) != (len(class_names),):
+            raise InputError(
+                f"Give a prior for each of the {len(class_names):,} classes, or name the classes."
+            )
+        given = dict(zip(class_names, given, strict=True))
+    named = dict(zip(respelt([*map(str, given)], class_names), given.values(), strict=True))
+    for name in named.keys() - set(class_names):
+        raise unknown("class among the priors:", name, class_names)
+    priors = np.array([named.get(name, 0) for name in class_names], float)
+    others = old * [name not in named for name in class_names]
+    if others.any():
+        priors += max(1 - priors.sum(), 0) * others / others.sum()
+    if not (priors.min() >= 0 and abs(priors.sum() - 1) <= 0.02):
+        raise InputError(
+            f"Class priors must be fractions that add up to 1; they are {[*named.values()]}."
+        )
+    return priors / priors.sum()
 
 
 def _parsed_priors(text: str) -> Any:

@@ -15,7 +15,6 @@ from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.runtime.progress import say
 from camix.tools.adaptation.adjustments import ESTIMATE, Adjustment, NewInputs
-from camix.tools.adaptation.known import Known
 from camix.tools.calibration import guarantees, label_check, shift_test
 from camix.tools.calibration.calibration import Calibration, prediction_hashes
 from camix.tools.calibration.label_shift import standard_errors
@@ -23,6 +22,30 @@ from camix.tools.calibration.shift_test import FEWEST_INPUTS, LEVEL, Reference, 
 
 FEWEST_LABELS = 20
 Measures = dict[str, tuple[float | None, float]]  # By name: the figure before, and now.
+
+
+class Known(NamedTuple):
+    """What is known of N new inputs, in the calibration's class order. Most may be None.
+
+    Attributes:
+        labels: each one's class `[N]`, or −1.
+        priors: those of the classes, `[K]`; or `ESTIMATE`.
+        groups: a name `[N]` that related inputs share.
+        weights: how much each counts, `[N]`.
+        trust_labels: whether the labels go unchecked.
+        label_groups: the groups in a file of labels. They serve where the inputs have none.
+        is_seen: whether the model or its calibration was fitted to each, `[N]`.
+        copies: a number `[N]` that equal inputs share.
+    """
+
+    labels: Any
+    priors: Any = None
+    groups: Any = None
+    weights: Any = None
+    trust_labels: bool = False
+    label_groups: Any = None
+    is_seen: Any = False
+    copies: Any = None
 
 
 class Adaptation(NamedTuple):
@@ -88,22 +111,23 @@ class Adapter:
         """The predictions of any `calibration` for the `examples` at `rows [n]`."""
         return calibration.calibrated(examples.take(rows))
 
-    def adapt_predictions(self, new: Predictions, known: Known) -> Adaptation:
-        """As `adapt`. It knows examples by their predictions."""
-        if known.labels is not None:
-            known = known._replace(is_seen=known.is_seen | self.calibration.was_fitted_to(new))
-        return self.adapt(new, known, lambda rows: prediction_hashes(new.take(rows)))
+    def adapt(self, examples: Any, known: Known) -> Adaptation:
+        """The adaptation to N `examples`, less those that it recognises by their predictions."""
+        if (known.labels >= 0).any():
+            known = known._replace(is_seen=known.is_seen | self.calibration.was_fitted_to(examples))
+        return self.adapt_to(examples, known, lambda rows: prediction_hashes(examples.take(rows)))
 
-    def adapt(
+    def adapt_to(
         self, examples: Any, known: Known, hashes_of: Callable[[Any], np.ndarray] | None = None
     ) -> Adaptation:
-        """The adaptation to N `examples`. It keeps the `hashes_of` the rows whose labels it uses.
+        """Adapts by what is `known`, and keeps the `hashes_of` the rows whose labels it uses.
 
         It takes one input of each group, and each with a chance in proportion to its weight.
         """
         given, reference, names = self.calibration, self.reference, self.calibration.class_names
-        known = known.checked(len(examples), names, self.indices, reference.shares)
-        labels, priors, pool = known.labels, known.shares, _pool(known)
+        if known.groups is None:
+            known = known._replace(groups=known.label_groups)
+        labels, priors, pool = known.labels, known.priors, _pool(known)
         drawn = one_of_each(pool, known.groups)
         drawn = drawn[: np.count_nonzero(labels[drawn] >= 0) + (self.most_inputs or len(drawn))]
         distinct = one_of_each(drawn, known.copies)
@@ -157,7 +181,7 @@ class Adapter:
     def _check_sizes(self, inputs: int, labels: int, known: Known) -> None:
         units = "different inputs" if known.groups is None else "groups"
         units += "" if known.weights is None else " (once drawn by their weights)"
-        must_test = known.shares is None or known.shares is ESTIMATE
+        must_test = known.priors is None or known.priors is ESTIMATE
         if must_test and inputs < FEWEST_INPUTS:
             raise InputError(
                 f"Adapting needs {FEWEST_INPUTS} {units} or more, and a few hundred to do well; "
@@ -173,7 +197,7 @@ class Adapter:
                 f"Labels help from {FEWEST_LABELS} {units} on, and there are {labels}. Label more, "
                 "or leave them out."
             )
-        if self.calibration.is_top_label and (labels or known.shares is not None):
+        if self.calibration.is_top_label and (labels or known.priors is not None):
             raise InputError(
                 "This calibration is for top labels, which can only be tested. With new labels, "
                 "run `camix calibrate` again."

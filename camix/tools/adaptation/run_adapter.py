@@ -11,13 +11,10 @@ from camix.data.source import NONE, take
 from camix.data.splits import MOST_INPUTS
 from camix.errors import InputError
 from camix.metrics import Predictions
-from camix.runs.exposure import uses_of
-from camix.tools.adaptation.adapter import Adaptation, Adapter
+from camix.tools.adaptation.adapter import Adaptation, Adapter, Known
 from camix.tools.adaptation.adjustments import Adjustment, NewInputs
 from camix.tools.adaptation.batch_norm import Baseline, baseline_in
-from camix.tools.adaptation.known import Known
 from camix.tools.calibration.calibration import Calibration
-from camix.tools.calibration.from_arrays import check_lengths
 from camix.tools.calibration.shift_test import MOST_IMAGES
 from camix.tools.files.columns import COMMAND_FLAGS, Columns
 from camix.tools.files.inputs import groups_in
@@ -66,24 +63,18 @@ class RunAdapter(Adapter):
         run = dataclasses.replace(self.run, calibration=calibration)
         return run.of_logits(run.model.logits(take(examples, rows)))
 
-    def adapt_inputs(
-        self, source: Any, names: list[str], examples: Any, known: Known
-    ) -> Adaptation:
-        """As `adapt`, for what the model has read from `source`. It knows examples by content."""
-        classifier, has_labels = self.run.classifier, known.labels is not None
-        known = self._with_groups(known, source, names)
-        check_lengths(len(examples), groups=known.groups)
+    def adapt(self, examples: Any, known: Known) -> Adaptation:
+        """It recognises `examples` by their contents and groups, and copies among them too."""
+        classifier, has_labels = self.run.classifier, bool((known.labels >= 0).any())
         hashes, _ = classifier.identify(examples, known.groups, by_pixels=has_labels)
         if has_labels:
-            uses = uses_of(classifier.folder, hashes)
-            is_fitted = example_hashes.are_among(hashes, self.calibration.fitted)
-            is_seen = uses.trained | uses.steered | uses.validation | is_fitted
-            known = known._replace(is_seen=is_seen)
+            known = known._replace(is_seen=self.run.was_fitted_to(hashes, with_validation=True))
         if (rule := classifier.folder.config().data.copies) != "apart":
-            known = known._replace(copies=example_hashes.connected(hashes[:, :-3]))
-        return self.adapt(examples, known, lambda rows: example_hashes.to_keep(hashes[rows], rule))
+            contents = hashes[:, :-3]  # The rest are of the group, and of the neighbouring rows.
+            known = known._replace(copies=example_hashes.connected(contents))
+        return self.adapt_to(examples, known, lambda x: example_hashes.to_keep(hashes[x], rule))
 
-    def _with_groups(self, known: Known, source: Any, names: list[str]) -> Known:
+    def with_groups(self, known: Known, source: Any, names: list[str]) -> Known:
         """With the groups that a table among the images, or their `.npz`, has. It refuses weights.
 
         `known` may name either's column. If not, the groups' is the run's, where there is such.

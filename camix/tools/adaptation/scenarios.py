@@ -21,8 +21,7 @@ from camix.runs.folder import ADAPTATION, FORMAT, RunFolder
 from camix.runs.identity import Config
 from camix.runtime import hosts
 from camix.runtime.progress import say
-from camix.tools.adaptation.adapter import FEWEST_LABELS
-from camix.tools.adaptation.known import Known
+from camix.tools.adaptation.adapter import FEWEST_LABELS, Known
 from camix.tools.adaptation.run_adapter import RunAdapter
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.calibration.shift_test import FEWEST_INPUTS
@@ -158,8 +157,7 @@ def _with_labels(adapter: RunAdapter, split: Split, seed: int) -> Measured:
     """For one draw of labelled inputs, the others' measures before and after adapting."""
     examples, labels = adapter.run.model.read(split.inputs)[1], adapter.indices[split.labels]
     is_given = np.random.RandomState(seed).permutation(len(split)) < _LABELS
-    given = np.where(is_given, np.take(adapter.calibration.class_names, labels), "")
-    result = adapter.adapt(examples, Known(given, trust_labels=True))
+    result = adapter.adapt_to(examples, Known(np.where(is_given, labels, -1), trust_labels=True))
     rest = np.flatnonzero(~is_given)
     both = {"before": adapter.calibration, "after": result.calibration}
     found = {name: adapter.predict(examples, rest, each) for name, each in both.items()}

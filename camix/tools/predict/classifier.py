@@ -20,7 +20,7 @@ from camix.plugins import sources
 from camix.posthoc import Temperature
 from camix.posthoc.temperature import is_supported
 from camix.runs import record
-from camix.runs.exposure import dataset_of
+from camix.runs.exposure import dataset_of, uses_of
 from camix.runs.folder import LOOKS, RunFolder
 from camix.runs.model import Model, load_model
 from camix.runs.ood import Familiar, familiar_of
@@ -281,8 +281,14 @@ class CalibratedRun:
         given = dataclasses.replace(given, class_names=self.calibration.class_names)
         return dataclasses.replace(self.calibration, renewal=None).calibrated(given)
 
+    def was_fitted_to(self, hashes: np.ndarray, with_validation: bool) -> np.ndarray:
+        """Whether training or the calibration used each example `[N]`, by its `hashes [N, C]`."""
+        uses = uses_of(self.classifier.folder, hashes)
+        by_run = uses.trained | uses.steered | (uses.validation & with_validation)
+        return by_run | example_hashes.are_among(hashes, self.calibration.fitted)
+
     def validation_reference(self, reads_data: bool) -> Reference:
-        """The summary of validation, as predicted so. See `with_image_statistics`."""
+        """A summary of validation, as it predicts that. See `with_image_statistics`."""
         folder = self.classifier.folder
         saved = saved_predictions(folder, "validation")
         sample = saved.take(sample_rows(saved))

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from camix.csv_text import to_csv
-from camix.data import example_hashes, images
+from camix.data import images
 from camix.data.source import NONE, take
 from camix.data.splits import some_rows
 from camix.errors import InputError
 from camix.files import OutputFiles
 from camix.metrics import Predictions
-from camix.runs.exposure import uses_of
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
 from camix.tools.calibration.calibration import ORIGIN_COLUMN, Calibration, decision_columns
@@ -122,9 +121,7 @@ def _sampling_columns(
     if groups is not None or len(firsts) < len(names):
         given = [""] * len(names) if groups is None else groups.tolist()
         columns["subject_id"] = [given[x] or f"input {names[x]}" for x in firsts[unit_of]]
-    uses = uses_of(run.classifier.folder, hashes)
-    is_seen = uses.trained | uses.steered | (uses.validation & is_scaled)
-    is_seen |= example_hashes.are_among(hashes, run.calibration.fitted)
+    is_seen = run.was_fitted_to(hashes, with_validation=is_scaled)  # It fitted the temperature.
     if is_seen.any():
         say(f"The model was fitted to {is_seen.sum():,} of these, which `calibrate` will skip.")
         columns["seen_in_training"] = is_seen.tolist()

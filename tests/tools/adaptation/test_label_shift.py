@@ -16,7 +16,7 @@ import camix
 from camix.data.image_statistics import FeatureSummary, statistics_of
 from camix.data.images import Framing
 from camix.metrics import Predictions
-from camix.tools.adaptation.known import checked_priors, label_indices
+from camix.tools.adaptation.adapt import checked_priors, label_indices
 from camix.tools.calibration.label_shift import estimate_priors, imbalance, standard_errors
 from camix.tools.calibration.shift_test import (
     Reference,
