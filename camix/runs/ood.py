@@ -66,7 +66,7 @@ def separation(
         scores.uncertainty_scores(logits) | {"distance": distances}
         for logits, distances in (familiar, strangers)
     )
-    measures = {"auroc": scores.auroc, "fpr95": scores.fpr95}
+    measures: dict[str, Any] = {"auroc": scores.auroc, "fpr95": scores.fpr95}
     return {x: {name: f(ours[x], theirs[x]) for name, f in measures.items()} for x in ours}
 
 
