@@ -6,12 +6,14 @@ import tempfile
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 import camix
 from camix.cli import main
 from camix.runs.checkpoints import Checkpoints
+from camix.runtime import backend
 
 # Set once, in the first process, and inherited by pytest's workers and by commands.
 if "CAMIX_TEST_SCRATCH" not in os.environ:
@@ -71,6 +73,15 @@ def rendered_figures(monkeypatch):
     monkeypatch.setattr(Figure, "savefig", _savefig)
 
 
+@pytest.fixture(scope="module")
+def optimized_convolutions():
+    """For files that run a convnet much: it takes longer to compile, and runs ten times as fast."""
+    options = (*backend._FOR_CPU_CONVOLUTIONS, ("xla_backend_optimization_level", 1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "_FOR_CPU_CONVOLUTIONS", options)
+        yield
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs the command in this process, checks its status, and returns stdout or stderr."""
@@ -83,6 +94,12 @@ def cli(capsys):
         return out if status == 0 else err
 
     return run
+
+
+@pytest.fixture
+def generator():
+    """Random numbers that do not depend on which tests ran before."""
+    return np.random.default_rng(0)
 
 
 @pytest.fixture

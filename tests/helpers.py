@@ -204,8 +204,13 @@ def loss_of(trainer, state, ids):
 def updates_for(trainer, state, grads, params):
     """What the optimiser and the factors on its rate make of these gradients."""
     rule = trainer.recipe.update_rule(state.collections, len(trainer.dataset.train))
-    updates, *_ = rule.update(lambda _: (grads, None), params, state.optimizer, None)
-    return trainer.recipe.scaled_updates(updates)["network_0"]
+
+    @jax.jit
+    def scaled(grads, params, optimizer):
+        updates, *_ = rule.update(lambda _: (grads, None), params, optimizer, None)
+        return trainer.recipe.scaled_updates(updates)["network_0"]
+
+    return jax.device_get(scaled(grads, params, state.optimizer))
 
 
 def assert_close(a, b, atol=1e-5):

@@ -34,8 +34,7 @@ def test_the_accelerator_benchmark_runs_small_and_resumes(tmp_path):
     assert page.strip() == second.stdout.strip() and "are identical" in page
 
 
-def test_a_stage_that_fails_or_overruns_is_noted(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
+def test_a_stage_that_fails_or_overruns_is_noted():
     from functools import partial
 
     from accelerator import within_its_time
@@ -52,8 +51,7 @@ def test_a_peer_that_fails_costs_only_its_own_row(monkeypatch, tmp_path):
     (tmp_path / "idle.py").write_text(
         "def work(): return lambda: sum(range(1000))\ndef peak_device_bytes(): return 0\n"
     )
-    for folder in (BENCHMARKS, tmp_path):
-        monkeypatch.syspath_prepend(folder)
+    monkeypatch.syspath_prepend(tmp_path)
     import run
     from cases import Case, Contender
 

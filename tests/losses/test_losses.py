@@ -17,7 +17,6 @@ from helpers import (
 
 from camix.losses import LOSSES, Distillation, View
 
-GENERATOR = np.random.default_rng(0)
 IDS = np.arange(64)[None]
 
 
@@ -61,10 +60,10 @@ def test_mit_unmixes_a_linear_model_to_its_clean_loss():
 
 
 @pytest.mark.slow
-def test_mits_lambdas_are_beta_draws_redrawn_until_they_have_the_margin():
+def test_mits_lambdas_are_beta_draws_redrawn_until_they_have_the_margin(generator):
     batch, keys = types.SimpleNamespace(blend=lambda lam: lam), jax.random.key(0)
     high, low = jax.vmap(lambda key: LOSSES["mit"]().views(key, batch))(jax.random.split(keys, 500))
-    folded = 0.5 + np.abs(GENERATOR.beta(0.5, 0.5, (2, 20_000)) - 0.5)
+    folded = 0.5 + np.abs(generator.beta(0.5, 0.5, (2, 20_000)) - 0.5)
     gaps = folded[0] - (1 - folded[1])
     assert (low <= 0.5).all() and (high >= 0.5).all() and (high - low >= 0.5).all()
     assert scipy.stats.ks_2samp(high - low, gaps[gaps >= 0.5]).pvalue > 0.01

@@ -24,13 +24,6 @@ from camix.models import Ensemble, mlp
 from camix.models.ensemble import initial_variables
 from camix.models.kinds import KINDS, rank1
 
-RIVALS = {
-    name: {"ensemble__method": name} for name in ("mimo", "packed", "rank1", "sngp", "tabm")
-} | {
-    name: {"ensemble__method": "single", "train__loss": name}
-    for name in ("focal", "regmixup", "mit")
-}
-GENERATOR = np.random.default_rng(0)
 IDS = np.arange(64)[None]
 
 
@@ -44,24 +37,26 @@ def one_layer(x, layers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in RIVALS if name in KINDS])
+@pytest.mark.parametrize("name", ["mimo", "packed", "rank1", "sngp", "tabm"])
 def test_a_kind_fits_the_fast_network(name):
     fast = {"model__name": "airbench", "model__width": 4, "model__depth": 1}
-    trainer = trainer_for(**RIVALS[name], **fast, model__whiten=True, model__identity_init=True)
+    trainer = trainer_for(
+        ensemble__method=name, **fast, model__whiten=True, model__identity_init=True
+    )
     filters = trainer.initial_state().params["network_0"]["whitening"]["filters"]
     assert filters.shape[2] == (4 if name == "mimo" else 1) and np.isfinite(filters).all()
 
 
 @pytest.mark.slow
-def test_mimo_is_one_network_over_stacked_inputs():
+def test_mimo_is_one_network_over_stacked_inputs(generator):
     kind = KINDS["mimo"](size=3, batch_repetitions=2, input_repetition=0.25)
     model, variables = started(one_layer, kind, (5,))
-    x, layers = GENERATOR.normal(size=(3, 7, 5)), variables["params"]["network_0"]
+    x, layers = generator.normal(size=(3, 7, 5)), variables["params"]["network_0"]
     hidden = np.maximum(np.hstack(x) @ layers["Linear_0"]["kernel"], 0)
     expected = (hidden @ layers["Linear_1"]["kernel"]).reshape(7, 3, 3).swapaxes(0, 1)
     np.testing.assert_allclose(model.apply(variables, x), expected, atol=1e-5)
 
-    ids = kind.arrange(GENERATOR, IDS)
+    ids = kind.arrange(generator, IDS)
     assert (np.sort(ids) == np.repeat(IDS, 2)).all() and (ids[:, :32] == ids[0, :32]).all()
     assert (ids[0, 32:] == ids[1, 32:]).mean() < 0.1
 
@@ -78,7 +73,7 @@ def their_packed(monkeypatch):
 
 
 @pytest.mark.slow
-def test_packed_equals_torch_uncertaintys_layers(their_packed):
+def test_packed_equals_torch_uncertaintys_layers(their_packed, generator):
     import torch
 
     def backbone(x, layers):
@@ -87,7 +82,7 @@ def test_packed_equals_torch_uncertaintys_layers(their_packed):
         return jax.nn.relu(layers.dense(x.mean((1, 2)), 24))
 
     model, variables = started(backbone, KINDS["packed"](size=4, alpha=2, gamma=2), (4, 4, 3))
-    variables = jax.tree.map(lambda x: x + GENERATOR.normal(0, 0.02, x.shape), variables)
+    variables = jax.tree.map(lambda x: x + generator.normal(0, 0.02, x.shape), variables)
     shared, conv = {"alpha": 2, "num_estimators": 4, "gamma": 2}, {"padding": 1, "bias": False}
     theirs = [
         their_packed.PackedConv2d(3, 16, 3, first=True, **shared, **conv),
@@ -99,7 +94,7 @@ def test_packed_equals_torch_uncertaintys_layers(their_packed):
     count = sum(x.numel() for layer in theirs for x in layer.parameters())
     assert count == sum(x.size for x in jax.tree.leaves(variables))
 
-    images = GENERATOR.normal(size=(5, 4, 4, 3))
+    images = generator.normal(size=(5, 4, 4, 3))
     y = torch.tensor(images.transpose(0, 3, 1, 2), dtype=torch.float32)
     for index, layer in enumerate(theirs):
         ours = [member[f"Linear_{index}"] for member in variables["params"].values()]
@@ -115,12 +110,12 @@ def test_packed_equals_torch_uncertaintys_layers(their_packed):
 
 
 @pytest.mark.slow
-def test_rank1s_penalty_is_the_annealed_kl_divergence():
+def test_rank1s_penalty_is_the_annealed_kl_divergence(generator):
     kind = KINDS["rank1"](size=2, prior_deviation=0.2)
     params = started(lambda x, layers: x, kind, (2,))[1]["params"]
     layer = params["network_0"]["Linear_0"]
     np.testing.assert_allclose(rank1.deviation(layer["r_spread"]["r"]), 0.03, rtol=1e-5)
-    layer["s_spread"]["s"] += GENERATOR.normal(size=layer["s_spread"]["s"].shape)
+    layer["s_spread"]["s"] += generator.normal(size=layer["s_spread"]["s"].shape)
 
     def divergence(mean, spread):
         posterior = scipy.stats.norm(float(mean), float(rank1.deviation(spread)))
@@ -173,7 +168,7 @@ def test_a_kind_that_changes_kernels_refuses_to_fine_tune(kind, cli, tmp_path, o
 
 
 @pytest.mark.slow
-def test_tabm_starts_with_signs_in_its_first_factor_alone():
+def test_tabm_starts_with_signs_in_its_first_factor_alone(generator):
     model, variables = started(mlp, KINDS["tabm"](size=3), (40,))
     first, second, *heads = variables["params"]["network_0"].values()
     assert set(first["r"].flat) == {-1, 1} and len(np.unique(first["r"], axis=0)) == 3
@@ -183,7 +178,7 @@ def test_tabm_starts_with_signs_in_its_first_factor_alone():
         for x in (layer["kernel"].ravel(), layer["bias"][0]):
             assert scipy.stats.kstest(x * fan_in**0.5, "uniform", (-1, 2)).pvalue > 0.001
 
-    x = GENERATOR.normal(size=(3, 4, 40))
+    x = generator.normal(size=(3, 4, 40))
     for member, found in enumerate(model.apply(variables, x)):
         y = x[member] * first["r"][member]
         for layer in (first, second):
@@ -218,7 +213,7 @@ def test_sngp_bounds_a_convolution_as_an_operator(bound):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"projection": 128, "mean_field": 25}])
-def test_sngps_head_is_the_laplace_approximation(options):
+def test_sngps_head_is_the_laplace_approximation(options, generator):
     """By default it is uncertainty-baselines': no projection, no LayerNorm, and a factor of 20."""
     kind = KINDS["sngp"](random_features=200, **options)
     model, variables = started(lambda x, layers: x, kind, (128,))
@@ -232,11 +227,11 @@ def test_sngps_head_is_the_laplace_approximation(options):
         return np.cos(x @ fixed["weights"] + fixed["phases"])
 
     for _ in range(2):  # The second epoch forgets the first.
-        seen = GENERATOR.normal(size=(2, 1, 30, 128))
+        seen = generator.normal(size=(2, 1, 30, 128))
         for batch in seen:
             variables |= model.apply(variables, batch, train=True, mutable="posterior")[1]
         variables = kind.end_epoch(variables, is_last=False)
-    rows, x = phi(seen.reshape(60, 128)), GENERATOR.normal(size=(5, 128))
+    rows, x = phi(seen.reshape(60, 128)), generator.normal(size=(5, 128))
     variance = np.diag(phi(x) @ np.linalg.solve(np.eye(200) + rows.T @ rows, phi(x).T))
     factor = 25 if options else 20
     expected = phi(x) @ own["Dense_0"]["kernel"] / np.sqrt(1 + factor * variance[:, None])

@@ -79,7 +79,8 @@ def test_muon_takes_later_convolutions_and_leaves_the_rest_to_adamw(kind):
     state, generator = trainer.initial_state(), np.random.default_rng(0)
     grads = jax.tree.map(lambda x: generator.normal(size=x.shape).astype("f4"), state.params)
     rule = trainer.recipe.update_rule(state.collections, 1000, trainer.step(1).heads)
-    found, *_ = rule.update(lambda _: (grads, None), state.params, state.optimizer, None)
+    update = jax.jit(lambda grads, *rest: rule.update(lambda _: (grads, None), *rest, None))
+    found, *_ = update(grads, state.params, state.optimizer)
 
     def orthogonal(grad):
         matrix = np.float64(grad).reshape(-1, grad.shape[-1])

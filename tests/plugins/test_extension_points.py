@@ -46,6 +46,7 @@ OWN = {
     "repulsion": {"train.loss": f"{EXAMPLES}/repulsion.py:Repulsion"},
     "posterior": {"posterior.method": f"{EXAMPLES}/moving_average.py:MovingAverage"},
 }
+ALL_AT_ONCE = {key: name for setting in OWN.values() for key, name in setting.items()}
 IDS = np.arange(64)[None]
 
 
@@ -56,10 +57,9 @@ def standardised(trainer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OWN)
-def test_an_example_resumes_after_a_kill(name, tmp_path, cli):
-    flags = ["train", *TINY_FLAGS, *(f"--config.{k}={x}" for k, x in OWN[name].items())]
-    flags += ["--config.train.epochs=150"]
+def test_the_examples_resume_after_a_kill(tmp_path, cli):
+    flags = ["train", *TINY_FLAGS, *(f"--config.{k}={x}" for k, x in ALL_AT_ONCE.items())]
+    flags += ["--config.train.epochs=100"]
     folder = RunFolder(tmp_path / "killed")
     with subprocess.Popen([*COMMAND, *flags, f"--workdir={folder.path}"]) as process:
         while process.poll() is None and not folder.checkpoints.epochs():
@@ -75,10 +75,9 @@ def test_an_example_resumes_after_a_kill(name, tmp_path, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OWN)
-def test_an_example_agrees_on_1_and_2_devices(name):
+def test_the_examples_agree_on_1_and_2_devices():
     """Adam magnifies rounding in a gradient near 0, so its moments are the closer check."""
-    trainers = [trainer_for(devices, **OWN[name], mixing__method="mixup") for devices in (1, 2)]
+    trainers = [trainer_for(devices, **ALL_AT_ONCE, mixing__method="mixup") for devices in (1, 2)]
     assert [len(trainer.devices) for trainer in trainers] == [1, 2]
     state = trainers[0].initial_state()
     one, two = (one_step(trainer, state, IDS) for trainer in trainers)

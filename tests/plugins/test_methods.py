@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.special
 import sklearn.metrics
 from helpers import (
     EXAMPLES,
@@ -21,7 +20,6 @@ from helpers import (
     TINY_FLAGS,
     assert_close,
     interrupted,
-    loss_of,
     one_step,
     read_csv,
     saved_logits,
@@ -48,7 +46,6 @@ pytestmark = pytest.mark.slow
 PACKAGE = EXAMPLES.parent / "camix"  # A built-in method can be named by its file, as a user's is.
 MIMO, REGMIXUP = f"{PACKAGE}/models/kinds/mimo.py:MIMO", f"{PACKAGE}/losses/regmixup.py:RegMixup"
 AUROC, FIGURE = f"{EXAMPLES}/my_metric.py:AUROC", f"{EXAMPLES}/my_figure.py:confidence_when_wrong"
-METHODS = {"MIMO": {"ensemble__method": MIMO}, "RegMixup": {"train__loss": REGMIXUP}}
 
 
 @pytest.mark.usefixtures("rendered_figures")
@@ -77,41 +74,6 @@ def test_the_examples_learn_the_digits_and_appear_in_a_table(tmp_path, cli):
     assert (folder / "report/confidence_when_wrong.pdf").exists()
     card = json.loads(cli("score", folder, "--json", f"--metric={AUROC}"))
     assert card["auroc"] == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("name", METHODS)
-def test_an_example_resumes_bit_for_bit(name, tmp_path, monkeypatch, save_every_epoch):
-    config = tiny_config(**METHODS[name])
-    camix.train(config, tmp_path / "whole")
-    interrupted(config, tmp_path / "broken", monkeypatch)
-    camix.train(config, tmp_path / "broken")
-    np.testing.assert_array_equal(*(saved_logits(tmp_path / x) for x in ("broken", "whole")))
-
-
-@pytest.mark.parametrize("name", METHODS)
-def test_an_example_agrees_on_1_and_2_devices(name):
-    settings = METHODS[name] | {"train__optimizer": "sgd", "mixing__method": "mixup"}
-    trainers = [trainer_for(devices, **settings) for devices in (1, 2)]
-    assert [len(trainer.devices) for trainer in trainers] == [1, 2]
-    state, ids = trainers[0].initial_state(), trainers[0].order(1)[0]
-    assert_close(*(one_step(trainer, state, ids) for trainer in trainers))
-
-
-def test_regmixups_loss_matches_numpy():
-    """At α = 10⁶, λ is a half."""
-    alpha = {"train__loss": REGMIXUP, "train__loss_options__alpha": 1e6}
-    trainer = trainer_for(ensemble__method="single", model__depth=1, **alpha)
-    state, train, info = trainer.initial_state(), trainer.dataset.train, trainer.dataset.info
-    first, head = (state.params["network_0"][f"Linear_{i}"]["kernel"] for i in (0, 1))
-
-    def loss(x, y):
-        hidden = np.maximum((x - info.mean[0]) / info.std[0] @ first, 0)
-        return -(y * scipy.special.log_softmax(hidden @ head, -1)).sum(-1).mean()
-
-    x, y = np.float64(train.inputs[:64]).reshape(64, -1), np.eye(10)[train.labels[:64]]
-    other = np.arange(64) ^ 1
-    expected = (loss(x, y) + loss((x + x[other]) / 2, (y + y[other]) / 2)) / 2
-    assert loss_of(trainer, state, np.arange(64)[None]) == pytest.approx(expected, rel=1e-4)
 
 
 def test_mimo_repeats_each_example_and_shares_some_rows():

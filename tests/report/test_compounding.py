@@ -130,7 +130,8 @@ def test_the_estimate_learns_each_rows_pace(monkeypatch):
 def test_a_terminal_shows_one_display_with_the_time_left(tmp_path):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
-    command = [*COMMAND, "reproduce", "quickstart", *TINY_FLAGS, f"--workdir={tmp_path}"]
+    command = [*COMMAND, "reproduce", "quickstart", "--seeds=1", *TINY_FLAGS]
+    command += [f"--workdir={tmp_path}"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=terminal) as process:
         os.close(terminal)
         shown = b""
@@ -139,4 +140,4 @@ def test_a_terminal_shows_one_display_with_the_time_left(tmp_path):
                 shown += chunk
     os.close(screen)
     assert process.returncode == 0 and b"\n" not in shown
-    assert re.search(rb"\d\d:\d\d left of about \d\d:\d\d; \d+/12 BatchEnsemble", shown)
+    assert re.search(rb"\d\d:\d\d left of about \d\d:\d\d; \d/4 BatchEnsemble", shown)

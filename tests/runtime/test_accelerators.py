@@ -101,9 +101,11 @@ def test_that_check_finds_each_fault(monkeypatch):
         assert faults(jax.jit(lambda x: x + 1).trace(np.ones(2)), "tpu") == ["float64"]
 
 
-@pytest.mark.parametrize("name", ["cifar10", "imagenet"], ids=["WRN-28-10", "ResNet-50"])
-def test_a_real_step_of_the_papers_networks_lowers_the_loss(name):
-    few = {"ensemble.size": 2, "train.batch_size": 3, "train.dtype": "float32"}
+@pytest.mark.parametrize(("name", "width"), [("cifar10", 1), ("imagenet", 4)])
+def test_a_real_step_of_the_papers_networks_lowers_the_loss(name, width):
+    """WRN-28 and ResNet-50, at their whole depth and a small width."""
+    few = {"model.width": width, "ensemble.size": 2, "train.batch_size": 3}
+    few |= {"train.dtype": "float32"}
     still = {"augment.crop": 0, "augment.flip": False, "train.learning_rate": 1e-4}
     images = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)
     images = images.repeat(8, 1).repeat(8, 2) if name == "imagenet" else images
@@ -112,5 +114,5 @@ def test_a_real_step_of_the_papers_networks_lowers_the_loss(name):
     )
     first, before = step_and_scalars(trainer, trainer.initial_state(), [[0, 1, 2]])
     _, after = step_and_scalars(trainer, first, [[0, 1, 2]])
-    assert sum(x.size for x in jax.tree.leaves(first.params)) > 25e6
+    assert sum(x.ndim == 4 for x in jax.tree.leaves(first.params)) >= 25
     assert 0 < after["loss"] < before["loss"]

@@ -22,26 +22,32 @@ BASELINES = [
     *({"posterior.method": name} for name in ("swa", "swag", "snapshots", "laplace")),
     {"augment.method": "trivial"},
 ]
+TRACED_TOGETHER = [("sam", "swag"), ("muon", "snapshots"), ("ivon", "swa"), ("trivial", "laplace")]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_baseline_fits_each_kind_or_says_why_not(kind):
     """The step is traced, under CAMixup. The posteriors' fits are run, on untrained weights."""
-    few = {"posterior.options.samples": 1, "train.epochs": 4, "data.train_limit": 128}
-    refused = {}
+    base = {k.replace("__", "."): x for k, x in CONVNET.items() if "start" not in k}
+    base |= {"posterior.options.samples": 1, "train.epochs": 4, "data.train_limit": 128}
+    base |= {"ensemble.method": kind, "ensemble.size": 2, "mixing.method": "camixup"}
+    accepted, refused = {}, {}
     for baseline in BASELINES:
-        settings = CONVNET | baseline | few | {"ensemble.method": kind, "ensemble.size": 2}
-        settings = {k.replace("__", "."): x for k, x in settings.items() if "start" not in k}
+        (name,) = baseline.values()
         try:
-            trainer = trainer_for(**settings, mixing__method="camixup")
+            trainer = trainer_for(**base | baseline)
         except InputError as error:
-            refused[next(iter(baseline.values()))] = str(error)
+            refused[name] = str(error)
             continue
-        assert count_flops(trainer.recipe, trainer.dataset)["training"]
-        if baseline.get("posterior.method") in ("swa", "laplace"):
+        accepted[name] = baseline
+        if name in ("swa", "laplace"):
             logits = trainer.finish(trainer.initial_state())(trainer.dataset.train.inputs[:3])
             assert np.isfinite(logits).all()
+    for names in TRACED_TOGETHER:
+        together = {k: x for name in names for k, x in accepted.get(name, {}).items()}
+        trainer = trainer_for(**base | together)
+        assert count_flops(trainer.recipe, trainer.dataset)["training"]
     expected = {"sngp": {"ivon", "swa", "swag", "snapshots", "laplace"}, "rank1": {"laplace"}}
     assert refused.keys() == expected.get(kind, set())
     assert all("another kind" in message for message in refused.values())

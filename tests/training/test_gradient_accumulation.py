@@ -81,7 +81,8 @@ def test_parts_that_cut_the_batch_badly_are_refused(cli, tmp_path, flags, messag
 
 @slow
 def test_a_step_that_is_too_large_names_the_parts_that_fit(cli, tmp_path, monkeypatch):
-    settings = {"model.name": "convnet", "train.batch_size": 512, "train.epochs": 1}
+    settings = {"model.name": "convnet", "model.width": 8, "model.depth": 1}
+    settings |= {"train.batch_size": 512, "train.epochs": 1}
     flags = [*TINY_FLAGS, *(f"--config.{key}={x}" for key, x in settings.items())]
     whole = trainer_for(4, **settings)
     room = cost.step_bytes(whole) * 2 // 3

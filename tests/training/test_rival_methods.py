@@ -25,7 +25,6 @@ RIVALS = {
     for name in ("focal", "regmixup", "mit")
 }
 METHODS = RIVALS | {"steered": {"mixing__method": "steered"}}
-GENERATOR = np.random.default_rng(0)
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -42,7 +41,7 @@ def test_it_learns_the_digits_resumes_and_loads(name, tmp_path, monkeypatch, sav
 
 
 @pytest.mark.parametrize("name", RIVALS)
-def test_it_takes_every_policy_or_says_why_not(name):
+def test_it_takes_every_policy_or_says_why_not(name, generator):
     for policy in POLICIES:
         if name == "mit" and policy != "none":
             with pytest.raises(camix.InputError, match=r"own λ.*mixing\.method=none"):
@@ -51,7 +50,7 @@ def test_it_takes_every_policy_or_says_why_not(name):
         trainer = trainer_for(**RIVALS[name], mixing__method=policy)
         state, ids = trainer.devices.replicate(trainer.initial_state()), trainer.order(1)[0]
         members, (batch,) = trainer.model.members(train=False), trainer.feed.stream(ids[None], 1)
-        logits = GENERATOR.normal(size=(members, len(trainer.dataset.held_out["validation"]), 10))
+        logits = generator.normal(size=(members, len(trainer.dataset.held_out["validation"]), 10))
         state = trainer.end_epoch(state, np.float32(logits), epoch=1)
         step = trainer.devices.map(trainer.step(1).__call__)
         shapes = jax.tree.map(np.shape, jax.eval_shape(step, state, batch)[0])

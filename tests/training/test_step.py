@@ -1,7 +1,6 @@
 """The compiled step, on four CPU devices."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -256,10 +255,10 @@ def test_weight_decay_spares_rank_1_factors_which_can_learn_slower():
     )
     state = trainer.initial_state()
     params = jax.tree.map(np.ones_like, state.params)
-    updates = jax.jit(functools.partial(updates_for, trainer))(state, params, params)
+    updates = updates_for(trainer, state, params, params)
     sizes = {
         f"{layer}.{name}": -x.mean() / (0.02 * 1.9)
-        for layer, own in jax.device_get(updates).items()
+        for layer, own in updates.items()
         for name, x in own.items()
     }
     expected = {

@@ -25,7 +25,7 @@ from camix.tools.adaptation.adjustments import ESTIMATE, Adjustment, NewInputs
 from camix.tools.adaptation.batch_norm import Norms, baseline_in
 from camix.tools.calibration.shift_test import Reference, Shift
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized_convolutions")]
 
 
 def convnet(**overrides):

@@ -288,6 +288,7 @@ def test_other_tasks_are_named(tmp_path, shape, labels, message):
         load_dataset(str(tmp_path / "set.npz"))
 
 
+@pytest.mark.usefixtures("rendered_figures")
 def test_classes_named_in_latin_1_or_chinese_reach_tables_figures_and_score(tmp_path, cli):
     data = tmp_path / os.fsdecode(b"donn\xe9es")
     write(data, "{name}/{n}.png", 20, {os.fsdecode(b"caf\xe9"): 20, "猫": 120, "=1": 220})
