@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import threadpoolctl
 from matplotlib.figure import Figure
 
 import camix
@@ -27,6 +28,9 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = str(_home / "compiled")
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # This halves it again. XLA aborts on a flag that it lacks.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+# The tests' arrays are small too, so a library's further threads would only spin.
+os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
+threadpoolctl.threadpool_limits(1)  # For those that are loaded already.
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_num_cpu_devices", 4)
 

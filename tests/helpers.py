@@ -49,6 +49,12 @@ WIDTH = 16
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 
 
+def slow(*cases):
+    """These cases of a parametrized test, marked as slow."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=pytest.mark.slow) for row in rows]
+
+
 def tiny_config(**overrides):
     """`mixing__method="mixup"` sets `mixing.method`."""
     return camix.load_config(
@@ -104,7 +110,7 @@ def simulated(count, classes=4, sharpness=2.0, bias=0.0, seed=0):
 
 
 def write_cifar(directory, classes=10, binary=True):
-    layout = cifar._layouts(classes)[not binary]
+    layout = cifar._forms(classes)[not binary]
     folder, names = directory / layout.folder, [f"class_{i}" for i in range(classes)]
     folder.mkdir(parents=True)
     parts = [*np.split(np.arange(50), len(layout.train)), np.arange(50, 60)]

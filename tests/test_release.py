@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import STORED, saved_logits, tiny_config
+from helpers import STORED, saved_logits, slow, tiny_config
 
 import camix
 from camix.data.dataset import load_dataset
@@ -36,7 +36,7 @@ def experiment(tmp_path):
     return unpack("format-1-experiment.tar.gz", tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["single", "batch", "dropout", "deep"])
+@pytest.mark.parametrize("kind", ["batch", *slow("single", "dropout", "deep")])
 def test_each_kind_loads_resumes_and_trains_to_the_same_logits(kind, experiment):
     (workdir,) = experiment.glob(f"results/runs/*-{kind}-*")
     config, expected = RunFolder(workdir).config(), saved_logits(workdir)
@@ -210,6 +210,7 @@ def test_a_report_without_receipts_is_written_again_but_not_a_later_file(stored,
     cli("report", stored / "sngp")
 
 
+@pytest.mark.slow
 def test_a_run_of_an_example_that_is_now_built_in_opens_without_its_file(tmp_path):
     camix.train(tiny_config(ensemble__method="mimo", train__loss="regmixup"), tmp_path)
     text = (tmp_path / "config.json").read_text()

@@ -11,8 +11,6 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-pytestmark = pytest.mark.slow
-
 TUTORIALS = sorted((ROOT / "docs/tutorials").glob("*.md"))
 BLOCK = re.compile(r"(?:`(\S+\.py)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 FIGURE = re.compile(r"[+-]?\d[\d,]*(?:\.\d+)?")
@@ -42,6 +40,7 @@ def test_that_comparison_notices_a_wrong_figure():
         assert not agrees(line, line.replace(old, new))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
 @pytest.mark.usefixtures("rendered_figures")
 def test_a_tutorial_does_what_it_says(page, cli, tmp_path, monkeypatch):
@@ -66,6 +65,7 @@ def test_a_tutorial_does_what_it_says(page, cli, tmp_path, monkeypatch):
         assert Path(file).exists()
 
 
+@pytest.mark.slow
 def test_the_calibration_tutorial_works_with_named_classes(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (page,) = (page for page in TUTORIALS if page.stem == "calibrate")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import (
     loss_of,
+    slow,
     trainer_for,
     view_of,
 )
@@ -20,7 +21,7 @@ from camix.trainer import Views
 IDS = np.arange(64)[None]
 
 
-@pytest.mark.parametrize("channels", [3, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("channels", [3, *slow(1)])
 def test_trivial_augments_operations_are_pillows(channels):
     pixels = np.random.default_rng(0).integers(20, 230, (24, 40, channels), np.uint8)
     image, apply = Image.fromarray(pixels.squeeze()), jax.jit(trivial.apply_operation)
@@ -61,7 +62,6 @@ def test_trivial_augment_draws_every_operation_strength_and_sign_alike(monkeypat
         assert list(found) == list(wanted) and counts.max() < 1.2 * counts.min()
 
 
-@pytest.mark.slow
 def test_a_reflected_crop_is_a_window_of_numpys():
     image = np.arange(30, dtype=np.uint8).reshape(5, 6, 1)
     padded = np.pad(image, [(2, 2), (2, 2), (0, 0)], "reflect")
@@ -72,7 +72,6 @@ def test_a_reflected_crop_is_a_window_of_numpys():
     assert {np.asarray(crop).tobytes() for crop in crops} == windows
 
 
-@pytest.mark.slow
 def test_each_example_is_flipped_in_every_other_epoch_wherever_it_comes():
     trainer = trainer_for(
         ensemble__method="single", augment__flip=True, augment__alternate_flips=True

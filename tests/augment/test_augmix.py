@@ -73,6 +73,7 @@ def test_autocontrast_equals_pillows_over_many_ranges():
     np.testing.assert_array_equal(ours, [with_pillow(x, "autocontrast", 1, 1) for x in images])
 
 
+@pytest.mark.slow
 def test_views_differ_by_key_and_not_by_how_they_are_batched():
     keys = jax.random.split(jax.random.key(0), 24)
     together = np.asarray(jax.jit(jax.vmap(augmix, (0, None)))(keys, PHOTO))
@@ -84,6 +85,7 @@ def test_views_differ_by_key_and_not_by_how_they_are_batched():
     assert 2 < np.abs(together - PHOTO).mean() < 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [0.1, 0.5, 1.0, 5.0])
 def test_weights_are_dirichlet_and_m_is_beta(alpha):
     keys = jax.random.split(jax.random.key(0), 20_000)

@@ -19,8 +19,6 @@ import camix
 from camix.augment.policies.feedback import steered
 from camix.runs.folder import RunFolder
 
-pytestmark = pytest.mark.slow
-
 IDS = np.arange(64)[None]
 
 
@@ -36,6 +34,7 @@ def test_steered_labels_follow_the_inputs_by_their_classs_softness_or_wholly_if_
     assert loss_of(trainer, state, IDS) == pytest.approx(expected.mean(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_steered_mixes_everything_and_hardens_labels_when_under_confident(tmp_path):
     policy, ids = steered(), jnp.zeros((2, 2000), int)
     state = policy.init(2, 2, 100)

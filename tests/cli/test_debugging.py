@@ -26,6 +26,7 @@ class Bad(camix.losses.CrossEntropy):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inside", "what"), [("-jnp.exp(logits[0])", "The loss"), ("0 * logits[0]", "of the loss")]
 )

@@ -13,8 +13,6 @@ from helpers import TINY_FLAGS, simulated, tiny_config
 import camix
 from camix.files import OutputFiles, format_of
 
-pytestmark = pytest.mark.slow
-
 COMMANDS = {
     "calibrate": ("calibrate fit.npz --out={}", "check.csv"),
     "apply": ("apply cal.json fit.npz --out={}", "run/predictions/test.npz"),
@@ -39,6 +37,7 @@ def in_a_copy(project, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(project, tmp_path / "project"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_anothers_file_needs_force_and_its_own_does_not(name, cli):
     line, target = COMMANDS[name]
@@ -53,6 +52,7 @@ def test_anothers_file_needs_force_and_its_own_does_not(name, cli):
     assert "edited" in cli(*words, status=2) and target.read_bytes() == edited
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_an_empty_file_is_written_and_a_huge_one_is_refused_unread(name, cli):
     line, target = COMMANDS[name]
@@ -111,6 +111,7 @@ def test_a_read_only_file_is_refused_and_a_private_one_stays_private(cli):
     assert "read-only" in cli(*words, "--force", status=2)
 
 
+@pytest.mark.slow
 def test_a_report_replaces_only_a_report_even_after_a_move(cli):
     Path("run/report").mkdir()
     Path("run/report/results.csv").write_text("mine")
@@ -120,6 +121,7 @@ def test_a_report_replaces_only_a_report_even_after_a_move(cli):
     cli("report", shutil.move("run", "moved"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["runs.json", "results.csv"])
 def test_an_experiment_is_refused_before_it_trains(name, cli):
     Path("results/quickstart").mkdir(parents=True)

@@ -20,12 +20,11 @@ from camix.runs import shift as evaluation
 from camix.runs.folder import RunFolder
 from camix.runs.shift import is_current
 
-pytestmark = pytest.mark.slow
-
 PHOTO = np.asarray(Image.fromarray(load_sample_image("china.jpg")).resize((192, 128)))
 TILES = PHOTO.reshape(4, 32, 6, 32, 3).swapaxes(1, 2).reshape(-1, 32, 32, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TYPES)
 def test_corruptions_are_seeded_and_grow_with_severity(name):
     mild, severe = (corrupt(TILES, name, severity) for severity in (1, 5))
@@ -84,6 +83,7 @@ def test_severity_3_of_ten_rows_is_rows_4_and_5(published):
     assert (split.inputs[:, 0, 0, 0].tolist(), split.labels.tolist()) == ([4, 5], [5, 4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [
@@ -99,6 +99,7 @@ def test_a_bad_corruption_file_is_named(published, damage):
         open_published(published)
 
 
+@pytest.mark.slow
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(tmp_path, cli, monkeypatch):
     camix.train(tiny_config(), tmp_path)
     monkeypatch.setattr(evaluation, "TYPES", evaluation.TYPES[:4])
@@ -120,6 +121,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(tmp_path, cli, monke
     assert not (tmp_path / "shift-progress.json").exists()
 
 
+@pytest.mark.slow
 def test_only_so_many_models_are_held_at_a_time(tmp_path, monkeypatch):
     runs = [RunFolder(tmp_path / str(seed)) for seed in range(3)]
     for seed, run in enumerate(runs):
@@ -137,6 +139,7 @@ def test_only_so_many_models_are_held_at_a_time(tmp_path, monkeypatch):
     assert held == [3, 2, 1] and found[0] == found[1] and found[0][0] != found[0][1]
 
 
+@pytest.mark.slow
 def test_a_result_is_current_for_its_own_limit_and_one_without_is_of_the_whole_set(tmp_path):
     folder = RunFolder(as_path(tmp_path))
     for saved, limit in [({}, 0), ({"limit": 0}, 0), ({"limit": 50}, 50)]:
@@ -147,6 +150,7 @@ def test_a_result_is_current_for_its_own_limit_and_one_without_is_of_the_whole_s
         assert asked == [limit]
 
 
+@pytest.mark.slow
 def test_results_name_their_source_and_compile_once(published, tmp_path, cli, caplog):
     run = tmp_path / "run"
     camix.train(

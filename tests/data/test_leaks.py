@@ -16,8 +16,6 @@ from camix.runs.folder import RunFolder
 from camix.runs.identity import Config
 from camix.runs.run import RunJob
 
-pytestmark = pytest.mark.slow
-
 LEARNS_BY_HEART = {"model__width": 128, "train__epochs": 15, "train__batch_size": 16}
 LEARNS_BY_HEART |= {"ensemble__method": "single", "train__learning_rate": 0.003}
 
@@ -74,6 +72,7 @@ def test_a_file_and_its_copy_stay_in_one_split(suffix, stream, tmp_path):
     assert len(dataset.held_out["test"]) == 24 and "120 examples have a copy" in dataset.reading
 
 
+@pytest.mark.slow
 def test_equal_arrays_do_not_flatter_the_test_and_count_as_one_in_its_interval():
     x, y = noise(200)
     data = np.tile(x, (3, 1, 1, 1)), np.tile(y, 3)
@@ -109,6 +108,7 @@ def test_a_column_that_cuts_across_patients_does_not_win():
         load_dataset("data.npz")
 
 
+@pytest.mark.slow
 def test_new_arrays_are_grouped_by_the_runs_own_column(cli):
     for seed, name in enumerate(["data.npz", "later.npz"]):
         x, y = noise(200, seed)
@@ -142,6 +142,7 @@ def test_arrays_have_groups_too_and_training_refuses_weights():
     assert load_dataset("data.npz", weight_column="none").train.groups is None
 
 
+@pytest.mark.slow
 def test_a_group_stays_in_one_fold(tmp_path, own_cache):
     keys = {"model.pretrained": write_model(tmp_path / "tiny"), "data.copies": "apart"}
     config = camix.load_config("photos", keys | {"data.name": write_subjects(tmp_path / "data")})
@@ -150,6 +151,7 @@ def test_a_group_stays_in_one_fold(tmp_path, own_cache):
     assert len({*zip(dataset.train.groups, dataset.folds, strict=True)}) == 32
 
 
+@pytest.mark.slow
 def test_new_views_of_a_trained_subject_are_left_out(tmp_path, cli):
     name = write_subjects(tmp_path / "data")
     result = camix.train(tiny_config(**LEARNS_BY_HEART, data__name=name), "run")
@@ -167,6 +169,7 @@ def test_new_views_of_a_trained_subject_are_left_out(tmp_path, cli):
     assert json.loads(cli("evaluate", "run", "--data=later", "--json", flag))["n"] == 300
 
 
+@pytest.mark.slow
 def test_nothing_that_an_earlier_run_trained_on_is_held_out(cli):
     x, y = noise(420)
     trained, source = set(), ""
@@ -180,6 +183,7 @@ def test_nothing_that_an_earlier_run_trained_on_is_held_out(cli):
         trained |= rows_of(dataset.train)
 
 
+@pytest.mark.slow
 def test_evaluate_and_calibrate_leave_out_training_examples(cli):
     x, y = noise(400)
     np.savez("data.npz", x=x, y=y)
@@ -200,6 +204,7 @@ def test_evaluate_and_calibrate_leave_out_training_examples(cli):
     assert "trained on all" in cli("calibrate", "seen.csv", "--out=x.json", "--risk=0.1", status=2)
 
 
+@pytest.mark.slow
 def test_a_calibration_is_not_judged_on_its_own_examples(cli):
     x, y = noise(600)
     np.savez("data.npz", x=x[:400], y=y[:400])
@@ -218,6 +223,7 @@ def test_a_calibration_is_not_judged_on_its_own_examples(cli):
     assert (found["n"], found["n_fitted"]) == (80, 120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("classes", "digits"), [(2, 1), (2, 3), (2, 17), (5, 2), (5, 17)])
 def test_fitted_rows_are_known_again_and_rows_that_only_equal_them_are_not(classes, digits):
     generator = np.random.default_rng(0)

@@ -49,7 +49,6 @@ def test_decoders_are_a_pool_of_their_own_and_outlive_signals(monkeypatch):
     assert not decoders() & {os.getpid(), *first}
 
 
-@pytest.mark.slow
 def test_a_hosts_share_of_a_stream_is_its_part_of_the_whole(tmp_path):
     encoded, order = (
         image_folders.read(write_tree(tmp_path)).train.inputs,

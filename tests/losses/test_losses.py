@@ -30,7 +30,6 @@ def test_the_distillation_loss_is_the_kl_divergence_at_its_temperature():
     assert_close(found, 4 * scipy.special.rel_entr(wanted, probs).sum(-1))
 
 
-@pytest.mark.slow
 def test_focal_loss_is_flsd_53_and_its_gradient_flows_through_the_weight():
     def loss(probs, targets, **options):
         view = View(None, jnp.array(targets), None)
@@ -44,7 +43,6 @@ def test_focal_loss_is_flsd_53_and_its_gradient_flows_through_the_weight():
     assert np.isfinite(jax.grad(lambda p: loss([p, 1e-30], [1, 0], gamma=0.5))(1.0))
 
 
-@pytest.mark.slow
 def test_regmixup_is_the_mean_of_the_clean_and_the_mixed_loss():
     trainer, state, z, y = linear_model(train__loss="regmixup", train__loss_options__alpha=1e6)
     other = IDS[0] ^ 1

@@ -22,6 +22,7 @@ def simulate(generator, count, excess):
     return [outcomes_of(chance + each, own) for each, own in zip(excess, flips, strict=True)]
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_true_values_well_above_the_noise_floor():
     generator, covered = np.random.default_rng(0), []
     for _ in range(300):

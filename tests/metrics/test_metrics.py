@@ -41,6 +41,7 @@ def test_ece_of_small_cases(wrap, confidence, right, num_bins, expected):
     assert ece(*two_classes(confidence, right), num_bins) == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_half_precision_does_not_lose_counts(dtype):
     probs, labels = two_classes([0.75] * 10_000, [0, 1] * 5_000)

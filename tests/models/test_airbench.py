@@ -26,12 +26,11 @@ from camix.runs.identity import Config
 from camix.runtime.backend import ACCELERATOR
 from camix.runtime.devices import Devices
 
-pytestmark = pytest.mark.slow
-
 IDS = np.arange(64)[None]
 ON_DIGITS = {"data.name": "digits", "model.width": 4, "model.depth": 2, "train.batch_size": 64}
 
 
+@pytest.mark.slow
 def test_the_published_size():
     config = camix.load_config("cifar10_fast", {"ensemble.method": "single"})
     recipe = assemble.model_recipe(schema.flatten(config))
@@ -40,6 +39,7 @@ def test_the_published_size():
     assert round(count / 1e6, 2) == 1.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 7, 4, 3), (1, 2, 3, 1)])
 def test_max_pooling_equals_pytorchs_where_pixels_tie(shape):
     torch = pytest.importorskip("torch")
@@ -62,6 +62,7 @@ def test_whitened_patches_are_uncorrelated():
     np.testing.assert_allclose(rows.T @ rows / len(rows), expected, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_any_backbone_can_start_whitened_and_with_identities():
     trainer = trainer_for(
         **CONVNET | {"model__width": 12}, model__whiten=True, model__identity_init=True
@@ -81,6 +82,7 @@ def test_any_backbone_can_start_whitened_and_with_identities():
         assert (after["Linear_0"]["kernel"] != kernel).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("test_time", ["flip", "flip_and_shift"])
 def test_test_time_augmentation_averages_logits(test_time):
     plain, trainer = trainer_for(), digits("digits")
@@ -106,6 +108,7 @@ def test_test_time_augmentation_averages_logits(test_time):
     assert_close(predictor(augment__test_time=test_time).logits(variables, images), expected)
 
 
+@pytest.mark.slow
 def test_groups_are_batches_of_their_own():
     whole, halves = (trainer_for(n, **CONVNET, model__norm_group=g) for n, g in [(1, 0), (2, 32)])
     state = whole.initial_state()
@@ -121,6 +124,7 @@ def test_each_device_gets_whole_groups(monkeypatch):
         Devices.for_batch(96, group=32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "policy"),
     [("single", "feedback"), ("batch", "camixup"), ("dropout", "mixup"), ("deep", "forgetting")],
@@ -132,6 +136,7 @@ def test_the_fast_recipe_learns_with_every_kind(kind, policy, tmp_path):
     assert camix.train(config, tmp_path)["test"]["accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_the_fast_recipe_resumes_exactly_and_loads(tmp_path, monkeypatch, save_every_epoch):
     more = {"ensemble.method": "single", "train.epochs": 5, "augment.test_time": "flip"}
     config = camix.load_config("cifar10_fast", ON_DIGITS | more | {"data.train_limit": 200})
@@ -167,6 +172,7 @@ def test_parts_that_do_not_fit_are_refused(cli, tmp_path, flags, message):
     assert message in cli("train", *flags, f"--workdir={tmp_path}/run", status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "millions"), [(94, 1.97), (95, 4.6), (96, 9.92)])
 def test_each_airbench_network_equals_its_pytorch_twin(recipe, millions):
     """At a sixteenth of its width, by the accelerators' path. The sizes are counted by hand."""

@@ -41,16 +41,19 @@ def test_the_published_start_is_normal_around_one():
     assert (found.mean(), found.std()) == pytest.approx((1, 0.5), abs=0.03)
 
 
+@pytest.mark.slow
 def test_signs_are_in_every_factor():
     for factor in factors("signs"):
         assert set(factor.flat) == {-1, 1} and abs(factor.mean()) < 0.4
 
 
+@pytest.mark.slow
 def test_few_signs_are_a_tenth():
     found = np.concatenate(factors("few_signs"), axis=None)
     assert set(found) == {-1, 1} and np.mean(found < 0) == pytest.approx(0.1, abs=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_ends_have_different_signs_on_the_input_and_a_head_each(seed):
     model = Ensemble(convnet, 10, BatchEnsemble(start="ends"))

@@ -31,7 +31,7 @@ from camix.runs.model import weights_of
 from camix.runs.run import RunJob
 from camix.runs.summary import summarize
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cache")]
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 @pytest.fixture
@@ -59,6 +59,7 @@ def files_of(split):
     return [split.file(row)[0] for row in range(len(split))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "policy"),
     [
@@ -87,6 +88,7 @@ def test_folds_without_a_mistake_leave_the_temperature_alone():
     assert summarize({"validation": split}, has_folds=True)["temperature"] < 0.9
 
 
+@pytest.mark.slow
 def test_validation_is_by_models_that_never_saw_the_example(photos, tmp_path):
     """Labels that are noise can be learnt by heart, and not predicted."""
     noise = write_photos(tmp_path / "noise", 30, colours=dict.fromkeys("ab", (128, 128, 128)))
@@ -97,6 +99,7 @@ def test_validation_is_by_models_that_never_saw_the_example(photos, tmp_path):
     assert result["validation"]["accuracy"] < 0.7 and result["temperature"] > 3
 
 
+@pytest.mark.slow
 def test_any_learner_is_cross_validated_as_scikit_learn_would(photos, tmp_path):
     config = photos(model__name=f"{ROOT}/examples/probe.py:Probe")
     camix.train(config, tmp_path / "run")
@@ -112,6 +115,7 @@ def test_any_learner_is_cross_validated_as_scikit_learn_would(photos, tmp_path):
         assert np.allclose(np.exp(saved["logits"][0, folds == fold]), wanted, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finetune", ["frozen", "adapters"])
 def test_a_resumed_run_is_the_unbroken_one(
     finetune, photos, tmp_path, monkeypatch, save_every_epoch
@@ -123,6 +127,7 @@ def test_a_resumed_run_is_the_unbroken_one(
     assert np.array_equal(saved_logits(tmp_path / "broken"), saved_logits(tmp_path / "whole"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("finetune", "kind", "trained"),
     [("adapters", "batch", "r"), ("adapters", "lora", "lora_b"), ("all", "single", "kernel")],
@@ -154,6 +159,7 @@ def test_fine_tuning_starts_from_the_model_and_saves_only_what_trains(
     assert np.allclose(logits, saved_logits(tmp_path / "run"), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finetune", ["frozen", "adapters"])
 def test_changed_weights_are_refused(finetune, photos, tmp_path):
     config = photos(mixing__method="feedback", model__finetune=finetune)
@@ -173,6 +179,7 @@ def test_changed_weights_are_refused(finetune, photos, tmp_path):
             use()
 
 
+@pytest.mark.slow
 def test_a_lora_member_is_the_network_with_its_own_weights():
     x = np.random.default_rng(0).normal(size=(2, 5, 6)).astype(np.float32)
     model = Ensemble(lambda x, layers: mlp(x, layers, 1, 7), 3, LoRAEnsemble(size=2, rank=2))
@@ -185,6 +192,7 @@ def test_a_lora_member_is_the_network_with_its_own_weights():
         assert np.allclose(logits, hidden.clip(0) @ head["kernel"] + head["bias"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_copies_stay_within_one_split_and_fold(photos, tmp_path):
     for path in sorted((tmp_path / "photos").rglob("*.png")):
         shutil.copy(path, path.with_suffix(".copy.png"))
@@ -209,6 +217,7 @@ def test_copies_across_the_users_own_splits_leave_training(photos, tmp_path):
     assert sizes == {"validation": 23, "holdout": 24, "test": 25}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_regrouped_splits_keep_every_example_group_and_class(seed):
     generator = np.random.default_rng(seed)
@@ -239,6 +248,7 @@ def test_a_burst_of_shots_is_one_group_and_so_is_one_image_throughout():
     assert len(set(pretrained.group_copies(np.float32([[0.1, 0.7]] * 40), 20))) == 1
 
 
+@pytest.mark.slow
 def test_every_use_of_a_model_is_judged_on_the_same_images(photos, tmp_path):
     for path in sorted((tmp_path / "photos").rglob("*1.png")):
         shutil.copy(path, path.with_suffix(".copy.png"))
@@ -253,6 +263,7 @@ def test_every_use_of_a_model_is_judged_on_the_same_images(photos, tmp_path):
     assert frozen.info.fingerprint == tuned.info.fingerprint != other.info.fingerprint
 
 
+@pytest.mark.slow
 def test_a_class_of_one_image_and_a_cache_that_cannot_be_written_warn(photos, tmp_path, own_cache):
     write_photos(tmp_path / "photos", 1, seed=5, colours={"yellow": (250, 250, 0)})
     (own_cache / "camix").write_text("in the way")
@@ -262,6 +273,7 @@ def test_a_class_of_one_image_and_a_cache_that_cannot_be_written_warn(photos, tm
     assert "Features are not cached" in messages and "copies aside: yellow." in messages
 
 
+@pytest.mark.slow
 def test_only_the_images_in_use_are_encoded(photos, tmp_path, monkeypatch):
     seen, features = [], Encoder.features
     monkeypatch.setattr(

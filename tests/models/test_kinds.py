@@ -47,7 +47,6 @@ def test_a_kind_fits_the_fast_network(name):
     assert filters.shape[2] == (4 if name == "mimo" else 1) and np.isfinite(filters).all()
 
 
-@pytest.mark.slow
 def test_mimo_is_one_network_over_stacked_inputs(generator):
     kind = KINDS["mimo"](size=3, batch_repetitions=2, input_repetition=0.25)
     model, variables = started(one_layer, kind, (5,))
@@ -158,7 +157,6 @@ def test_rank1s_posteriors_are_spared_weight_decay():
     assert first["kernel"].all() and not (first["r"].any() or first["r_spread"]["r"].any())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mimo", "packed", "sngp"])
 def test_a_kind_that_changes_kernels_refuses_to_fine_tune(kind, cli, tmp_path, own_cache):
     flags = [f"--config.model.pretrained={write_model(tmp_path / 'model')}"]

@@ -50,6 +50,7 @@ def test_a_member_is_a_plain_layer_with_rank_1_weights(batch, window, folds):
         np.testing.assert_allclose(outputs[i], expected + params["bias"][i], rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backbone", "classes", "method", "millions"),
     [
@@ -66,6 +67,7 @@ def test_published_parameter_counts(backbone, classes, method, millions):
     assert round(sum(x.size for x in jax.tree.leaves(shapes["params"])) / 1e6, 1) == millions
 
 
+@pytest.mark.slow
 def test_resnet_50_matches_numpy():
     """He et al.'s table 1 with v1.5's strides, on random weights and statistics."""
     x, model = (
@@ -132,6 +134,7 @@ def test_mc_dropout_samples_with_running_statistics():
     np.testing.assert_allclose(without[0], without[1], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_bfloat16_keeps_weights_statistics_and_logits_in_float32():
     x, model = normal(4, 5, 6, 6, 3), Ensemble(SMALL, 4)
     variables = jax.jit(model.init)(KEY, x)
@@ -189,6 +192,7 @@ def test_winograd_over_seven_pixels_rounds_as_its_docstring_says():
     assert np.linalg.norm(found - expected) < 2e-5 * np.linalg.norm(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "features"),
     [((6, 31, 31, 24), 32), ((22, 7, 7, 128), 16), ((13, 5, 8, 17), 19), ((512, 1, 1, 16), 16)],

@@ -27,12 +27,11 @@ from camix.data.image_files import ImageFiles
 from camix.models.pretrained.weights import Pretrained
 from camix.runs import assemble
 
-pytestmark = pytest.mark.slow
-
 DATA = STORED
 REFERENCES = np.load(DATA / "pretrained.npz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REFERENCES)
 def test_features_of_photographs_are_those_of_the_models_own_library(name, tmp_path, own_cache):
     if name not in os.environ.get("CAMIX_TEST_PRETRAINED", "").split(","):
@@ -45,6 +44,7 @@ def test_features_of_photographs_are_those_of_the_models_own_library(name, tmp_p
     assert np.abs(dataset.held_out["test"].inputs - REFERENCES[name]).max() < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", [12, 20, 28])
 def test_a_small_dinov2_agrees_with_transformers_on_any_grid(tmp_path, side):
     transformers, torch = map(pytest.importorskip, ("transformers", "torch"))
@@ -104,6 +104,7 @@ def test_a_faulty_model_is_refused_before_anything_is_written(message, tmp_path)
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_features_are_cached_by_the_contents_of_image_and_weights(tmp_path, own_cache, monkeypatch):
     root, computed, compute = write_photos(tmp_path / "photos", each=3), [], Encoder._compute
 
@@ -129,6 +130,7 @@ def test_features_are_cached_by_the_contents_of_image_and_weights(tmp_path, own_
     assert (features("moved.png") == first[0]).all() and computed == [2, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_damaged_or_full_cache_changes_no_feature(tmp_path, own_cache, monkeypatch):
     encoder = Encoder(Pretrained.find(str(write_model(tmp_path / "model"))))
     images = np.random.default_rng(0).integers(0, 256, (60, 8, 8, 3), np.uint8)
@@ -181,6 +183,7 @@ def find_in_a_new_process(name, port, home):
     return done.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_a_model_is_downloaded_once_and_then_found_offline(tmp_path):
     folder, commit = write_model(tmp_path / "model"), "c0ffee00" * 5
 

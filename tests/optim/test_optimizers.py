@@ -15,6 +15,7 @@ from helpers import (
     inputs_of,
     layer_of,
     one_step,
+    slow,
     trainer_for,
 )
 
@@ -43,7 +44,8 @@ def test_sam_climbs_by_each_members_own_norm():
         assert_close(layer_of(after.params, f"network_{member}"), expected, 2e-6)
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
 def test_sam_can_climb_in_each_group_on_any_number_of_devices(devices):
     options = {"base": "sgd", "rho": 0.5, "per_group": True}
     sam = {f"train__optimizer_options__{k}": x for k, x in options.items()} | LINEAR
@@ -67,7 +69,7 @@ def test_only_sams_first_pass_updates_batch_norm():
     assert_close(ours.collections, theirs.collections, 1e-6)
 
 
-@pytest.mark.parametrize("kind", ["batch", pytest.param("mimo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["batch", *slow("mimo")])
 def test_muon_takes_later_convolutions_and_leaves_the_rest_to_adamw(kind):
     model = {
         "model__name": "convnet",

@@ -188,6 +188,7 @@ def test_manifold_mixup_blends_at_the_input_or_at_a_mark_as_numpy_does(kind, dev
     assert errors.min(1).max() < 1e-5 and set(errors.argmin(1)) == {*range(2 + last_stage)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["deep", "batch"])
 def test_a_loss_sees_the_examples_ids_and_the_members_features(kind):
     class Reading(CrossEntropy):
@@ -223,6 +224,7 @@ class FirstEpochs(Posterior):
         return [{"params": params} for params in state]
 
 
+@pytest.mark.slow
 def test_a_posteriors_members_are_saved_resumed_loaded_and_mended(
     tmp_path, monkeypatch, save_every_epoch
 ):

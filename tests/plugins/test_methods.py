@@ -41,13 +41,12 @@ from camix.runs.folder import RunFolder
 from camix.runs.identity import Config
 from camix.runs.model import weights_of
 
-pytestmark = pytest.mark.slow
-
 PACKAGE = EXAMPLES.parent / "camix"  # A built-in method can be named by its file, as a user's is.
 MIMO, REGMIXUP = f"{PACKAGE}/models/kinds/mimo.py:MIMO", f"{PACKAGE}/losses/regmixup.py:RegMixup"
 AUROC, FIGURE = f"{EXAMPLES}/my_metric.py:AUROC", f"{EXAMPLES}/my_figure.py:confidence_when_wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("rendered_figures")
 def test_the_examples_learn_the_digits_and_appear_in_a_table(tmp_path, cli):
     rows = [{"ensemble.method": MIMO}, {"ensemble.method": "single", "train.loss": REGMIXUP}]
@@ -117,6 +116,7 @@ def test_a_users_kind_joins_a_shipped_experiment():
     assert kinds == ["single", "single", "batch", MIMO, "batch", MIMO]
 
 
+@pytest.mark.slow
 def test_a_built_in_policy_warns_of_options_unless_it_only_inherits_them(tmp_path):
     with pytest.warns(UserWarning, match="mixing.options.alpha is ignored: mixing.method=mixup"):
         camix.train(tiny_config(mixing__method="mixup", mixing__options__alpha=9), tmp_path)
@@ -144,6 +144,7 @@ def counting(x, layers):
     return nn.relu(layers.norm(layers.dense(Counter()(x.reshape(len(x), -1)), 16), name="mine"))
 
 
+@pytest.mark.slow
 def test_every_mutable_collection_is_carried_saved_and_used(
     tmp_path, monkeypatch, save_every_epoch
 ):
@@ -158,6 +159,7 @@ def test_every_mutable_collection_is_carried_saved_and_used(
     np.testing.assert_array_equal(logits, saved_logits(tmp_path / "whole"))
 
 
+@pytest.mark.slow
 def test_a_collection_is_the_same_on_1_and_2_devices():
     trainers = [trainer_for(devices, model__name=counting) for devices in (1, 2)]
     states = (
@@ -166,6 +168,7 @@ def test_a_collection_is_the_same_on_1_and_2_devices():
     assert_close(*(state.collections for state in states))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decays", [False, True])
 def test_a_norm_layer_of_any_name_follows_decay_batch_norm(decays):
     trainer = trainer_for(
@@ -176,6 +179,7 @@ def test_a_norm_layer_of_any_name_follows_decay_batch_norm(decays):
     assert layers["mine"]["scale"].any() == decays and layers["Linear_0"]["kernel"].any()
 
 
+@pytest.mark.slow
 def test_the_backends_choices_follow_the_model_and_not_its_name():
     def choices(backbone):
         trainer = trainer_for(model__name=backbone)
@@ -209,6 +213,7 @@ class Shrinking(Kind):
         return jax.tree.map(lambda x: x * (not is_last), variables)
 
 
+@pytest.mark.slow
 def test_a_kind_adds_to_the_objective_and_acts_at_an_epochs_end(tmp_path):
     trainers = [
         trainer_for(ensemble__method=Shrinking(x), train__optimizer="sgd") for x in (0.0, 1006.0)
@@ -272,6 +277,7 @@ class Prior(Calibrator):
         return Predictions.from_probs([self.frequencies] * len(predictions), predictions.labels)
 
 
+@pytest.mark.slow
 def test_a_learner_and_a_calibrator_of_ones_own(tmp_path, cli):
     rows = [{"model.name": Logistic}, {"model.name": Logistic, "model.options.alpha": 1}]
     study = Experiment("L", rows, seeds=1, calibrators=[Prior]).run(tmp_path)
@@ -303,6 +309,7 @@ def cell(activation):
     return namespace["backbone"]
 
 
+@pytest.mark.slow
 def test_objects_and_arrays_resume_load_and_say_what_they_need(
     tmp_path, monkeypatch, save_every_epoch
 ):
@@ -340,6 +347,7 @@ def test_objects_and_arrays_resume_load_and_say_what_they_need(
         camix.load(tmp_path, backbone=cell("relu"), kind="single")
 
 
+@pytest.mark.slow
 def test_an_objects_name_is_the_same_in_another_process():
     program = (
         "import camix; policy = {'mixing.method': camix.augment.mixup(0.3)}\n"
@@ -362,6 +370,7 @@ def test_objects_that_differ_are_different_runs():
         namesakes.trials(seeds=1)
 
 
+@pytest.mark.slow
 def test_rows_have_their_own_labels_and_never_share_one(tmp_path, cli):
     rows = [
         {"label": "Ours", "mixing.method": "mixup"},
@@ -378,6 +387,7 @@ def test_rows_have_their_own_labels_and_never_share_one(tmp_path, cli):
     assert all(label in cli("report", tmp_path) for label in found[:2])
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_in_the_metrics_own_direction(tmp_path, cli):
     def best(metric):
         flags = [*TINY_FLAGS, "--config.mixing.method=mixup", f"--workdir={tmp_path}"]
@@ -393,6 +403,7 @@ def test_a_sweep_ranks_in_the_metrics_own_direction(tmp_path, cli):
     assert [*map(best, ranked)] == ["0.05", "8.0", "0.05"]
 
 
+@pytest.mark.slow
 def test_init_from_extends_a_finished_run(tmp_path, cli):
     first = camix.train(tiny_config(), tmp_path / "first")
     more = ["train", *TINY_FLAGS, "--config.train.epochs=1"]

@@ -21,8 +21,6 @@ from camix.plugins import sources
 from camix.runs import assemble, record, schema
 from camix.runs.identity import Config
 
-pytestmark = pytest.mark.slow
-
 NET = """
 import jax
 from sizes_of_mine import WIDTH
@@ -54,6 +52,7 @@ def edit(name, old, new):
 TRAIN = "train", *TINY_FLAGS, "--config.model.name=net.py:net", "--workdir=run"
 
 
+@pytest.mark.slow
 def test_an_edited_model_is_refused_and_a_harmless_edit_is_not(cli):
     cli(*TRAIN)
     before = cli("predict", "run", "new.npy")
@@ -71,12 +70,14 @@ def test_an_edited_model_is_refused_and_a_harmless_edit_is_not(cli):
     assert cli("predict", "run", "new.npy") != before
 
 
+@pytest.mark.slow
 def test_a_constant_in_an_imported_module_counts(cli):
     cli(*TRAIN)
     edit("sizes_of_mine.py", "8", "16")
     assert "code has changed" in cli(*TRAIN, status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "value"), [("SCALE", 2.0), ("SIZES", [8, 8])])
 def test_a_global_that_an_object_reads_counts(name, value, monkeypatch):
     calls = []
@@ -95,6 +96,7 @@ def test_a_global_that_an_object_reads_counts(name, value, monkeypatch):
         camix.train(tiny_config(), "run", backbone=backbone)
 
 
+@pytest.mark.slow
 def test_a_retrained_start_makes_a_run_stale(cli):
     second = "train", *TINY_FLAGS, "--config.train.init_from=first", "--workdir=second"
     camix.train(tiny_config(), "first")
@@ -121,6 +123,7 @@ def test_a_tuple_of_integers_stays_one():
     assert repr(assemble.model_recipe(schema.flatten(config)).backbone.sizes) == "(64, 128)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["deep", "batch"])
 def test_a_loss_can_ask_for_one_batch_for_all_members(kind):
     @dataclasses.dataclass(frozen=True)
@@ -142,6 +145,7 @@ def test_a_loss_can_ask_for_one_batch_for_all_members(kind):
     assert spread(Same) == 0 < spread(Spread)
 
 
+@pytest.mark.slow
 def test_a_result_names_the_commit_if_there_is_one(tmp_path, monkeypatch):
     def git(*words):
         words = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *words]
@@ -190,6 +194,7 @@ def test_a_calibration_runs_no_code_of_its_own_choice(home, cli, monkeypatch):
     assert Path("ran").exists() and "--trust-code" in cli(*words, status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("group", "name"), [("model", "mlp"), ("data", "data")])
 def test_a_run_folder_runs_no_code_of_its_own_choice(group, name, cli):
     Path("theirs.py").write_text(THEIRS)
@@ -210,6 +215,7 @@ def test_a_run_folder_runs_no_code_of_its_own_choice(group, name, cli):
     assert Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_an_experiments_folder_runs_no_code_of_its_own_choice(capsys):
     Path("theirs.py").write_text(THEIRS)
     camix.Experiment("One", [{}], config=tiny_config(), seeds=1).run("results")
@@ -218,6 +224,7 @@ def test_an_experiments_folder_runs_no_code_of_its_own_choice(capsys):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_ones_own_code_needs_no_flag_in_a_later_process(cli, monkeypatch, tmp_path):
     cli(*TRAIN)
     monkeypatch.setattr(sources, "_named", set())

@@ -12,6 +12,7 @@ from helpers import (
     inputs_of,
     layer_of,
     saved_logits,
+    slow,
     trainer_for,
 )
 
@@ -62,7 +63,7 @@ def own_norm(x, layers):
     return layers.norm(layers.dense(x.reshape(len(x), -1), 5), momentum=0.6)
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("devices", [1, *slow(4)])
 def test_statistics_are_taken_anew_whatever_a_layers_momentum(devices):
     small = {"data__train_limit": 512, "ensemble__method": "single"}
     trainer = trainer_for(devices, model__name=own_norm, **small)
@@ -78,9 +79,7 @@ def six_features(x, layers):
     return jnp.tanh(layers.dense(x.reshape(len(x), -1), 6))
 
 
-@pytest.mark.parametrize(
-    "kind", ["single", *(pytest.param(x, marks=pytest.mark.slow) for x in ("batch", "mimo"))]
-)
+@pytest.mark.parametrize("kind", ["single", *slow("batch", "mimo")])
 def test_laplace_is_the_dense_kronecker_posterior_at_the_best_prior(kind):
     small = {"model__name": six_features, "data__train_limit": 256}
     start = {"ensemble__options__start": "normal"} if kind == "batch" else {}

@@ -21,8 +21,6 @@ from camix.report.finding import read_study
 from camix.runtime import progress
 from camix.sweep.experiment import find_experiment
 
-pytestmark = pytest.mark.slow
-
 
 def test_its_config_is_the_small_convnet_on_6000_images():
     trials = find_experiment("compounding")[1].trials()
@@ -52,6 +50,7 @@ def test_a_pair_compounds_if_it_is_under_confident_and_worse_than_each_alone(
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("rendered_figures")
 def test_effects_interactions_and_claims_follow_from_the_runs(tmp_path, cli):
     cli(
@@ -127,6 +126,7 @@ def test_the_estimate_learns_each_rows_pace(monkeypatch):
         assert display.seconds_left() == left
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_one_display_with_the_time_left(tmp_path):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))

@@ -207,6 +207,7 @@ def test_only_the_first_folder_is_written_to(board, tmp_path, cli):
     assert (tmp_path / "a/board_tuning/report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_shipped_rows_have_the_leaderboards_recipe_and_a_method_adds_one_row(tmp_path, cli):
     shipped, experiment = read_published("leaderboard"), find_experiment("leaderboard")[1]
     (data,) = {line["data"] for line in shipped.lines}

@@ -22,8 +22,6 @@ from camix.report.differences import contrast
 from camix.sweep.experiment import find_experiment
 from camix.sweep.trials import candidates
 
-pytestmark = pytest.mark.slow
-
 ALPHAS = [8.0, 0.05, 1.0]
 SINGLE = {"ensemble.method": "single"}
 BOARD = Experiment(
@@ -46,6 +44,7 @@ def study(tmp_path_factory):
     return BOARD.run(tmp_path_factory.mktemp("board"))
 
 
+@pytest.mark.slow
 def test_every_method_has_three_trials_and_compoundings_runs_are_reused():
     board, paper = (
         find_experiment(name)[1].trials(seeds=1) for name in ("leaderboard", "compounding")
@@ -60,6 +59,7 @@ def test_every_method_has_three_trials_and_compoundings_runs_are_reused():
     assert len({trial.name for trial in board} & {trial.name for trial in paper}) == 7
 
 
+@pytest.mark.slow
 def test_a_row_takes_the_holdouts_best_value_and_tuning_shows_no_test_figure(study):
     tried = read_csv(study.directory.parent / "board_tuning")
     assert [float(run["mixing.alpha"]) for run in tried] == ALPHAS
@@ -73,6 +73,7 @@ def test_a_row_takes_the_holdouts_best_value_and_tuning_shows_no_test_figure(stu
     ] == f"alpha {best}"
 
 
+@pytest.mark.slow
 def test_a_key_that_the_user_sets_is_not_tuned_and_mistakes_are_refused(cli, tmp_path):
     trials = BOARD.trials(None, {"mixing.alpha": 0.3}, 1)
     assert len(trials) == 3 and not candidates(trials)
@@ -89,6 +90,7 @@ def test_a_key_that_the_user_sets_is_not_tuned_and_mistakes_are_refused(cli, tmp
     assert not (tmp_path / "none").exists()
 
 
+@pytest.mark.slow
 def test_an_override_narrows_or_joins_the_board_and_mislabels_no_row():
     def board(config=None, **overrides):
         return find_experiment("leaderboard")[1].trials(config, overrides, 1)
@@ -104,6 +106,7 @@ def test_an_override_narrows_or_joins_the_board_and_mislabels_no_row():
     assert board("cifar10_fast")[1].tune["train.weight_decay"][0] == 0.00133
 
 
+@pytest.mark.slow
 def test_a_failed_trial_loses_and_is_reported(cli, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import camix\n"
@@ -117,6 +120,7 @@ def test_a_failed_trial_loses_and_is_reported(cli, tmp_path):
     assert "Tuning left out" in (tmp_path / "mine/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_shipped_leaderboard_runs(cli, tmp_path):
     flags = [*TINY_FLAGS, "--config=digits", "--config.data.holdout=0.2", f"--workdir={tmp_path}"]
     flags = ["reproduce", "leaderboard", *flags, "--config.ensemble.method=dropout", "--seeds=1"]
@@ -135,6 +139,7 @@ def test_the_shipped_leaderboard_runs(cli, tmp_path):
     assert len(list(tmp_path.glob("runs/*"))) == 3
 
 
+@pytest.mark.slow
 def test_the_ranking_has_each_rows_means_and_costs(study):
     rows, ranking = {row.label(): row for row in study.rows}, cells(study, "leaderboard")
     assert [x["Scaled NLL"] for x in ranking] == sorted(x["Scaled NLL"] for x in ranking)
@@ -148,6 +153,7 @@ def test_the_ranking_has_each_rows_means_and_costs(study):
     assert run.value("training_seconds") == 3 * sorted(x["seconds"] for x in run.history)[1]
 
 
+@pytest.mark.slow
 def test_differences_compare_a_method_as_it_is_with_a_scaled_rival(study):
     rows = {row.label(): row for row in study.rows}
     for line in cells(study, "differences"):
@@ -156,6 +162,7 @@ def test_differences_compare_a_method_as_it_is_with_a_scaled_rival(study):
         assert float(line["Δ NLL, from scaled"].split()[0]) == pytest.approx(wanted, abs=6e-4)
 
 
+@pytest.mark.slow
 def test_the_page_says_what_was_trained(study):
     page = (study.directory / "report.html").read_text()
     terms = dict(re.findall("<dt>(.*?)</dt><dd>(.*?)</dd>", page))
@@ -165,11 +172,13 @@ def test_the_page_says_what_was_trained(study):
     assert curve[-1] == pytest.approx(100 * study.rows[0].values("validation.accuracy").mean())
 
 
+@pytest.mark.slow
 def test_the_experiments_own_table_stands_before_the_figures(study):
     before, after = (study.directory / "report.html").read_text().split("<figure>", 1)
     assert re.findall("<h2>(.*?)</h2>", before) == ["Ranking"] and "<table>" in after
 
 
+@pytest.mark.slow
 def test_each_classs_validation_gap_is_logged_and_drawn(study):
     def gaps(run):
         saved = run.folder.predictions("validation")
@@ -184,6 +193,7 @@ def test_each_classs_validation_gap_is_logged_and_drawn(study):
     np.testing.assert_allclose(drawn, 100 * np.mean([*map(gaps, runs)], (0, 1)), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_reliability_has_the_tables_sign_and_error_bars(study):
     top, _ = figures.reliability(study).axes
     row, (line, _, (bars,)) = study.rows[0], top.containers[0]
@@ -201,6 +211,7 @@ def test_reliability_has_the_tables_sign_and_error_bars(study):
     assert mistakes <= 3 and high == pytest.approx(exact, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_no_lower_panel_of_reliability_is_clipped(study):
     plain, mixed, _ = study.rows
     rows = [
@@ -222,6 +233,7 @@ def test_a_long_legend_covers_no_panel():
     assert legend.y1 < plot.y0 and plot.height > 3 * figure.dpi
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("rendered_figures")
 def test_differences_cover_examples_and_seeds_against_any_baseline(study, cli, tmp_path):
     def nll(run):
@@ -249,6 +261,7 @@ def test_differences_cover_examples_and_seeds_against_any_baseline(study, cli, t
     assert "Plain; Mixed; Steered" in cli("report", tmp_path / "board", "--baseline=x", status=2)
 
 
+@pytest.mark.slow
 def test_latex_has_the_best_in_bold_a_label_and_true_minus_signs(study):
     text = (study.directory / "table.tex").read_text()
     lines = [x.split(" & ") for x in text.splitlines() if x.endswith(r"\\")][1:]
@@ -260,6 +273,7 @@ def test_latex_has_the_best_in_bold_a_label_and_true_minus_signs(study):
     assert "Rank-1 $-$0.5 ($-$2 to +1) 1e-3" in signs
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
 def test_every_table_compiles(study, tmp_path):
     cell = r"[x] \input{nowhere} 5% & $_#^~<>| α λ Δ × − é --flag"
@@ -274,6 +288,7 @@ def test_every_table_compiles(study, tmp_path):
     assert done.returncode == 0 and f"({len(tables)} pages" in log and "Overfull" not in log, log
 
 
+@pytest.mark.slow
 def test_shift_takes_part_of_the_holdout_and_saves_nothing(study, cli):
     folder = study.rows[1].runs[0].folder
     flags = ["evaluate", folder.path, "--split=holdout", "--json"]

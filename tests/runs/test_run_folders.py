@@ -34,8 +34,6 @@ from camix.runs.record import code_fingerprint
 from camix.runtime import resources
 from camix.trainer import Trainer
 
-pytestmark = pytest.mark.slow
-
 EXPERIMENT = [
     "reproduce",
     "reliability",
@@ -95,6 +93,7 @@ def test_someone_elses_folder_is_refused_untouched(tmp_path, cli, record, flags)
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("linked", [False, True])
 def test_a_rerun_killed_at_each_step_leaves_a_whole_run(original, tmp_path, monkeypatch, linked):
     """The rerun's weights differ, so that a mixture of the two would show."""
@@ -156,6 +155,7 @@ def test_an_interrupted_rerun_keeps_the_old_run_and_resumes(
     assert len(list((run / "tensorboard").iterdir())) <= 2 and len(RunFolder(run).history()) == 3
 
 
+@pytest.mark.slow
 def test_no_table_mixes_old_and_new_runs_unmarked(tmp_path, cli, monkeypatch):
     command, calls, feed = (
         [*EXPERIMENT, f"--workdir={tmp_path}"],
@@ -187,6 +187,7 @@ def test_a_flipped_bit_is_noticed_and_the_run_goes_on_from_before(run, original,
     np.testing.assert_array_equal(assert_whole(run), saved_logits(original))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damaged", ["checkpoints/3", "predictions/test.npz", "result.json", "config.json"]
 )
@@ -208,6 +209,7 @@ def test_the_advice_mends_a_damaged_run(run, original, damaged, cli, tmp_path):
     np.testing.assert_array_equal(assert_whole(run), saved_logits(original))
 
 
+@pytest.mark.slow
 def test_other_runs_are_reported_beside_a_damaged_one_and_a_copy_is_no_seed(tmp_path, cli):
     expected = cli(*EXPERIMENT, f"--workdir={tmp_path}")
     first, second = sorted(tmp_path.glob("runs/*"))
@@ -227,6 +229,7 @@ def test_other_runs_are_reported_beside_a_damaged_one_and_a_copy_is_no_seed(tmp_
     assert "±" not in printed.partition("Mean")[0] and "has the settings and a seed of" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["weights", "test"])
 def test_what_is_not_finite_never_becomes_a_result(tmp_path, where):
     class Poisoned(camix.models.Backbone):
@@ -248,6 +251,7 @@ def test_what_is_not_finite_never_becomes_a_result(tmp_path, where):
 POLICY = "import camix\ndef mine():\n    return camix.augment.mixup({})\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["data.name", "mixing.method"])
 def test_namesakes_in_different_folders_are_never_one_run(tmp_path, cli, key):
     values, images = [], toy.digits().train
@@ -273,6 +277,7 @@ def test_namesakes_in_different_folders_are_never_one_run(tmp_path, cli, key):
     assert cli(*moved) == printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "use", ["from .parts.helper import A", "__import__('lab.parts.' + 'helper')"]
 )
@@ -292,6 +297,7 @@ def test_an_edit_deep_in_a_users_package_changes_the_code(use, tmp_path, monkeyp
     assert not set(before) & {code_fingerprint(Config(x)) for x in configs}
 
 
+@pytest.mark.slow
 def test_two_commands_share_the_work_of_one_workdir(tmp_path):
     command = [*COMMAND, *EXPERIMENT, "--seeds=3", f"--workdir={tmp_path}"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -301,6 +307,7 @@ def test_two_commands_share_the_work_of_one_workdir(tmp_path):
     assert one == two and (first + second).count("Training digits") == 6
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_memory_is_refused(tmp_path):
     command = shlex.join([*COMMAND, "train", "--config.model.width=50000", "--workdir=run"])
     script = f"ulimit -v {4 * 2**20}; exec {command}"
@@ -315,6 +322,7 @@ def test_a_model_too_large_for_memory_is_refused(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_an_array_within_the_limit_but_not_the_memory(tmp_path, monkeypatch):
     np.savez_compressed(
         tmp_path / "x.npz", x=np.zeros((2**11, 2**10), np.uint8), y=np.arange(2**11) % 2
@@ -325,6 +333,7 @@ def test_an_array_within_the_limit_but_not_the_memory(tmp_path, monkeypatch):
             camix.train(tiny_config(data__name=tmp_path / "x.npz"), tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_even_inside_a_garbage_collection_callback(tmp_path):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     (tmp_path / "config.py").write_text(
@@ -336,6 +345,7 @@ def test_ctrl_c_stops_even_inside_a_garbage_collection_callback(tmp_path):
     assert result.returncode == 130 and result.stderr.strip().startswith("camix: interrupted")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["metrics.jsonl", "events", "test.npz", "result.json"])
 def test_a_full_disk_is_one_line_and_the_run_goes_on_later(
     tmp_path, original, cli, monkeypatch, name
@@ -357,6 +367,7 @@ def test_a_full_disk_is_one_line_and_the_run_goes_on_later(
     np.testing.assert_array_equal(saved_logits(tmp_path), saved_logits(original))
 
 
+@pytest.mark.slow
 def test_a_disk_too_full_for_a_checkpoint_is_one_line(tmp_path):
     mount = ["unshare", "-m", "sh", "-c"]
     small = "mount -t tmpfs -o size=300k none disk"
@@ -371,6 +382,7 @@ def test_a_disk_too_full_for_a_checkpoint_is_one_line(tmp_path):
     assert result.returncode == 1 and len(lines) == 1 and "no space left" in lines[0], lines
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="this system has no /dev/full")
 def test_a_closed_pipe_is_silent_and_full_output_is_one_line():
     reader, writer = os.pipe()

@@ -18,6 +18,7 @@ from helpers import (
     interrupted,
     run_command,
     saved_logits,
+    slow,
     tiny_config,
 )
 
@@ -30,6 +31,7 @@ from camix.trained import Predictor
 from camix.training import feed, recipe
 
 
+@pytest.mark.slow
 def test_tensorboards_library_reads_the_events(tmp_path):
     pytest.importorskip("tensorboardX")
     from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -83,7 +85,7 @@ def test_the_folder_holds_what_the_manual_says(finished):
 
 
 @pytest.mark.parametrize(
-    ("method", "members"), [("batch", 4), ("dropout", 1), ("deep", 4), ("single", 1)]
+    ("method", "members"), [("batch", 4), *slow(("dropout", 1), ("deep", 4), ("single", 1))]
 )
 def test_camixups_logged_decisions_follow_from_validation(method, members, tmp_path, monkeypatch):
     seen, predict = [], Predictor.logits
@@ -111,6 +113,7 @@ def test_a_saved_config_reruns_to_the_same_logits(finished, cli, tmp_path, monke
     assert not np.allclose(saved_logits("other"), saved_logits(finished))
 
 
+@pytest.mark.slow
 def test_one_compilation_serves_all_seeds_and_table_policies(tmp_path, caplog):
     with jax.log_compiles():
         for seed, method in enumerate(["camixup", "mixup", "none"]):
@@ -147,7 +150,7 @@ def test_a_repeated_command_compiles_nothing(tmp_path):
     assert "steps/s" in second.stderr and "left" in second.stderr and "\r" not in second.stderr
 
 
-@pytest.mark.parametrize("method", ["camixup", "feedback", "forgetting"])
+@pytest.mark.parametrize("method", ["camixup", *slow("feedback", "forgetting")])
 def test_resuming_is_bit_identical(method, tmp_path, monkeypatch, save_every_epoch):
     config = tiny_config(mixing__method=method)
     camix.train(config, tmp_path / "whole")
@@ -251,6 +254,7 @@ def test_a_checkpoint_that_cannot_be_written(tmp_path, monkeypatch, save_every_e
     assert camix.train(tiny_config(), tmp_path)["test"]["accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_a_loss_that_turns_non_finite_keeps_the_last_good_checkpoint(
     tmp_path, cli, save_every_epoch
 ):

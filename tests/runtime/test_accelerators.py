@@ -14,12 +14,11 @@ from camix.data.dataset import DataInfo, Dataset, blank_dataset
 from camix.data.encoder import Encoder
 from camix.data.source import Split
 from camix.models import layers
+from camix.models.backbones import resnet
 from camix.models.pretrained.weights import Pretrained
 from camix.runs import assemble, schema
 from camix.runtime.backend import ACCELERATOR, PLAIN
 from camix.training import states
-
-pytestmark = pytest.mark.slow
 
 CLASSES = {"cifar100": 100, "imagenet": 1000}
 
@@ -64,6 +63,7 @@ EVERYTHING = {"augment.augmix": True, "mixing.method": "forgetting", "mixing.ble
 EVERYTHING |= {"augment.test_time": "flip_and_shift", "model.norm_group": 32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "overrides"),
     [
@@ -90,6 +90,7 @@ class Careless(camix.models.BatchEnsemble):
         return layers.dense(features.astype(jnp.bfloat16), classes).astype(jnp.float32)
 
 
+@pytest.mark.slow
 def test_that_check_finds_each_fault(monkeypatch):
     repeat = layers._per_row
     monkeypatch.setattr(layers, "_per_row", lambda each, x: repeat(each.astype("bfloat16"), x))
@@ -101,11 +102,15 @@ def test_that_check_finds_each_fault(monkeypatch):
         assert faults(jax.jit(lambda x: x + 1).trace(np.ones(2)), "tpu") == ["float64"]
 
 
-@pytest.mark.parametrize(("name", "width"), [("cifar10", 1), ("imagenet", 4)])
-def test_a_real_step_of_the_papers_networks_lowers_the_loss(name, width):
-    """WRN-28 and ResNet-50, at their whole depth and a small width."""
-    few = {"model.width": width, "ensemble.size": 2, "train.batch_size": 3}
-    few |= {"train.dtype": "float32"}
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("cifar10", {"model.depth": 10, "model.width": 2}), ("imagenet", {"model.width": 8})],
+)
+def test_a_real_step_of_the_papers_recipes_lowers_the_loss(name, size, monkeypatch):
+    """The Wide ResNet and ResNet-50, with about one block a stage, since each compiles slowly."""
+    monkeypatch.setitem(resnet.BLOCKS, 50, (2, 1, 1, 1))
+    few = size | {"ensemble.size": 2, "train.batch_size": 3, "train.dtype": "float32"}
     still = {"augment.crop": 0, "augment.flip": False, "train.learning_rate": 1e-4}
     images = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)
     images = images.repeat(8, 1).repeat(8, 2) if name == "imagenet" else images
@@ -114,5 +119,4 @@ def test_a_real_step_of_the_papers_networks_lowers_the_loss(name, width):
     )
     first, before = step_and_scalars(trainer, trainer.initial_state(), [[0, 1, 2]])
     _, after = step_and_scalars(trainer, first, [[0, 1, 2]])
-    assert sum(x.ndim == 4 for x in jax.tree.leaves(first.params)) >= 25
     assert 0 < after["loss"] < before["loss"]

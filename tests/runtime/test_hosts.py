@@ -23,8 +23,6 @@ import camix
 from camix.runs.folder import RunFolder
 from camix.runtime import hosts, process
 
-pytestmark = pytest.mark.slow
-
 SETTINGS = [
     "model.name=convnet", "model.depth=1", "model.width=4", "mixing.method=camixup",
     "augment.crop=1", "train.optimizer=sgd", "train.batch_size=500", "train.epochs=16",
@@ -69,6 +67,7 @@ def start_pair():
         each.communicate()
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_resume_after_a_kill_and_a_sigterm(tmp_path, cli, start_pair):
     pair, folder = start_pair(tmp_path / "two"), RunFolder(tmp_path / "two")
     while pair[1].poll() is None and not folder.has_progress():
@@ -102,6 +101,7 @@ def test_two_processes_match_one_and_resume_after_a_kill_and_a_sigterm(tmp_path,
     assert one == two
 
 
+@pytest.mark.slow
 def test_two_processes_stream_what_one_does(tmp_path, cli, start_pair):
     generator = np.random.default_rng(0)
     for index in range(60):
@@ -120,6 +120,7 @@ def test_two_processes_stream_what_one_does(tmp_path, cli, start_pair):
     np.testing.assert_allclose(two, one, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_each_host_reads_its_share_and_learns_of_anothers_failure():
     program = f"""
 import sys, numpy as np, camix
@@ -137,12 +138,14 @@ except Exception as error:
     assert "by zero" in first[1] and "Process 0 stopped" in second[1]
 
 
+@pytest.mark.slow
 def test_processes_with_different_configs_are_refused(tmp_path, start_pair):
     for each in start_pair(tmp_path, second=["--config.seed=1"]):
         assert "differ in config or data" in each.communicate(timeout=150)[1]
         assert each.returncode == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("process_id", [0, 1])
 def test_a_missing_peer_is_an_error_after_the_wait(tmp_path, process_id):
     flags = [
@@ -155,6 +158,7 @@ def test_a_missing_peer_is_an_error_after_the_wait(tmp_path, process_id):
     assert result.returncode == 2 and "not every process joined" in result.stderr
 
 
+@pytest.mark.slow
 def test_on_a_pod_that_jax_found_by_itself_one_host_writes(tmp_path, cli, monkeypatch):
     camix.train(tiny_config(), tmp_path / "run")
     np.save(tmp_path / "x.npy", np.zeros((2, 8, 8), np.uint8))
@@ -199,6 +203,7 @@ def test_the_allocator_is_tuned_only_for_a_cpu(monkeypatch, platforms, plugins, 
     assert process.keeps_freed_memory() == keeps
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It tunes glibc's heap.")
 def test_freed_memory_is_kept_until_the_heap_has_grown():
     program = """

@@ -24,6 +24,7 @@ from camix.runs.folder import RunFolder
 from camix.sweep.experiment import find_experiment
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("rendered_figures")
 def test_the_quickstart_shows_the_harm_and_the_mend(cli, tmp_path):
     printed = cli(

@@ -12,8 +12,6 @@ from helpers import COMMAND, TINY_FLAGS, run_command, saved_logits
 from camix.runtime import progress
 from camix.runtime.resources import divide
 
-pytestmark = pytest.mark.slow
-
 EXPERIMENT = """
 import os, signal
 from camix import Experiment
@@ -28,6 +26,7 @@ EXPERIMENT = Experiment("Jobs", [{"model.name": __file__ + ":killed"}, *rows], s
 """
 
 
+@pytest.mark.slow
 def test_jobs_give_the_runs_of_one_process_and_outlive_a_death(tmp_path, cli, monkeypatch):
     (file := tmp_path / "jobs.py").write_text(EXPERIMENT)
     monkeypatch.setenv("TEST_PROCESS", str(psutil.Process().pid))
@@ -44,6 +43,7 @@ def test_jobs_give_the_runs_of_one_process_and_outlive_a_death(tmp_path, cli, mo
         assert (folder / "shift.json").exists()
 
 
+@pytest.mark.slow
 def test_jobs_end_with_their_command(tmp_path):
     flags = ["--grid", "train.learning_rate=0.001,0.002", "--config.train.epochs=100000"]
     command = [*COMMAND, "sweep", *flags, "--jobs=2", f"--workdir={tmp_path}"]

@@ -18,8 +18,6 @@ from helpers import COMMAND, TINY_FLAGS, saved_logits
 
 from camix.sweep import ray
 
-pytestmark = pytest.mark.slow
-
 CAMIX = shlex.join(COMMAND)
 RAY = shlex.join([sys.executable, "-m", "ray.scripts.scripts"])
 # Mixup, in a worker that dies the first time that it finds a checkpoint.
@@ -79,6 +77,7 @@ def _is_of(process, home):
     return (process.info["environ"] or {}).get("RAY_TMPDIR") == home
 
 
+@pytest.mark.slow
 def test_a_cluster_retries_a_killed_trial_to_the_same_numbers(isolated, tmp_path, cli):
     (tmp_path / "policy.py").write_text(DYING_POLICY)
     sweep = [
@@ -117,6 +116,7 @@ def test_a_cluster_retries_a_killed_trial_to_the_same_numbers(isolated, tmp_path
         )
 
 
+@pytest.mark.slow
 def test_a_local_ray_listens_on_loopback_only_and_stops(isolated, tmp_path):
     """The experiment is tuned, so it starts one Ray for that and another for its seeds."""
     (tmp_path / "forest.py").write_text(
@@ -145,6 +145,7 @@ def test_a_local_ray_listens_on_loopback_only_and_stops(isolated, tmp_path):
     assert not isolated.processes()
 
 
+@pytest.mark.slow
 def test_an_address_where_no_ray_answers(isolated):
     result = isolated(f"{CAMIX} reproduce forest --config=digits --ray=127.0.0.1:6379")
     assert result.returncode == 2 and "No Ray answers at 127.0.0.1:6379" in result.stderr

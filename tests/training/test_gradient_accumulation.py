@@ -10,6 +10,7 @@ from helpers import (
     TINY_FLAGS,
     assert_close,
     one_step,
+    slow,
     step_and_scalars,
     trainer_for,
 )
@@ -21,20 +22,19 @@ from camix.runtime.backend import PLAIN
 
 SGD = {"train__optimizer": "sgd", "model__depth": 1}
 IDS = np.arange(64)[None]
-slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
     ("devices", "overrides"),
     [
-        (2, CONVNET | {"model__norm_group": 4, "mixing__method": "mixup"}),
-        pytest.param(
-            2, SGD | {"mixing__method": "forgetting", "train__loss": "regmixup"}, marks=slow
+        (1, SGD | {"mixing__method": "mixup", "mixing__blend": "manifold"}),
+        *slow(
+            (2, CONVNET | {"model__norm_group": 4, "mixing__method": "mixup"}),
+            (2, SGD | {"mixing__method": "forgetting", "train__loss": "regmixup"}),
+            (2, SGD | {"ensemble__method": "sngp"}),
+            (1, SGD | {"ensemble__method": "mimo"}),
+            (1, SGD | {"ensemble__method": "deep", "ensemble__size": 2}),
         ),
-        pytest.param(1, SGD | {"mixing__method": "mixup", "mixing__blend": "manifold"}, marks=slow),
-        pytest.param(2, SGD | {"ensemble__method": "sngp"}, marks=slow),
-        pytest.param(1, SGD | {"ensemble__method": "mimo"}, marks=slow),
-        pytest.param(1, SGD | {"ensemble__method": "deep", "ensemble__size": 2}, marks=slow),
     ],
 )
 def test_parts_give_the_whole_batchs_state(devices, overrides):
@@ -46,14 +46,14 @@ def test_parts_give_the_whole_batchs_state(devices, overrides):
         state = expected[0]
 
 
-@slow
+@pytest.mark.slow
 def test_without_groups_each_part_has_its_own_statistics():
     parts = trainer_for(**CONVNET, train__accumulate=2)
     groups, state = trainer_for(**CONVNET, model__norm_group=32), parts.initial_state()
     assert_close(one_step(parts, state, IDS), one_step(groups, state, IDS))
 
 
-@slow
+@pytest.mark.slow
 def test_each_part_has_its_own_dropout():
     settings = SGD | {"ensemble__method": "dropout", "ensemble__dropout_rate": 0.5}
     trainer = trainer_for(**settings, train__batch_size=2, train__accumulate=2)
@@ -79,7 +79,7 @@ def test_parts_that_cut_the_batch_badly_are_refused(cli, tmp_path, flags, messag
     assert message in cli("train", *flags, f"--workdir={tmp_path}/run", status=2)
 
 
-@slow
+@pytest.mark.slow
 def test_a_step_that_is_too_large_names_the_parts_that_fit(cli, tmp_path, monkeypatch):
     settings = {"model.name": "convnet", "model.width": 8, "model.depth": 1}
     settings |= {"train.batch_size": 512, "train.epochs": 1}
@@ -96,7 +96,7 @@ def test_a_step_that_is_too_large_names_the_parts_that_fit(cli, tmp_path, monkey
     assert camix.load(tmp_path).predict(whole.dataset.train.inputs[:3]).probs.shape == (3, 10)
 
 
-@slow
+@pytest.mark.slow
 def test_a_run_compiles_only_in_its_first_epoch_and_when_it_freezes_more(caplog):
     """With an accelerator's choices, a frozen bias, and 17 steps where 8 a dispatch are wanted."""
     settings = CONVNET | {"model__whiten": True, "train__epochs": 5, "train__batch_size": 58}

@@ -75,6 +75,7 @@ def test_the_accelerators_step_is_the_plain_one(kind):
     assert_close(step_and_scalars(plain, state, ids), step_and_scalars(lean, state, ids))
 
 
+@pytest.mark.slow
 def test_a_run_fetches_its_state_only_to_save_it(tmp_path, monkeypatch):
     fetched, fetch = [], devices.unreplicate
 
@@ -99,6 +100,7 @@ def test_an_earlier_epochs_state_can_be_read_later_and_does_not_pile_up_on_the_d
     assert all(isinstance(x, np.ndarray | np.generic) for x in jax.tree.leaves(kept[-1].state))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["batch", "dropout"])
 def test_validation_is_one_dispatch_of_inputs_that_stay_on_the_device(kind, monkeypatch):
     noise = {"ensemble__options__fixed_noise": False} if kind == "dropout" else {}

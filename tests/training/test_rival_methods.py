@@ -16,8 +16,6 @@ from helpers import (
 import camix
 from camix.augment.policies import POLICIES
 
-pytestmark = pytest.mark.slow
-
 RIVALS = {
     name: {"ensemble__method": name} for name in ("mimo", "packed", "rank1", "sngp", "tabm")
 } | {
@@ -27,6 +25,7 @@ RIVALS = {
 METHODS = RIVALS | {"steered": {"mixing__method": "steered"}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_it_learns_the_digits_resumes_and_loads(name, tmp_path, monkeypatch, save_every_epoch):
     config = tiny_config(**METHODS[name], model__width=96, train__epochs=6)
@@ -40,6 +39,7 @@ def test_it_learns_the_digits_resumes_and_loads(name, tmp_path, monkeypatch, sav
     np.testing.assert_array_equal(loaded, saved_logits(tmp_path / "whole"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RIVALS)
 def test_it_takes_every_policy_or_says_why_not(name, generator):
     for policy in POLICIES:
@@ -57,6 +57,7 @@ def test_it_takes_every_policy_or_says_why_not(name, generator):
         assert shapes == jax.tree.map(np.shape, state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in METHODS if name != "rank1"])
 def test_it_agrees_on_1_and_2_devices(name):
     """Rank-1 BNN's samples, like dropout's masks, are each device's own."""

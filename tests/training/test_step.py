@@ -97,6 +97,7 @@ def test_both_blends_share_the_examples_and_each_label_follows_its_image():
     np.testing.assert_allclose(view.targets[0, :, 1], pixels.mean(1), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_deep_ensembles_member_trains_as_it_would_alone():
     deep = trainer_for(ensemble__method="deep", ensemble__size=2, **CONVNET)
     single = trainer_for(ensemble__method="single", **CONVNET)
@@ -140,6 +141,7 @@ def test_another_step_draws_another_lambda():
     assert losses[0] == losses[1] != losses[2]
 
 
+@pytest.mark.slow
 def test_an_odd_batch_runs():
     trainer = trainer_for(train__batch_size=251, mixing__method="mixup")
     state, scalars = one_epoch(trainer)
@@ -157,6 +159,7 @@ def test_the_tuned_path_gives_the_plain_paths_numbers():
     assert tuned[0].step == 5
 
 
+@pytest.mark.slow
 def test_augmix_over_a_whole_batch_equals_the_cpus_loop():
     method, images = camix.augment.AugMix(), digits("digits").train.inputs[:16]
     keys = jax.random.split(jax.random.key(0), 16)
@@ -164,6 +167,7 @@ def test_augmix_over_a_whole_batch_equals_the_cpus_loop():
     np.testing.assert_allclose(looped, batched, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [{}, CONVNET], ids=["many steps a dispatch", "one"])
 def test_an_epoch_transfers_nothing_and_donates_its_state(overrides):
     trainer = trainer_for(2, **overrides)
@@ -178,6 +182,7 @@ def test_an_epoch_transfers_nothing_and_donates_its_state(overrides):
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(first.params))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "size", "clean"),
     [
@@ -198,6 +203,7 @@ def test_only_a_batch_ensembles_first_member_skips_augmix(method, size, clean):
     assert len({view.tobytes() for view in views}) == len(clean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight", [12, 0.5])
 def test_the_jensen_shannon_loss_matches_numpy(weight):
     """The step's own three views go through the network by hand."""

@@ -50,6 +50,7 @@ def test_the_trainer_runs_on_arrays_and_goes_on_from_any_epoch(tmp_path, monkeyp
         camix.Trainer.on_arrays(recipe, (x, np.where(y, "a", "b")), (x, np.where(y, "a", "b")))
 
 
+@pytest.mark.slow
 def test_losses_that_hold_different_arrays_never_share_a_compiled_step():
     @dataclasses.dataclass(frozen=True, eq=False)
     class Taught(CrossEntropy):
@@ -63,6 +64,7 @@ def test_losses_that_hold_different_arrays_never_share_a_compiled_step():
         assert loss_of(trainer, trainer.initial_state(), IDS) == scale * 31.5
 
 
+@pytest.mark.slow
 def test_a_finished_run_gives_its_weights_its_data_and_pure_functions(tmp_path):
     camix.train(tiny_config(**CONVNET, ensemble__method="single", train__epochs=1), tmp_path)
     trained, test = camix.load(tmp_path).trained, digits("digits").held_out["test"].inputs[:9]

@@ -25,7 +25,7 @@ from camix.tools.adaptation.adjustments import ESTIMATE, Adjustment, NewInputs
 from camix.tools.adaptation.batch_norm import Norms, baseline_in
 from camix.tools.calibration.shift_test import Reference, Shift
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized_convolutions")]
+pytestmark = pytest.mark.usefixtures("optimized_convolutions")
 
 
 def convnet(**overrides):
@@ -53,6 +53,7 @@ def test(run):
     return dataset_of(RunFolder(run)).held_out["test"]
 
 
+@pytest.mark.slow
 def test_renewing_towards_the_stored_statistics_is_batchnorm_in_training(test, tmp_path):
     camix.train(convnet(ensemble__method="single"), tmp_path)
     trained = camix.load(tmp_path).trained
@@ -70,6 +71,7 @@ def test_renewing_towards_the_stored_statistics_is_batchnorm_in_training(test, t
     np.testing.assert_allclose(norms.applied(renewal)(images), expected, atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -91,6 +93,7 @@ def test_every_model_is_renewed_and_no_prediction_depends_on_its_batch(settings,
     np.testing.assert_allclose(alone.probs[0], whole.probs[77], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_corruption_is_undone_in_at_most_three_further_passes(run, test, monkeypatch):
     classifier, images = camix.load(run), faded(test.inputs)
     camix.adapt(run, images)  # It measures validation, once for the run.
@@ -103,6 +106,7 @@ def test_a_corruption_is_undone_in_at_most_three_further_passes(run, test, monke
     assert accuracy(after, test.labels) > clean - 0.05 and 0 < len(passes) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("corrupt", [np.asarray, faded, lambda x: x // 10 * 9])
 def test_a_set_of_one_class_is_not_taken_for_a_corruption(run, test, corrupt):
     classifier, gains = camix.load(run), []
@@ -113,6 +117,7 @@ def test_a_set_of_one_class_is_not_taken_for_a_corruption(run, test, corrupt):
     assert np.mean(gains) >= 0
 
 
+@pytest.mark.slow
 def test_inputs_of_validations_kind_change_nothing(run, test):
     found, classifier = camix.adapt(run, test.inputs), camix.load(run)
     assert not found.shifted
@@ -120,6 +125,7 @@ def test_inputs_of_validations_kind_change_nothing(run, test):
     np.testing.assert_allclose(after.probs, classifier.predict(test.inputs).probs, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_predict_evaluate_and_export_use_it_alike(run, test, cli, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     rows = np.flatnonzero(test.labels < 4)
@@ -139,6 +145,7 @@ def test_predict_evaluate_and_export_use_it_alike(run, test, cli, tmp_path):
     assert "saved predictions" in cli("score", run, flag, status=2)
 
 
+@pytest.mark.slow
 def test_predict_says_when_the_guarantees_are_gone(run, test, cli, capsys, tmp_path):
     cli("calibrate", run, f"--out={tmp_path}/cal.json", "--coverage=0.9")
 
@@ -155,6 +162,7 @@ def test_predict_says_when_the_guarantees_are_gone(run, test, cli, capsys, tmp_p
     assert "confidence may be wrong" in warnings(faded(test.inputs))[0]
 
 
+@pytest.mark.slow
 def test_some_labels_of_a_folder_renew_the_sets(run, test, cli, capsys, tmp_path):
     train = dataset_of(RunFolder(run)).train.take(np.arange(5))
     (new := tmp_path / "new").mkdir()
@@ -172,6 +180,7 @@ def test_some_labels_of_a_folder_renew_the_sets(run, test, cli, capsys, tmp_path
     assert sets[np.arange(len(sets)), test.labels[200:]].mean() > 0.82
 
 
+@pytest.mark.slow
 def test_copies_are_no_further_evidence(run, test, cli, capsys, tmp_path):
     rows = np.random.RandomState(0).permutation(len(test))[:60].repeat(10)
     assert not camix.adapt(run, test.inputs[rows]).shifted
@@ -186,6 +195,7 @@ def test_copies_are_no_further_evidence(run, test, cli, capsys, tmp_path):
         camix.adapt(run, test.inputs[rows[:200]], test.labels[rows[:200]])
 
 
+@pytest.mark.slow
 def test_labels_and_shares_count_classes_as_the_run_does(run, test):
     names, probs = [*"9876543210"], camix.load(run).predict(test.inputs).probs[:, ::-1]
     backwards = camix.calibrate(np.array(probs), test.labels.astype(str), class_names=names)
@@ -209,17 +219,20 @@ def test_a_weak_model_is_not_made_confident_of_what_a_corruption_leaves():
     assert measure(unasked)["ece"] < measure(before)["ece"] < measure(asked)["ece"]
 
 
+@pytest.mark.slow
 def test_labels_that_the_temperature_was_fitted_to_are_left_out(run, test):
     old = dataset_of(RunFolder(run)).held_out["validation"]
     inputs, labels = np.concatenate([old.inputs, test.inputs]), np.append(old.labels, test.labels)
     assert camix.adapt(run, inputs, labels).labelled == len(test)
 
 
+@pytest.mark.slow
 def test_copies_count_towards_the_shares(run, test):
     images = np.concatenate([test.inputs[test.labels == 0]] * 9 + [test.inputs[test.labels == 1]])
     assert camix.adapt(run, images).shares["0"] == pytest.approx(0.9, abs=0.05)
 
 
+@pytest.mark.slow
 def test_evaluating_the_labels_that_adapted_it_is_refused(run, test, cli, tmp_path):
     for name, rows in {"new": slice(150), "other": slice(150, None)}.items():
         np.savez(
@@ -234,6 +247,7 @@ def test_evaluating_the_labels_that_adapted_it_is_refused(run, test, cli, tmp_pa
     assert "have weights" in cli("adapt", run, new, f"--out={cal}", status=2)
 
 
+@pytest.mark.slow
 def test_a_run_adapts_once_its_training_data_is_gone(test, run, tmp_path):
     train = dataset_of(RunFolder(run)).train
     np.savez(data := tmp_path / "data.npz", images=train.inputs, labels=train.labels)
@@ -248,6 +262,7 @@ def test_a_run_adapts_once_its_training_data_is_gone(test, run, tmp_path):
     np.testing.assert_allclose(kept, expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_table_beside_the_images_gives_groups_and_no_weights(run, test, cli, tmp_path):
     for number, image in enumerate(test.inputs[:80]):
         Image.fromarray(image[..., 0]).save(tmp_path / f"{number}.png")
@@ -263,6 +278,7 @@ def test_a_table_beside_the_images_gives_groups_and_no_weights(run, test, cli, t
     assert json.loads(cli(*words, "--weight-column=none"))["n"] == 80
 
 
+@pytest.mark.slow
 def test_a_model_without_batchnorm_gets_the_test_and_the_shares(test, tmp_path):
     camix.train(tiny_config(), tmp_path)
     found = camix.adapt(tmp_path, test.inputs[test.labels < 2])
@@ -271,6 +287,7 @@ def test_a_model_without_batchnorm_gets_the_test_and_the_shares(test, tmp_path):
     assert found.in_inputs and found.shares is found.calibration.renewal is None
 
 
+@pytest.mark.slow
 def test_a_run_that_kept_no_looks_makes_them_again(run, test, tmp_path):
     old = shutil.copytree(run, tmp_path / "old", ignore=shutil.ignore_patterns("looks.*"))
     assert camix.adapt(old, faded(test.inputs)).in_inputs
@@ -278,6 +295,7 @@ def test_a_run_that_kept_no_looks_makes_them_again(run, test, tmp_path):
     np.testing.assert_array_equal(ours["covariance"], theirs["covariance"])
 
 
+@pytest.mark.slow
 def test_the_experiment_and_evaluate_give_the_table(run, test, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(scenarios, "SIZES", dict.fromkeys(scenarios.SIZES, 2))
     monkeypatch.setattr(scenarios, "TYPES", ("contrast", "brightness"))
@@ -294,6 +312,7 @@ def test_the_experiment_and_evaluate_give_the_table(run, test, cli, tmp_path, mo
     assert "--shift or --data" in cli("evaluate", run, "--adapt", status=2)
 
 
+@pytest.mark.slow
 def test_refit_norm_takes_the_statistics_of_unmixed_images(tmp_path, monkeypatch, save_every_epoch):
     def config(refits):
         return convnet(ensemble__method="single", mixing__method="mixup", train__refit_norm=refits)
@@ -317,6 +336,7 @@ def test_refit_norm_takes_the_statistics_of_unmixed_images(tmp_path, monkeypatch
     np.testing.assert_allclose(refitted(test), saved_logits(tmp_path / "refitted"), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_refit_norm_is_only_for_runs_that_mix_and_not_for_the_papers_tables():
     assert Config(convnet(train__refit_norm=True)).key == Config(convnet()).key
     assert camix.load_config("cifar10_6k").train.refit_norm

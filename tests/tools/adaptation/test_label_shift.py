@@ -93,6 +93,7 @@ def test_the_test_of_counts_is_pearsons():
     assert p_value_of_counts(old, new) == pytest.approx(expected, abs=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("classes", "count"), [(2, 30), (10, 50), (10, 1000), (100, 150)])
 def test_inputs_of_the_same_kind_are_seldom_called_shifted(classes, count):
     """The looks have heavy tails, and each trial has a validation set of its own."""
@@ -226,6 +227,7 @@ CHOICES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [None, np.arange(3000) % 40])
 @pytest.mark.parametrize("choice", CHOICES)
 def test_labels_that_are_no_random_sample_are_refused(fitted, choice, groups):
@@ -236,6 +238,7 @@ def test_labels_that_are_no_random_sample_are_refused(fitted, choice, groups):
     assert camix.adapt(fitted, probs, given, trust_labels=True).labelled == len(given)
 
 
+@pytest.mark.slow
 def test_random_samples_are_seldom_refused():
     benchmark = runpy.run_path(str(ROOT / "benchmarks/random_sample.py"))
     generator = np.random.default_rng(0)
@@ -244,6 +247,7 @@ def test_random_samples_are_seldom_refused():
     assert np.mean(refused) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [40, 300])
 def test_rows_that_are_numbered_from_1_are_refused(fitted, cli, tmp_path, count):
     fitted.save(cal := tmp_path / "cal.json")
@@ -291,6 +295,7 @@ def test_one_patients_many_rows_count_once(fitted):
     assert camix.adapt(fitted, draw(1, 300, SKEWED)[0], groups=["ann"] * 9 + [""] * 291).shifted
 
 
+@pytest.mark.slow
 def test_labels_renew_the_temperature_and_the_guarantees(fitted):
     probs, labels = draw(6, 20_000, signal=0.75)
     covered, temperatures = [], []
@@ -304,6 +309,7 @@ def test_labels_renew_the_temperature_and_the_guarantees(fitted):
     assert np.median(temperatures) == pytest.approx(2, rel=0.15)
 
 
+@pytest.mark.slow
 def test_too_few_labels_renew_only_what_they_can(fitted):
     new, known = draw(8, 600, signal=0.5)
     calibration = camix.adapt(fitted, new, dict(enumerate(known[:30]))).calibration
@@ -358,6 +364,7 @@ def test_labels_that_the_calibration_was_fitted_to_are_left_out(fitted):
     assert found.labelled == found.examples == 300 and found.shifted
 
 
+@pytest.mark.slow
 def test_weights_say_which_population_the_inputs_stand_for(fitted, cli, capsys, tmp_path):
     fitted.save(cal := tmp_path / "cal.json")
     (probs, labels), out = draw(12, 6000, SKEWED), f"--out={tmp_path}/new.json"

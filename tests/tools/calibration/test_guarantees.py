@@ -13,8 +13,6 @@ from camix.tools.calibration import fitting, guarantees
 from camix.tools.calibration.guarantees import Sets
 from camix.tools.files.prediction_files import read_predictions
 
-pytestmark = pytest.mark.slow
-
 SPLITS = 1000
 
 
@@ -33,6 +31,7 @@ def fits(everyone, size, **request):
             yield fitting.fit(sample, fitting.Request(**{"method": "none"} | request))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "digits", "score", "method"),
     [
@@ -55,6 +54,7 @@ def test_sets_cover(size, digits, score, method):
         assert np.mean(covered) <= 0.9 + 1 / (size // 2 + 1) + noise
 
 
+@pytest.mark.slow
 def test_sets_by_class_cover_each_class():
     logits, labels = simulated(1000, bias=6)
     everyone = Predictions.from_logits(logits, labels)
@@ -67,6 +67,7 @@ def test_sets_by_class_cover_each_class():
     assert worst() < 0.78 < 0.8 <= worst(by_class=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("digits", "risk"), [(9, 0.15), (1, 0.25), (9, 0.05)])
 def test_risk_is_exceeded_at_most_one_time_in_ten(digits, risk):
     everyone = population(digits)
@@ -76,6 +77,7 @@ def test_risk_is_exceeded_at_most_one_time_in_ten(digits, risk):
     assert risk < 0.1 or np.mean(accepted) > 0.2  # Accepting nothing would be a hollow success.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["none", "isotonic"])
 @pytest.mark.parametrize("coverage", [0.8, 0.85, 0.9])
 def test_ties_are_decided_alike_in_either_precision(method, coverage):
@@ -130,9 +132,11 @@ def check_against_mapie(found):
     assert (np.abs(1 - unseen[differs] - scores[899]) <= scores[900] - scores[899] + 1e-6).all()
 
 
+@pytest.mark.slow
 def test_sets_are_mapies():
     check_against_mapie(population(digits=12))
 
 
+@pytest.mark.slow
 def test_sets_are_mapies_on_real_predictions(real_data):
     check_against_mapie(read_predictions(real_data / "vgg16_cifar10.npz")[0])

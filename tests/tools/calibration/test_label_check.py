@@ -31,6 +31,7 @@ def score(cli, tmp_path, monkeypatch):
     return lambda *words: json.loads(cli("score", *words, "--json"))
 
 
+@pytest.mark.slow
 def test_under_one_in_a_hundred_honest_files_is_refused():
     rng, sizes = np.random.default_rng(1), [(30, 2), (30, 1000), (100, 3), (300, 10), (1000, 2)]
     cases = [*itertools.product(sizes, SIMULATION["MODELS"], SIMULATION["SAMPLES"])] * 2

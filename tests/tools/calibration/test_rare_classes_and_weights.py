@@ -13,8 +13,6 @@ from sklearn import metrics
 import camix
 from camix.posthoc.temperature import is_supported
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(autouse=True)
 def in_its_own_folder(tmp_path, monkeypatch):
@@ -53,6 +51,7 @@ def test_a_calibration_is_not_applied_twice(suffix, cli):
     cli("apply", "on_top.json", f"once.{suffix}", "--out=twice.csv")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "temperature", "vector", "matrix", "isotonic"])
 @pytest.mark.parametrize("rows", [0, 3])
 def test_a_class_with_few_rows_keeps_its_probabilities(method, rows, cli):
@@ -67,6 +66,7 @@ def test_a_class_with_few_rows_keeps_its_probabilities(method, rows, cli):
     assert np.mean(found.label[truth == 2] == 2) > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "temperature", "vector", "platt", "isotonic"])
 def test_weights_restore_the_populations_rate(method, cli):
     probs, labels, weights = thinned(40_000)
@@ -89,6 +89,7 @@ def test_whole_weights_measure_as_repeated_rows_do():
     assert found["positive"]["auroc"] == pytest.approx(auroc)
 
 
+@pytest.mark.slow
 def test_a_column_that_may_be_weights_or_groups_is_for_the_user_to_settle(cli):
     probs, labels, weights = thinned(3000)
     save("a.csv", probs, labels, weight=weights)
@@ -103,6 +104,7 @@ def test_a_column_that_may_be_weights_or_groups_is_for_the_user_to_settle(cli):
     assert "Line 2" in cli("score", "c.csv", status=2)
 
 
+@pytest.mark.slow
 def test_weights_and_groups_are_read_from_arrays_and_from_a_file_of_labels(cli):
     probs, labels, weights = thinned(3000)
     groups = np.arange(len(labels)) // 4
@@ -114,6 +116,7 @@ def test_weights_and_groups_are_read_from_arrays_and_from_a_file_of_labels(cli):
         assert json.loads(cli("score", *words, "--json"))["accuracy_interval"] == list(wanted)
 
 
+@pytest.mark.slow
 def test_a_users_calibrator_or_metric_that_ignores_weights_is_refused():
     class Mine(camix.posthoc.Calibrator):
         fit = apply = None
@@ -132,6 +135,7 @@ def mostly_certain(count, seed):
     return np.where(is_certain[:, None], np.eye(20)[labels], probs), labels
 
 
+@pytest.mark.slow
 def test_equal_rows_do_not_share_a_draw():
     fitted = camix.calibrate(*mostly_certain(10_000, 0), method="none", coverage=0.9, sets="aps")
     probs, labels = mostly_certain(20_000, 1)
@@ -140,6 +144,7 @@ def test_equal_rows_do_not_share_a_draw():
     assert all(fitted.apply(row[None]).sets[0] @ row for row in np.eye(20))  # One at a time.
 
 
+@pytest.mark.slow
 def test_equal_rows_of_different_inputs_do_not_share_a_draw():
     labels = np.arange(20_000) % 20
     probs = 0.001 + 0.98 * np.eye(20)[labels]
@@ -149,6 +154,7 @@ def test_equal_rows_of_different_inputs_do_not_share_a_draw():
     assert covered.mean(0) == pytest.approx([0.9] * 20, abs=0.035)
 
 
+@pytest.mark.slow
 def test_an_edited_calibrator_of_ones_own_is_refused():
     source = (
         "import camix\nclass Mine(camix.posthoc.Temperature):\n    scale = lambda s, x: x / 2\n"
@@ -161,6 +167,7 @@ def test_an_edited_calibrator_of_ones_own_is_refused():
         camix.Calibration.load("cal.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["prob{}", "p{}", "y_prob_{}", "P({})", "class_{}", "{}"])
 def test_numbered_columns_are_matched_by_their_numbers(form):
     probs, labels = calibrated(100, [0.5, 0.5])
@@ -170,6 +177,7 @@ def test_numbered_columns_are_matched_by_their_numbers(form):
         np.testing.assert_allclose(fitted.apply(frame).probs, probs, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_rare_class_that_sets_miss_is_shown(cli):
     probs, labels = calibrated(20_000, [0.5, 0.49, 0.01])
     save("fit.csv", probs[:10_000], labels[:10_000])
@@ -183,6 +191,7 @@ def test_a_rare_class_that_sets_miss_is_shown(cli):
     assert shares[0] < 0.5 and wanted in map(str.split, lines)
 
 
+@pytest.mark.slow
 def test_of_many_classes_the_worst_are_listed(cli):
     probs, labels = calibrated(3000, [0.02] * 50)
     probs[labels == 37] = np.roll(probs[labels == 37], 1, axis=1)
@@ -191,6 +200,7 @@ def test_of_many_classes_the_worst_are_listed(cli):
     assert lines[title + 2].split()[0] == "37"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("rendered_figures")
 def test_a_binary_task_gets_its_positive_classs_curve(cli):
     generator = np.random.default_rng(0)
@@ -224,6 +234,7 @@ def test_a_frames_columns_are_matched_by_name():
             fitted.apply(frame.rename(columns={"eel": "fox"}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "class_names"),
     [
@@ -243,6 +254,7 @@ def test_the_label_compares_equal_to_the_labels_as_given(values, class_names):
     assert found.dtype == values.dtype and (found == values[probs.argmax(1)]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [[0, 1], [False, True], [-1, 1], ["No", "Yes"]])
 def test_one_score_a_row_is_a_binary_task(values):
     probs, places = calibrated(300, [0.6, 0.4])
@@ -256,6 +268,7 @@ def test_one_score_a_row_is_a_binary_task(values):
     assert accuracy == np.mean(found.label == labels) > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("field", "value"),
     [
@@ -298,6 +311,7 @@ def test_when_validation_supports_a_temperature(temperature, count, accuracy, ga
     assert is_supported(temperature, validation) == expected
 
 
+@pytest.mark.slow
 def test_isotonic_beside_an_absent_class_gives_probabilities():
     """Float32 ramps can sum to just above 1, which would leave the other class less than 0."""
     for seed in range(20):

@@ -20,8 +20,6 @@ from camix.data.dataset import load_dataset
 from camix.data.images import Framing
 from camix.tools.files import image_folders
 
-pytestmark = pytest.mark.slow
-
 
 def test_every_mode_loads_as_rgb_and_strays_are_ignored(tmp_path):
     folder = write_tree(tmp_path, (1, 1, 1)) / "=red"
@@ -99,6 +97,7 @@ def test_size_limits_are_checked_before_allocating(tmp_path, monkeypatch):
         load_dataset(str(write_tree(tmp_path / "data")))
 
 
+@pytest.mark.slow
 def test_train_on_a_folder_then_predict(tmp_path, cli):
     data, run = write_tree(tmp_path / "data"), tmp_path / "run"
     flags = [
@@ -182,6 +181,7 @@ def test_faults_in_npz(tmp_path, arrays, message):
         load_dataset(str(tmp_path / "data.npz"))
 
 
+@pytest.mark.slow
 def test_rows_of_features_on_any_scale(tmp_path, cli):
     generator = np.random.default_rng(0)
     labels = generator.integers(0, 2, 400)

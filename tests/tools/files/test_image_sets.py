@@ -21,7 +21,7 @@ from camix.runs.folder import RunFolder
 from camix.tools.files import image_folders
 from camix.tools.files.columns import Columns
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The temperature")]
+pytestmark = pytest.mark.filterwarnings("ignore:The temperature")
 
 SHADES = {"cat": 40, "dog": 200}
 SMALL = {"model.name": "mlp", "model.width": 8, "train.epochs": 4, "train.batch_size": 8}
@@ -175,6 +175,7 @@ def test_tiny_imagenet(tmp_path):
     assert sizes(tmp_path) == {"train": 12, "validation": 4}
 
 
+@pytest.mark.slow
 def test_an_unlabelled_test_folder_is_skipped_in_words(tmp_path, cli, capsys):
     write(tmp_path, "data/train/{name}/{n}.png", 20), write(tmp_path, "data/test/{n}.png")
     (tmp_path / "data/train/cat/notes.doc").touch()
@@ -227,6 +228,7 @@ def write_scans(root, scale, offset=0, suffix=".png", top=256):
     return str(root)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".png", ".tif", "colour.png"])
 @pytest.mark.parametrize(
     ("scale", "offset", "top"), [(1, 0, 128), (16, 0, 256), (2, 30000, 256), (257, 0, 256)]
@@ -237,6 +239,7 @@ def test_a_16_bit_set_reads_as_its_8_bit_copy(tmp_path, suffix, scale, offset, t
     np.testing.assert_allclose(np.int32(deep.train.inputs), copy.train.inputs, atol=1)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_range_and_a_released_run_its_old_scaling(tmp_path, monkeypatch):
     keys = {"data.name": write_scans(tmp_path / "data", 16), "data.copies": "apart"}
     keys["ensemble.options.start"] = "normal"  # As a released run has it.
@@ -288,6 +291,7 @@ def test_other_tasks_are_named(tmp_path, shape, labels, message):
         load_dataset(str(tmp_path / "set.npz"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("rendered_figures")
 def test_classes_named_in_latin_1_or_chinese_reach_tables_figures_and_score(tmp_path, cli):
     data = tmp_path / os.fsdecode(b"donn\xe9es")
@@ -318,6 +322,7 @@ def test_classes_named_in_latin_1_or_chinese_reach_tables_figures_and_score(tmp_
     assert card["confidence_gap"] == pytest.approx(confidence - accuracy, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_streamed_run_frames_files_and_arrays_alike_and_notices_changes(tmp_path):
     rows = write(tmp_path / "data", "{name}/{n}.bmp", 70)
     settings = SMALL | {"data.name": tmp_path / "data", "data.stream": True, "train.epochs": 1}

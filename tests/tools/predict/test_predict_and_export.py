@@ -23,8 +23,6 @@ from camix.data import image_files
 from camix.data.dataset import load_dataset
 from camix.runs.folder import RunFolder
 
-pytestmark = pytest.mark.slow
-
 DIGITS = load_dataset("digits").held_out["test"]
 NOISE = np.random.default_rng(0).integers(0, 256, (50, 8, 8, 1), np.uint8)
 
@@ -66,6 +64,7 @@ def test_guarantees_come_from_the_holdout_and_nothing_from_test(run, cli):
     assert camix.Calibration.load("again.json").to_json() == fitted.to_json()
 
 
+@pytest.mark.slow
 def test_validation_serves_a_guarantee_only_if_no_policy_read_it(tmp_path, cli):
     words = "calibrate", f"--out={tmp_path}/cal.json", "--coverage=0.9"
     for policy in ("mixup", "camixup"):
@@ -76,6 +75,7 @@ def test_validation_serves_a_guarantee_only_if_no_policy_read_it(tmp_path, cli):
     assert "Method:" in cli(*words[:2], tmp_path / "camixup")
 
 
+@pytest.mark.slow
 def test_predict_decides_only_with_a_calibration(run, cli):
     np.save("new.npy", np.concatenate([DIGITS.inputs, NOISE]))
     plain = cli("predict", run, "new.npy")
@@ -91,6 +91,7 @@ def test_predict_decides_only_with_a_calibration(run, cli):
     assert cli("predict", run, "new.npy") == plain
 
 
+@pytest.mark.slow
 def test_a_calibration_in_another_order_of_classes_gives_the_same(run):
     held, classifier = RunFolder(run).predictions("holdout"), camix.load(run)
     logits, names = held["logits"], np.array(classifier.class_names)
@@ -108,6 +109,7 @@ def test_a_calibration_in_another_order_of_classes_gives_the_same(run):
     assert (first.sets != second.sets).mean() < 1e-3
 
 
+@pytest.mark.slow
 def test_a_rerun_drops_the_old_features_and_refuses_the_old_calibration(run, cli):
     cli("calibrate", run, "--out=cal.json", "--method=none")
     config = RunFolder(run).config()
@@ -119,6 +121,7 @@ def test_a_rerun_drops_the_old_features_and_refuses_the_old_calibration(run, cli
     assert not (run / "predictions/familiar.npz").exists()
 
 
+@pytest.mark.slow
 def test_evaluate_on_new_arrays_and_strangers(run, cli):
     names = np.array([*"9876543210"])
     np.savez("new.npz", x_test=DIGITS.inputs, y_test=9 - DIGITS.labels, class_names=names)
@@ -146,6 +149,7 @@ def test_evaluate_on_new_arrays_and_strangers(run, cli):
     assert "FPR95" in cli("evaluate", run, "--ood=noise.npy")
 
 
+@pytest.mark.slow
 def test_folders_are_matched_by_name_and_the_training_data_may_go(photos, cli, tmp_path):
     write_photos(tmp_path / "next", 5, seed=1, colours={"red": COLOURS["red"]})
     found = json.loads(cli("evaluate", "run", "--data=next", "--json"))
@@ -162,6 +166,7 @@ def test_folders_are_matched_by_name_and_the_training_data_may_go(photos, cli, t
         assert camix.load("run").decide("white.png", "cal.json").unfamiliar is None
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("rendered_figures")
 def test_a_report_shows_classes_and_the_most_confident_mistakes(tmp_path, cli):
     alike = write_photos(tmp_path / "alike", 30, colours=dict.fromkeys(["a", "<b>"], (99, 99, 99)))
@@ -198,6 +203,7 @@ CONVNET = {"model__name": "convnet", "model__width": 4, "model__depth": 1}
 FAST = {"model__name": "airbench", "model__width": 4, "model__depth": 1, "model__whiten": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "method"),
     [
@@ -223,6 +229,7 @@ def test_onnx_runtime_gives_what_predict_does(settings, method, tmp_path, monkey
     assert json.loads(metadata["class_names"]) == list(classifier.class_names)
 
 
+@pytest.mark.slow
 def test_a_mistranslated_model_is_not_written(tmp_path, cli, monkeypatch):
     import jax2onnx
 
@@ -261,6 +268,7 @@ def check_the_manuals_program(files, request):
     assert np.abs(found - camix.load("run").predict(files).probs).max() < 1e-4
 
 
+@pytest.mark.slow
 def test_exported_photos_need_only_the_manuals_code(photos, cli, tmp_path, request):
     cli("export", "run", "--out=model.onnx")
     pixels = np.random.default_rng(0).integers(0, 256, (24, 600, 4), np.uint8)
@@ -271,6 +279,7 @@ def test_exported_photos_need_only_the_manuals_code(photos, cli, tmp_path, reque
     check_the_manuals_program(files, request)
 
 
+@pytest.mark.slow
 def test_exported_scans_of_16_bits_need_only_the_manuals_code(tmp_path, monkeypatch, cli, request):
     monkeypatch.chdir(tmp_path)
     generator = np.random.default_rng(0)
@@ -285,6 +294,7 @@ def test_exported_scans_of_16_bits_need_only_the_manuals_code(tmp_path, monkeypa
     check_the_manuals_program(["scans/a/0.png", "scans/b/1.png", "colour.png"], request)
 
 
+@pytest.mark.slow
 def test_predict_and_export_are_scaled_unless_told_otherwise(run, cli):
     classifier, inputs = camix.load(run), DIGITS.inputs[:50]
     raw = scipy.special.softmax(classifier.logits(inputs), -1).mean(0)
@@ -299,6 +309,7 @@ def test_predict_and_export_are_scaled_unless_told_otherwise(run, cli):
             np.testing.assert_allclose(probs, wanted, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_export_with_spared_classes_after_the_temperature_is_predicts(run, cli):
     rows = np.flatnonzero(DIGITS.labels != 3)
     np.save("new.npy", DIGITS.inputs[rows])
@@ -314,6 +325,7 @@ def test_an_export_with_spared_classes_after_the_temperature_is_predicts(run, cl
     np.testing.assert_allclose(run_exported(DIGITS.inputs[rows])[0], wanted, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_calibration_fits_one_model_in_one_state(run, cli):
     np.save("new.npy", DIGITS.inputs)
     np.save("labels.npy", DIGITS.labels)
@@ -363,6 +375,7 @@ def test_evaluate_shows_each_class(run, cli):
     assert "Recall  Precision" in cli("evaluate", run)
 
 
+@pytest.mark.slow
 def test_heic_is_read_or_refused_and_a_damaged_photo_costs_only_its_row(
     photos, cli, tmp_path, monkeypatch
 ):
@@ -379,12 +392,14 @@ def test_heic_is_read_or_refused_and_a_damaged_photo_costs_only_its_row(
     assert "camix[heic]" in cli("predict", "run", "new", status=2)
 
 
+@pytest.mark.slow
 def test_a_table_of_features_is_told_how_to_become_arrays(run, cli):
     pd.DataFrame({"a": [1.0, 2.0], "label": [0, 1]}).to_csv("table.csv", index=False)
     assert "numpy.savez" in cli("predict", run, "table.csv", status=2)
     assert "numpy.savez" in cli("train", "--config.data.name=table.csv", "--workdir=x", status=2)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_exported_says_why(tmp_path, cli):
     camix.train(tiny_config(ensemble__method="dropout"), tmp_path)
     assert "draws random numbers" in cli("export", tmp_path, f"--out={tmp_path}/m.onnx", status=2)
