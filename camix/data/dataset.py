@@ -14,9 +14,9 @@ from camix import plugins
 from camix.data import arrays, example_hashes, image_files, images, splits
 from camix.data.image_files import ImageFiles
 from camix.data.images import Framing, Resize
-from camix.data.leaks import Pool, check_not_empty
 from camix.data.source import EncodedImages, Source, Split, checked, splits_of
 from camix.data.sources import cifar, fashion_mnist, imagenet, tfds, toy
+from camix.data.splits import Pool, check_not_empty
 from camix.errors import InputError, unknown
 from camix.runtime import resources
 from camix.tool_table import tool
@@ -139,16 +139,17 @@ def load_dataset(
         framed = None if stream else [images.to_array(x, framing) for x in inputs]
         if streams_files := stream and isinstance(inputs[0], ImageFiles):
             digests = pool.gather(image_files.survey)
-            contents = [example_hashes.of_digests(digests)]
+            contents = example_hashes.of_digests(digests)
         else:
-            contents = [pool.gather(example_hashes.of_inputs)]
+            contents = pool.gather(example_hashes.of_inputs)
         if framed and any(a is not b for a, b in zip(framed, inputs, strict=True)):
             # The pixels tell a copy that is saved in another format.
-            contents.append(np.concatenate([*map(example_hashes.of_inputs, framed)]))
+            pixels = np.concatenate([*map(example_hashes.of_inputs, framed)])
+            contents = np.column_stack([contents, pixels])
 
         copies = "apart" if is_published(name) else copies
-        groups = example_hashes.group_numbers(np.column_stack(contents), pool.group_hashes, copies)
-        hashes = example_hashes.of_examples(np.column_stack(contents), pool.group_hashes)
+        groups = example_hashes.group_numbers(contents, pool.group_hashes, copies)
+        hashes = example_hashes.of_examples(contents, pool.group_hashes)
         pool.separate(groups, hashes, earlier, steered)
         ids = {part: pool.ids[part] for part in _ORDER if part in pool.ids}
         parts = {part: pool.split(part, framed) for part in ids}

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,9 @@ class ImageFiles(EncodedImages):
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def __iter__(self) -> Iterator[str]:
+        return map(os.fsdecode, self.names)
 
     def name(self, index: int) -> str:
         """An image's path from the root."""
@@ -76,7 +79,7 @@ def read_class_folders(root: Path, class_names: Sequence[str]) -> Split:
     """The images in `root`'s class folders, which may be some of `class_names`."""
     if not (classes := folder_classes(root, find_images(root)[0], class_names)):
         raise InputError(f"{root} holds no images in class folders. Sort them by class.")
-    return labelled_files(root, classes, class_names)
+    return Split(*labelled_files(root, classes, class_names))
 
 
 def folder_classes(root: Path, names: Iterable[str], class_names: Sequence[str]) -> dict[str, str]:
@@ -86,15 +89,17 @@ def folder_classes(root: Path, names: Iterable[str], class_names: Sequence[str])
     return {name: name.partition(os.sep)[0] for name in names if os.sep in name}
 
 
-def labelled_files(root: Path, classes: Mapping[str, str], class_names: Sequence[str]) -> Split:
-    """The images below `root` that have `classes`, in the order of their labels and then paths."""
+def labelled_files(
+    root: Path, classes: Mapping[str, str], class_names: Sequence[str]
+) -> tuple[ImageFiles, np.ndarray]:
+    """The images below `root` that have `classes`, and their labels; by label and then by path."""
     label_of = {name: label for label, name in enumerate(class_names)}
     for image, name in classes.items():
         if name not in label_of:
             raise InputError(f"{root / image} is given the class {name!r}, which training lacks.")
     names = sorted(classes, key=lambda image: (label_of[classes[image]], os.fsencode(image)))
     labels = np.array([label_of[classes[image]] for image in names], np.int32)
-    return Split(ImageFiles(root, names), labels)
+    return ImageFiles(root, names), labels
 
 
 def subfolders(root: Path) -> list[str]:

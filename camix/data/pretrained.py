@@ -23,8 +23,8 @@ from camix.data.dataset import (
     read_source,
 )
 from camix.data.encoder import Encoder
-from camix.data.leaks import Pool, check_not_empty
 from camix.data.source import EncodedImages
+from camix.data.splits import Pool, check_not_empty
 from camix.errors import InputError
 from camix.models.pretrained.weights import Pretrained
 

@@ -117,6 +117,12 @@ def surely_groups(name: str) -> bool:
     return _is_one_of(_INDIVIDUALS, name)
 
 
+def could_be_extra(name: str, named: Columns) -> bool:
+    """Whether a column may hold weights, groups, or what `camix predict` says of its rows."""
+    is_named = is_called(name, named.group) or is_called(name, named.weight)
+    return is_named or role_of(name) in ("origin", "seen") or may_group(name) or may_weigh(name)
+
+
 def _is_one_of(nouns: str, name: str) -> bool:
     return bool(re.fullmatch(f"(?:{'|'.join(nouns.split())}){_ENDINGS}", _words(name)))
 

@@ -8,9 +8,8 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePath
 
 import numpy as np
 
@@ -63,13 +62,11 @@ def read(root: Path, layout: str = "auto", columns: Columns = NOT_NAMED) -> Sour
             )
 
     groups = tables.groups({k: x for own in splits.values() for k, x in own.items()})
-    parts = {
-        name: with_groups(labelled_files(root, splits[name], classes), groups)
-        for name in _SPLIT_WORDS
-        if splits.get(name)
-    }
-    unused = len(images) - sum(map(len, parts.values())), other_files - len(tables.used)
-    reading = _describe(root, len(classes), parts, folders, tables.used, *unused)
+    parts = {}
+    for name in filter(splits.get, _SPLIT_WORDS):
+        files, labels = labelled_files(root, splits[name], classes)
+        parts[name] = Split(files, labels, groups=_as_array(groups, files))
+    reading = _describe(tables, len(classes), parts, folders, other_files)
     if groups:
         reading += f" A table puts them into {len({*groups.values()}):,} groups."
     return Source(
@@ -77,22 +74,23 @@ def read(root: Path, layout: str = "auto", columns: Columns = NOT_NAMED) -> Sour
     )
 
 
-def groups_in(root: Path, labelled: Labelled, columns: Columns) -> dict[str, str]:
-    """The group of each of these images that a table in `root` gives one."""
-    return _Tables(root, [*labelled], {}, columns).groups(labelled)
+def groups_in(
+    root: Path, images: list[str], classes: Sequence[str], columns: Columns
+) -> np.ndarray | None:
+    """The images' groups `[N]`, if a table in `root` gives any. Some may be in class folders."""
+    homes = ({*classes}.intersection(PurePath(image).parts[:-1]) for image in images)
+    labelled = {x: min(home, default=x) for x, home in zip(images, homes, strict=True)}
+    return _as_array(_Tables(root, images, {}, columns).groups(labelled), images)
+
+
+def _as_array(groups: dict[str, str], images: Iterable[str]) -> np.ndarray | None:
+    return np.array([groups.get(image, "") for image in images]) if groups else None
 
 
 def _by_folder(root: Path, home: Path, images: list[str], classes: Sequence[str]) -> Labelled:
     inside = _below(root, home, images)
     found = folder_classes(home, inside.values(), classes)
     return {image: found[rest] for image, rest in inside.items() if rest in found}
-
-
-def with_groups(split: Split, groups: Mapping[str, str]) -> Split:
-    """A split of image files, with the `groups` that some of them have by their paths."""
-    files: Any = split.inputs
-    own = np.array([groups.get(files.name(i), "") for i in range(len(files))]) if groups else None
-    return dataclasses.replace(split, groups=own)
 
 
 @dataclasses.dataclass
@@ -191,22 +189,19 @@ def _no_classes(folder: Path) -> InputError:
 
 
 def _describe(
-    root: Path,
-    classes: int,
-    parts: dict[str, Split],
-    folders: dict[str, Path],
-    tables: set[str],
-    unlabelled: int,
-    others: int,
+    tables: _Tables, classes: int, parts: dict[str, Split], folders: dict[str, Path], others: int
 ) -> str:
+    """How the set was read, for the user. `others` counts the files that are no images."""
     sizes = [
         f"{len(split):,} {name} images" + (f" in {folders[name].name}/" if name in folders else "")
         for name, split in parts.items()
     ]
-    origin = f"labelled by {', '.join(sorted(tables))}" if tables else "named by their folders"
-    skipped = {"unlabelled image": unlabelled, "other file": others}
+    used = sorted(tables.used)
+    origin = f"labelled by {', '.join(used)}" if used else "named by their folders"
+    unlabelled = len(tables.images) - sum(map(len, parts.values()))
+    skipped = {"unlabelled image": unlabelled, "other file": others - len(used)}
     left = [f"{count:,} {what}{'s' * (count > 1)}" for what, count in skipped.items() if count]
-    line = f"Read {root} as {', '.join(sizes)}, of {classes} classes {origin}."
+    line = f"Read {tables.root} as {', '.join(sizes)}, of {classes} classes {origin}."
     return line + (f" Skipped {' and '.join(left)}." if left else "")
 
 

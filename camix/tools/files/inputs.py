@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from camix.data.dataset import read_source
 from camix.data.image_files import ImageFiles, find_images, read_class_folders, subfolders
 from camix.data.images import Framing
-from camix.data.source import Source, Split
+from camix.data.source import Source, Split, splits_of
 from camix.errors import InputError
 from camix.runs.model import Named, check_takes_files, from_array
 from camix.runtime.progress import say
@@ -75,10 +75,7 @@ def groups_in(
     if not isinstance(source, str | os.PathLike):
         return None
     if (path := Path(source)).is_dir():
-        homes = ({*classes}.intersection(PurePath(name).parts[:-1]) for name in names)
-        labelled = {name: min(home, default=name) for name, home in zip(names, homes, strict=True)}
-        found = image_folders.groups_in(path, labelled, columns)
-        return np.array([found.get(name, "") for name in names]) if found else None
+        return image_folders.groups_in(path, names, classes, columns)
     is_archive = path.suffix.lower() == ".npz"
     return array_sets.groups_in(path, len(names), columns) if is_archive else None
 
@@ -92,15 +89,14 @@ def read_labelled(name: str, class_names: Sequence[str], columns: Columns) -> tu
     homes = subfolders(path) if path.is_dir() else []
     if homes and set(respelt(homes, class_names)) <= set(class_names):  # One class is enough.
         split = read_class_folders(path, homes)
-        files = [*map(split.inputs.name, range(len(split)))]  # type: ignore[union-attr]
-        groups = groups_in(path, files, homes, columns)
+        groups = image_folders.groups_in(path, [*split.inputs], homes, columns)  # type: ignore[misc]
         source = Source(dataclasses.replace(split, groups=groups), homes)
     elif path.is_dir():
         source = image_folders.read(path, columns=columns)
     else:
         source = array_sets.read(path, False, columns) if path.is_file() else read_source(name)
-    part = next(part for part in ("test", "validation", "train") if getattr(source, part))
-    split, names = getattr(source, part), respelt(source.class_names, class_names)
+    part, split = [*splits_of(source).items()][-1]  # Test, or else validation, or else train.
+    names = respelt(source.class_names, class_names)
     places, how = {name: place for place, name in enumerate(class_names)}, "by name"
     if path.is_file() and all(map(str.isdigit, names)) and not any(map(str.isdigit, class_names)):
         places, how = {str(place): place for place in places.values()}, "by number, from 0"

@@ -45,9 +45,10 @@ def read_scores(reading: Reading, labels: Labels | None, skips_unclear: bool) ->
         assert reading.calibration
         lengths = (len(reading.columns[name]) for name in candidates or reading.columns)
         rows = max(lengths, default=0) if values is None else values.shape[1]
-        labels = Labels(
-            np.zeros(rows, np.int32), [*map(canonical, reading.calibration.class_names)]
-        )
+        names = [*map(canonical, reading.calibration.class_names)]
+        labels = Labels(np.zeros(rows, np.int32), names)
+    if not len(labels.codes):
+        raise InputError(f"{reading.path} has no rows, or no labels.")
     if reading.lines is not None:
         check_length(reading, len(reading.lines), labels)
     drop_other_lengths(reading, labels, [] if wide else candidates)
@@ -118,8 +119,7 @@ def _from_wide(
         places = {str(place): name for place, name in enumerate(classes)}
         if all(map(str.isdigit, classes)) and {*labels.names} <= places.keys():  # As in Python.
             labels = labels._replace(names=[canonical(places[name]) for name in labels.names])
-    reading.notes.append(name)
-    reading.scores.append(name)
+    reading.note_scores([name])
     return from_classes(reading, values, classes, labels, role_of(name) == "logit")
 
 
@@ -144,8 +144,8 @@ def _from_ranking(reading: Reading, labels: Labels) -> Predictions | None:
     are_indicators = names == ["0", "1"] and (np.diff(numbers) > 0).any() and not nested
     if are_indicators or (np.diff(np.sort(places)) == 0).any():  # Such as labels that are one-hot.
         return None
-    reading.scores += used
-    reading.notes.append(f"{shortened(used)}, each score with its class,")
+    reading.note_scores(used)
+    reading.notes[-1] += ", each score with its class,"
     if len(names) == len(classes) > 1:
         in_order = np.take_along_axis(numbers, places.argsort(-1), -1)
         return from_classes(reading, in_order[None], names, labels, False)
@@ -184,16 +184,20 @@ def _unnested(reading: Reading, frame: pd.DataFrame) -> dict[str, pd.Series]:
 
 
 class _ScoreColumns:
-    """Columns that are neither true labels nor extras. Scores are taken out as they are read."""
+    """Columns that are neither true labels nor extras. Scores are taken out as they are read.
+
+    Attributes:
+        of_classes: the columns that are named as a class is.
+        roles: of each of the others.
+        unassigned: the columns of numbers that have no role.
+    """
 
     def __init__(self, reading: Reading, labels: Labels) -> None:
         self.reading, self.labels, self.columns = reading, labels, reading.columns
         classes = set(map(plain, labels.names))
         self.of_classes = [name for name in self.columns if plain(canonical(name)) in classes]
         self.roles = {name: role_of(name) for name in self.columns if name not in self.of_classes}
-        self.unassigned = [
-            name for name in self._having(None) if _starts_as_number(self.columns[name])
-        ]
+        self.unassigned = [x for x in self._having(None) if _starts_as_number(self.columns[x])]
 
     def read(self) -> Predictions:
         """Tries a column for each class, and then one score a row."""
@@ -202,13 +206,10 @@ class _ScoreColumns:
         has_top = self._having("confidence") and self._having("prediction")
         if len(marked) > 1 and (named_logits or not has_top or self._are_scores([*marked])):
             return self._from_classes(marked, named_logits)
-        singles = self._having(
-            *["logit"] * self.reading.logits, "confidence", "probability", "logit"
-        )
-        # Keras's `y_pred` is a probability, unless another column is.
-        singles = singles or [
-            x for x in self._having("prediction") if has_fractions(self.columns[x])
-        ]
+        preferred = ["logit"] if self.reading.logits else []
+        singles = self._having(*preferred, "confidence", "probability", "logit")
+        if not singles:  # Keras's `y_pred` is a probability, unless another column is.
+            singles = [x for x in self._having("prediction") if has_fractions(self.columns[x])]
         numeric = self._numeric()
         is_complete = len(self.of_classes) >= max(len(self.labels.names), 2)
         if len(numeric) > 1 and (not singles or (is_complete and self._are_scores(numeric))):
@@ -250,14 +251,12 @@ class _ScoreColumns:
         return names
 
     def _are_scores(self, names: list[str]) -> bool:
-        return self.reading.logits or bool(
-            common_total(_stacked(self.reading, map(self.columns.__getitem__, names)))
-        )
+        columns = (self.columns[name] for name in names)
+        return self.reading.logits or bool(common_total(_stacked(self.reading, columns)))
 
     def _from_classes(self, classes: dict[str, str], named_logits: bool) -> Predictions:
         values = _stacked(self.reading, map(self.columns.pop, classes))
-        self.reading.notes.append(shortened(list(classes)))
-        self.reading.scores += classes
+        self.reading.note_scores([*classes])
         return from_classes(self.reading, values, [*classes.values()], self.labels, named_logits)
 
     def _from_unmarked(self, names: list[str]) -> Predictions:
@@ -278,10 +277,9 @@ class _ScoreColumns:
         """One number a row is the confidence in a predicted class, or a class's probability."""
         reading, role, column = self.reading, self.roles[name], self.columns[name]
         named_logits = role == "logit"
-        reading.scores.append(name)
         if str(column.iloc[0]).startswith("["):  # A list in each cell, as pandas writes one.
             lists = column.astype(str).str.strip("[] ").str.split(r"[,;\s]+", expand=True)
-            reading.notes.append(name)
+            reading.note_scores([name])
             values = _stacked(reading, (lists[i].rename(f"{name} {i}") for i in lists))
             return from_classes(reading, values, [], self.labels, named_logits)
         guesses = [x for x in self._having("prediction", "class", "label", "truth") if x != name]
@@ -309,18 +307,17 @@ class _ScoreColumns:
                     f": {name} is under a half, which the predicted one of two classes cannot be. "
                     "If it is the probability of class 1, call it prob_1.",
                 )
+        reading.scores.append(name)
         if self.roles[guesses[0]] == "label":  # In a calibrated copy, it would pass for the truth.
             reading.scores.append(guesses[0])
         reading.notes.append(f"{guesses[0]} as the predicted class; {name} as its confidence")
         return from_top_labels(reading, predicted, values, self.labels)
 
     def _from_binary(self, name: str, named_logits: bool, of_class: str = "") -> Predictions:
-        self.reading.notes.append(name)
-        self.reading.scores.append(name)
+        self.reading.note_scores([name])
         values = self.reading.as_numbers(self.columns.pop(name))
-        return from_one_column(
-            self.reading, values, self.labels, named_logits or self.reading.logits, of_class
-        )
+        are_logits = named_logits or self.reading.logits
+        return from_one_column(self.reading, values, self.labels, are_logits, of_class)
 
 
 def _starts_as_number(column: pd.Series) -> bool:

@@ -42,6 +42,11 @@ class Reading(TableFile):
     positive: str = ""
     rivals: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
+    def note_scores(self, names: Sequence[str]) -> None:
+        """Records where the scores are. The note is completed by whatever interprets them."""
+        self.scores += names
+        self.notes.append(shortened(names))
+
 
 def from_classes(
     reading: Reading, values: np.ndarray, classes: Sequence[str], labels: Labels, named_logits: bool

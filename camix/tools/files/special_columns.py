@@ -16,6 +16,7 @@ from camix.errors import InputError, unknown
 from camix.metrics.predictions import Origin
 from camix.tools.files.columns import (
     canonical,
+    could_be_extra,
     is_called,
     may_group,
     may_weigh,
@@ -23,7 +24,7 @@ from camix.tools.files.columns import (
     shortened,
     surely_groups,
 )
-from camix.tools.files.table_files import Labels, TableFile, as_column, could_be_extra, read_array
+from camix.tools.files.table_files import Labels, TableFile, as_column, read_array
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -25,7 +25,7 @@ from etils import epy
 from camix.csv_text import is_number
 from camix.data import arrays
 from camix.errors import InputError
-from camix.tools.files.columns import Columns, canonical, is_called, may_group, may_weigh, role_of
+from camix.tools.files.columns import Columns, canonical, could_be_extra, is_called, role_of
 
 with epy.lazy_imports():  # It is slow to import and starts a thread, and most images have no table.
     import pandas as pd
@@ -366,12 +366,6 @@ def _read_archive(path: Path, named: Columns) -> TableFile:
                 raise
         table.others.append(name)
     return table
-
-
-def could_be_extra(name: str, named: Columns) -> bool:
-    """Whether a column may hold weights, groups, or what `camix predict` says of its rows."""
-    is_named = is_called(name, named.group) or is_called(name, named.weight)
-    return is_named or role_of(name) in ("origin", "seen") or may_group(name) or may_weigh(name)
 
 
 def as_column(array: np.ndarray, name: str) -> pd.Series:

@@ -538,3 +538,12 @@ def test_some_labels_in_arrays(tmp_path):
     np.savez(tmp_path / "c.npz", images=np.zeros((4, 8, 8)), labels=[0, np.nan, 2, np.nan])
     for file in tmp_path.iterdir():
         assert label_indices(read_some_labels(file, 4, {})[0], 4, NAMES).tolist() == [0, -1, 2, -1]
+
+
+def test_an_archive_of_labels_gives_ids_and_groups_as_a_table_does(tmp_path):
+    columns = {"image": ["z.png", "x.png", "w.png"], "label": [2, 0, 1], "patient_id": [7, 8, 7]}
+    np.savez(tmp_path / "some.npz", **columns)
+    pd.DataFrame(columns).to_csv(tmp_path / "some.csv")
+    for file in tmp_path.iterdir():
+        labels, groups, _ = read_some_labels(file, 4, {"": FILES})
+        assert labels.tolist() == ["0", "", "2", "1"] and groups.tolist() == [1, "", 0, 0]

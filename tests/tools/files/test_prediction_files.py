@@ -295,3 +295,12 @@ def test_labels_whose_ids_show_another_order_are_refused(score, tmp_path):
     assert score(text, "--labels=labels.csv")["accuracy"] == 0.75
     labels.sort_values("label").to_csv(tmp_path / "labels.csv", index=False)
     assert "different orders" in score(text, "--labels=labels.csv", status=2)
+
+
+def test_labels_beside_the_unnamed_index_of_pandas(score):
+    pd.Series(Y, name="label").to_csv("y.csv")
+    assert figures(score(BOTH, "--labels=y.csv")) == (0.75, 0.25)
+
+
+def test_empty_arrays_are_refused(score):
+    assert "no rows" in score({"y_true": Y[:0], "y_prob": P[:0]}, status=2)
