@@ -12,8 +12,7 @@ from typing import Any
 from camix import plugins
 from camix.augment import AugMix, Policy
 from camix.data.dataset import Dataset, load_dataset
-from camix.data.encoder import Encoder
-from camix.data.pretrained import load_for_model
+from camix.data.encoder import Encoder, load_for_model
 from camix.errors import InputError
 from camix.losses import Consistency, Distillation
 from camix.models import BatchEnsemble

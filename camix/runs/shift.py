@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from camix.data.corrupted_sets import Reader, corrupted_sets, origin
-from camix.data.corruptions import SEVERITIES, TYPES
+from camix.data.corruptions import SEVERITIES, TYPES, Reader, corrupted_sets, origin
 from camix.data.dataset import Dataset
 from camix.data.source import Split
 from camix.metrics import Predictions

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from camix.data.corrupted_sets import origin
+from camix.data.corruptions import origin
 from camix.errors import InputError, unknown
 from camix.files import as_path
 from camix.plugins.sources import import_file, shipped

@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import camix
-from camix.data import corrupted_sets as shift
+from camix.data import corruptions as shift
 from camix.data.corruptions import SEVERITIES, TYPES, corrupt
 from camix.data.dataset import load_dataset
 from camix.files import as_path

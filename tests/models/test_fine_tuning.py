@@ -20,7 +20,7 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 import camix
-from camix.data import pretrained, splits
+from camix.data import encoder, splits
 from camix.data.encoder import Encoder
 from camix.models import Ensemble, mlp
 from camix.models.kinds.lora import LoRAEnsemble
@@ -38,7 +38,7 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 def photos(tmp_path, monkeypatch):
     """Makes the config `photos`, on a tiny model and 60 pictures."""
     for name in ("_NEAR", "_BURST"):  # To so small a model, many pictures look alike.
-        monkeypatch.setattr(pretrained, name, 0.002)
+        monkeypatch.setattr(encoder, name, 0.002)
     base = {"model.pretrained": write_model(tmp_path / "tiny"), "train.epochs": 4}
     base |= {"data.name": write_photos(tmp_path / "photos"), "data.folds": 3}
     base |= {"train.learning_rate": 0.02, "train.batch_size": 8}
@@ -202,7 +202,7 @@ def test_copies_stay_within_one_split_and_fold(photos, tmp_path):
     assert "180 examples have a copy" in dataset.reading and len(dataset.originals) == 36
     names = [x.partition(".")[0] for x in map(dataset.originals.name, range(36))]
     assert set(np.unique(names, return_counts=True)[1]) == {3}
-    groups = pretrained.group_copies(dataset.train.inputs, 43)
+    groups = encoder.group_copies(dataset.train.inputs, 43)
     assert len(set(zip(groups, dataset.folds, strict=True))) == len(set(groups)) == 43
 
 
@@ -235,7 +235,7 @@ def test_a_crowd_of_look_alikes_is_not_one_group():
         0, 0.2, (150, 64)
     )
     features[1] = features[0] + generator.normal(0, 0.05, 64)
-    groups = pretrained.group_copies(features, 50)
+    groups = encoder.group_copies(features, 50)
     assert groups[0] == groups[1] and len(set(groups)) == 149
 
 
@@ -243,9 +243,9 @@ def test_a_burst_of_shots_is_one_group_and_so_is_one_image_throughout():
     generator = np.random.default_rng(0)
     features = generator.normal(size=(200, 64))
     features[:30] = features[0] + generator.normal(0, 0.15, (30, 64))
-    groups = pretrained.group_copies(features, 100)
+    groups = encoder.group_copies(features, 100)
     assert len(set(groups[:30])) == 1 and len(set(groups)) == 171
-    assert len(set(pretrained.group_copies(np.float32([[0.1, 0.7]] * 40), 20))) == 1
+    assert len(set(encoder.group_copies(np.float32([[0.1, 0.7]] * 40), 20))) == 1
 
 
 @pytest.mark.slow

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from camix.data.corrupted_sets import Reader, clean_set, origin
-from camix.data.corruptions import SEVERITIES, TYPES
+from camix.data.corruptions import SEVERITIES, TYPES, Reader, clean_set, origin
 from camix.data.dataset import Dataset
 from camix.data.source import Split
 from camix.data.splits import MOST_INPUTS, one_of_each, some_rows

@@ -8,7 +8,7 @@ import numpy as np
 
 from camix.cli.evaluate import FREE_KEYS, job_for_shift
 from camix.data import example_hashes
-from camix.data.corrupted_sets import clean_set
+from camix.data.corruptions import clean_set
 from camix.data.source import Split
 from camix.errors import InputError
 from camix.metrics import Predictions
