@@ -311,8 +311,12 @@ class Study:
     @property
     def single_kind(self) -> str:
         """What it calls a single network; "Single" if it has none."""
-        kinds = (row.kind for row in self.finished if row.settings.get(KIND.key) == "single")
-        return next(kinds, "Single")
+        row = self.find({KIND.key: "single"})
+        return row.kind if row else "Single"
+
+    def find(self, settings: Mapping[str, Any]) -> Row | None:
+        """The first row that has results and these `settings`."""
+        return next((x for x in self.finished if {**x.settings, **settings} == x.settings), None)
 
     def best(self) -> Row | None:
         """The row with the best mean of `rank_by` and no failed seed; none if runs are missing."""

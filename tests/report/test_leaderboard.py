@@ -99,7 +99,7 @@ def test_an_override_narrows_or_joins_the_board_and_mislabels_no_row():
     assert ["both" in t.label for t in board(**{"mixing.blend": "both"})] == [True] * 3
     mine = f"{ROOT}/camix/losses/regmixup.py:RegMixup"
     (joined,) = [t for t in board(**{"train.loss": mine}) if t.config.train.loss == mine]
-    assert not (joined.label or joined.config.train.loss_options)
+    assert not joined.label and not any("loss_options" in key for key in joined.config)
     assert list(joined.tune) == ["train.weight_decay"]
     others = [t for t in board(**{"mixing.method": "forgetting"}) if not t.label]
     assert [list(t.tune) for t in others] == [["mixing.alpha"]]
