@@ -17,7 +17,7 @@ import numpy as np
 import camix
 from camix.data.dataset import blank_dataset
 from camix.experiments import airbench, paper
-from camix.runs import assemble, cost, schema
+from camix.runs import assemble, inspection, schema
 from camix.runtime.backend import ACCELERATOR
 from camix.training import states
 
@@ -83,11 +83,11 @@ def count(name: str, overrides: dict[str, Any], cards: int = 1) -> dict[str, Cou
     recipe, dataset = learner.recipe, blank_dataset(**config.data)
     trainer = camix.Trainer(recipe, dataset, choices=ACCELERATOR._replace(devices=devices))
     state = devices.shapes(states.abstract_state(recipe, dataset))
-    flops = cost.count_flops(recipe, dataset, ACCELERATOR)
+    flops = inspection.count_flops(recipe, dataset, ACCELERATOR)
 
     def counts(traced: Any, steps: int, resident: int, flops: float) -> Counts:
         compiled = h100.compile_for_card(traced)
-        program, memory = hlo.read(compiled.as_text(), steps), cost.bytes_of(compiled)
+        program, memory = hlo.read(compiled.as_text(), steps), inspection.bytes_of(compiled)
         return Counts(program, resident, flops / cards, memory, recipe.dtype)
 
     program, data = trainer.feed.abstract_dispatch(trainer.step(recipe.epochs), trainer.order(1))

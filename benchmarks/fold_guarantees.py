@@ -24,8 +24,7 @@ from camix.metrics.metric import measure
 from camix.models.pretrained.weights import Pretrained
 from camix.posthoc import Temperature
 from camix.runs import assemble, schema
-from camix.runs.checkpoints import Checkpoints
-from camix.runs.journal import Journal
+from camix.runs.journal import Checkpoints, Journal
 from camix.tools.calibration import fitting
 from camix.tools.calibration.calibration import decision_measures
 

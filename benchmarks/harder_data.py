@@ -5,7 +5,8 @@ camix reproduce feedback --config=fashion_mnist --config.data.name=benchmarks/ha
 
 import numpy as np
 
-from camix.data import Source, Split, fashion_mnist
+from camix.data import Source, Split
+from camix.data.sources.small import fashion_mnist
 
 
 def pairs(directory: str) -> Source:
@@ -38,5 +39,5 @@ def _small_fashion(directory: str) -> Source:
         blocks = np.asarray(split.inputs).reshape(-1, 14, 2, 14, 2, 1)
         return Split(blocks.mean((2, 4)).astype(np.uint8), split.labels.astype(int))
 
-    source = fashion_mnist.read(directory)
+    source = fashion_mnist(directory)
     return Source(halved(source.train), source.class_names, source.test and halved(source.test))

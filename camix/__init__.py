@@ -30,7 +30,7 @@ _HOMES = {
     "TrainingError": "errors",
     "adapt": "tools.adaptation.adapt",
     "calibrate": "tools.calibration.fitting",
-    "combine": "runs.combine",
+    "combine": "runs.from_runs",
     "configure": "runtime.process",
     "default_config": "runs.config",
     "ece": "metrics",

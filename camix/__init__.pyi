@@ -10,9 +10,9 @@ from camix import report as report
 from camix.errors import InputError as InputError
 from camix.errors import TrainingError as TrainingError
 from camix.metrics import ece as ece
-from camix.runs.combine import combine as combine
 from camix.runs.config import default_config as default_config
 from camix.runs.config import load_config as load_config
+from camix.runs.from_runs import combine as combine
 from camix.runs.learner import Learner as Learner
 from camix.runs.run import train as train
 from camix.runtime.process import configure as configure

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the remedy."""
+    """A mistake that the user can correct. The message names the cause and the remedy."""
 
 
 class TrainingError(RuntimeError):

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import camix
 from camix.cli import main
-from camix.runs.checkpoints import Checkpoints
+from camix.runs.journal import Checkpoints
 from camix.runtime import backend
 
 # Set once, in the first process, and inherited by pytest's workers and by commands.

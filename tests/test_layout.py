@@ -19,7 +19,7 @@ from camix import tool_table
 
 PACKAGE = Path(camix.__file__).parent
 # Each may import only those before it.
-ORDER = """errors tool_table files csv_text plugins metrics models augment losses optim posthoc
+ORDER = """errors tool_table files plugins metrics models augment losses optim posthoc
     runtime data trained posterior training trainer runs report sweep cli tools
     __main__""".split()  # noqa: SIM905
 

@@ -17,8 +17,8 @@ from camix.report.build import checked_names, write_report
 from camix.report.finding import check_baseline, find_studies
 from camix.runs import schema
 from camix.runs.config import ConfigSource, resolve
-from camix.runs.cost import least_bytes
 from camix.runs.folder import RunFolder
+from camix.runs.inspection import least_bytes
 from camix.runs.network import NeuralNetwork
 from camix.runs.run import RunJob
 from camix.runtime import process

@@ -110,7 +110,7 @@ def _build(wanted: str) -> tuple[_Parser, dict[str, _Parser]]:
 
     evaluate = command(
         "evaluate",
-        "cli.evaluate",
+        "cli.runs",
         "Show a finished run's metrics, on its own data or on new.",
         "For --shift, you may set --config.data.dir=DIR and --config.data.corruptions=generated. "
         "For --data, --config.data.group_column=NAME and --config.data.weight_column=none. "

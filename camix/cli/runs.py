@@ -1,28 +1,39 @@
-"""The commands `train`, `combine`, `distill` and `preview`."""
+"""The commands on one run: `train`, `combine`, `distill`, `preview` and `evaluate`."""
 
 import argparse
+import json
 import signal
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from camix.cli import stop_at_once
 from camix.errors import InputError
 from camix.files import OutputFiles, format_of
 from camix.report.metric_tables import (
+    describe_classes,
     describe_ood,
     describe_result,
+    describe_shift,
 )
-from camix.runs import inspection
-from camix.runs.combine import combine
+from camix.runs import inspection, ood
 from camix.runs.config import refuse_unused, resolve, unused_options
 from camix.runs.folder import RunFolder
+from camix.runs.from_runs import combine, student_config
 from camix.runs.identity import Config
+from camix.runs.network import NeuralNetwork
 from camix.runs.ood import saved
+from camix.runs.record import Record
 from camix.runs.run import RunJob, train
-from camix.runs.teacher import student_config
+from camix.runs.shift import evaluate_part, evaluate_shift
+from camix.runs.summary import default_class_measures, saved_predictions
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
+from camix.tool_table import tool
 from camix.trainer import Trainer
+
+FREE_KEYS = ("data.dir", "data.corruptions", "data.corruption_limit", "data.ood")
+_OF_NEW_DATA = ("data.group_column", "data.weight_column")
 
 
 def train_command(args: argparse.Namespace) -> None:
@@ -30,8 +41,8 @@ def train_command(args: argparse.Namespace) -> None:
     config = _config(args)
     start(args)
     if args.profile:
-        shares = inspection.profile_steps(_trainer(config), Path(args.profile))
-        lines = (f"{share:6.1%}  {name}" for name, share in shares.items())
+        fractions = inspection.profile_steps(_trainer(config), Path(args.profile))
+        lines = (f"{fraction:6.1%}  {name}" for name, fraction in fractions.items())
         say("\n".join([f"Wrote a trace to {args.profile}. A step's time goes to:", *lines]))
     _train(config, args)
 
@@ -76,7 +87,10 @@ def _config(args: argparse.Namespace) -> Config:
 
 def _trainer(config: Config) -> Trainer:
     with tempfile.TemporaryDirectory() as empty:
-        return inspection.trainer_of(RunJob(config, RunFolder(empty)))
+        job = RunJob(config, RunFolder(empty))
+        if not isinstance(job.learner, NeuralNetwork):
+            raise InputError("This model is no neural network, so it has no steps to look into.")
+        return Trainer(job.learner.recipe, job.dataset, config.seed)
 
 
 def start(args: argparse.Namespace) -> None:
@@ -98,3 +112,82 @@ def start(args: argparse.Namespace) -> None:
         raise InputError("--process-id counts from 0, so it must be below --num-processes.")
     if is_distributed:
         hosts.join(*placement, args.peer_wait)
+
+
+def evaluate_command(args: argparse.Namespace) -> None:
+    """`camix evaluate`."""
+    folder = RunFolder.of_finished_run(args.workdir)
+    free = (*FREE_KEYS, *_OF_NEW_DATA) if args.data else FREE_KEYS
+    if fixed := sorted(set(args.overrides).difference(free)):
+        raise InputError(
+            f"{fixed[0]} is fixed by training. Only {', '.join(FREE_KEYS)} can be set."
+        )
+    _check_flags(args)
+    process.configure()
+    if "data.ood" in args.overrides:
+        with folder.lock():
+            ood.evaluate(folder, folder.config(args.overrides))
+    if args.data or args.ood or args.calibration or args.adapt:
+        found, text = tool("evaluating new data or a calibration")(folder, args)
+    else:
+        found, text = _under_shift(folder, args) if args.shift else _as_saved(folder)
+    if hosts.is_writer():
+        print(json.dumps(found) if args.json else text)
+
+
+def job_for_shift(folder: RunFolder, args: argparse.Namespace) -> RunJob:
+    """The run with its data, which must be what it was trained on."""
+    job = RunJob(folder.config(args.overrides), folder)
+    if not (args.reuse or Record.of(folder).data.is_same_data(job.dataset.info)):
+        raise InputError(
+            f"The data has changed since {folder.path} was trained, so its test split may hold "
+            "training examples. Restore it, or train again with --rerun; or add --reuse."
+        )
+    return job
+
+
+def _under_shift(folder: RunFolder, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    job = job_for_shift(folder, args)
+    if args.split != "test" or args.limit:
+        found = evaluate_part(folder, job.config, job.dataset, args.split, args.limit)
+    else:
+        evaluate_shift([folder], job.config, job.dataset)
+        found = folder.read("shift.json")
+    return found, describe_shift(found, folder.read("result.json")["test"]["n"])
+
+
+def _as_saved(folder: RunFolder) -> tuple[dict[str, Any], str]:
+    result, sets = folder.read("result.json"), ood.saved(folder)
+    classes = default_class_measures(saved_predictions(folder, "test"), result)
+    found = result | {"test": result["test"] | classes} | ({"strangers": sets} if sets else {})
+    texts = describe_result(result), describe_classes(classes, ", on test"), *describe_ood(sets)
+    return found, "\n\n".join(texts)
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    is_part = args.split != "test" or args.limit
+    for is_wrong, message in [
+        (
+            args.shift and (args.data or args.ood),
+            "--shift corrupts the run's own test split. Run it without --data or --ood.",
+        ),
+        (
+            is_part and not args.shift,
+            "--split and --limit choose the images that --shift corrupts. Add --shift.",
+        ),
+        (args.adapt and not (args.shift or args.data), "--adapt needs --shift or --data."),
+        (
+            args.ood and (args.adapt or args.calibration),
+            "--ood judges the run's own scores. Run it without --adapt or --calibration.",
+        ),
+        (
+            args.calibration and args.shift and not args.adapt,
+            "--shift judges the run's own temperature. Leave out --calibration, or add --adapt.",
+        ),
+        (
+            args.scaled is not None and (args.shift or not args.calibration),
+            "--scaled says what a --calibration was fitted to, and does not go with --shift.",
+        ),
+    ]:
+        if is_wrong:
+            raise InputError(message)

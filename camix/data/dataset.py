@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from camix import plugins
-from camix.data import arrays, example_hashes, image_files, images, splits
+from camix.data import example_hashes, image_files, images, splits
 from camix.data.image_files import ImageFiles
 from camix.data.images import Framing, Resize
-from camix.data.source import EncodedImages, Source, Split, checked, splits_of
-from camix.data.sources import cifar, fashion_mnist, imagenet, tfds, toy
+from camix.data.source import CLASSES, EncodedImages, Source, Split, as_labels, checked, splits_of
+from camix.data.sources import cifar, imagenet, small, tfds
 from camix.data.splits import Pool, check_not_empty
 from camix.errors import InputError, unknown
-from camix.runtime import resources
+from camix.runtime import process
 from camix.tool_table import tool
 
 READERS: dict[str, Callable[[str], Source]] = {
-    "digits": lambda directory: toy.digits(),
-    "five_clusters": lambda directory: toy.five_clusters(),
-    "fashion_mnist": fashion_mnist.read,
+    "digits": lambda directory: small.digits(),
+    "five_clusters": lambda directory: small.five_clusters(),
+    "fashion_mnist": small.fashion_mnist,
     "cifar10": functools.partial(cifar.read, classes=10),
     "cifar100": functools.partial(cifar.read, classes=100),
     "imagenet": imagenet.read,
@@ -171,10 +171,8 @@ def dataset_of_arrays(train: Any, validation: Any) -> Dataset:
     """Two pairs of `inputs [N, ...]` and `labels [N]`, checked and taken as they are split."""
     given = {"train": Split(*train), "validation": Split(*validation)}
     check_not_empty("The data", given)
-    labels = np.concatenate(
-        [arrays.as_labels(np.asarray(x.labels), "the data") for x in given.values()]
-    )
-    if labels.dtype.kind != "i" or labels.max() >= arrays.CLASSES:
+    labels = np.concatenate([as_labels(np.asarray(x.labels), "the data") for x in given.values()])
+    if labels.dtype.kind != "i" or labels.max() >= CLASSES:
         raise InputError("The labels must be the classes' numbers, counting from 0.")
     names = [str(label) for label in range(labels.max() + 1)]
     source = checked(Source(given["train"], names, validation=given["validation"]), "the data")
@@ -215,7 +213,7 @@ def read_source(name: str, dir: str = "", **keys: Any) -> Source:
     name = plugins.short_name(name)
     source = checked(source, name, keys.get("group_column", ""))
     size = sum(getattr(split.inputs, "nbytes", 0) for split in splits_of(source).values())
-    resources.check_fits(f"Splitting {name}", 2 * size, "Use a part of it.")
+    process.check_fits(f"Splitting {name}", 2 * size, "Use a part of it.")
     return source
 
 

@@ -24,7 +24,7 @@ import scipy
 from tqdm import tqdm
 
 from camix import plugins
-from camix.data import arrays, batches, example_hashes, images, splits
+from camix.data import batches, example_hashes, images, splits
 from camix.data.dataset import (
     Dataset,
     describe,
@@ -34,7 +34,7 @@ from camix.data.dataset import (
     read_source,
 )
 from camix.data.images import Framing, Resize
-from camix.data.source import EncodedImages
+from camix.data.source import ARRAY_BYTES, EncodedImages, check_bytes
 from camix.data.splits import Pool, check_not_empty
 from camix.errors import InputError
 from camix.models.pretrained.weights import Features, Pretrained
@@ -256,7 +256,7 @@ def _features(encoder: Encoder, pool: Pool, digests: list[list[bytes]]) -> list[
     count = len(pool.labels)
     size = 2 * 4 * encoder.model.layout.features * count
     what = f"The features of {count:,} images"
-    arrays.check_bytes(what, size, arrays.ARRAY_BYTES, "Set data.train_limit.")
+    check_bytes(what, size, ARRAY_BYTES, "Set data.train_limit.")
     return [encoder.features(x.inputs, own) for x, own in zip(pool.parts, digests, strict=True)]
 
 

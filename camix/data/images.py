@@ -10,7 +10,7 @@ import joblib
 import numpy as np
 from PIL import Image, ImageOps
 
-from camix.data import arrays
+from camix.data import source
 from camix.data.source import EncodedImages
 from camix.errors import InputError
 
@@ -106,8 +106,8 @@ def _with_raw_mode(tile: Any, mode: str) -> Any:
 def opened(file: str | IO[bytes], name: str) -> Iterator[Image.Image]:
     """The image with only its header read. A fault in it, now or in decoding, is named."""
     with reading(name), Image.open(file) as image:
-        if image.width * image.height > arrays.IMAGE_PIXELS:
-            raise ValueError(f"it has over {arrays.IMAGE_PIXELS:,} pixels")
+        if image.width * image.height > source.IMAGE_PIXELS:
+            raise ValueError(f"it has over {source.IMAGE_PIXELS:,} pixels")
         yield image
 
 
@@ -266,10 +266,10 @@ def to_array(images: EncodedImages | np.ndarray, framing: Framing) -> np.ndarray
     shape = framing.shape
     if isinstance(images, np.ndarray) and images.shape[1:] == shape and not framing.resize:
         return images
-    arrays.check_bytes(
+    source.check_bytes(
         f"{len(images):,} images of {shape[0]}×{shape[1]}",
         len(images) * math.prod(shape),
-        arrays.ARRAY_BYTES,
+        source.ARRAY_BYTES,
         "Lower data.image_size, or set data.stream=true.",
     )
     each = on_every_core(lambda index: framed(images, index, framing), len(images))

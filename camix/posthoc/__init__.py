@@ -2,10 +2,9 @@
 
 from camix import plugins
 from camix.errors import InputError
-from camix.posthoc.calibrator import Calibrator, Unchanged
+from camix.posthoc.calibrator import Calibrator, Temperature, Unchanged
 from camix.posthoc.isotonic import Isotonic
 from camix.posthoc.linear import Matrix, Platt, Vector
-from camix.posthoc.temperature import Temperature
 
 __all__ = ["Calibrator", "Temperature"]
 

@@ -12,8 +12,7 @@ from camix.errors import InputError
 from camix.metrics import intervals
 from camix.metrics.predictions import Predictions
 from camix.metrics.scores import finite_logs
-from camix.posthoc.calibrator import Scaling
-from camix.posthoc.temperature import Temperature, quietly
+from camix.posthoc.calibrator import Scaling, Temperature, quietly
 
 MOST_MATRIX_CLASSES = 100
 _VALUES_PER_CHUNK = 2**17  # A chunk's passes then stay within a core's cache.

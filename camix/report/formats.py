@@ -1,9 +1,13 @@
-"""A table as plain text, Markdown and LaTeX. In each of them, users' text stays text."""
+"""A table as plain text, Markdown, LaTeX or CSV. In each of them, users' text stays text."""
 
+import csv
 import dataclasses
+import io
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 _LATEX = {
     "\\": r"\textbackslash{}",
@@ -22,6 +26,8 @@ _LATEX = {
 for _letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ":  # pdfLaTeX has Greek only in formulas.
     _name = unicodedata.name(_letter).split()[-1].replace("LAMDA", "LAMBDA")
     _LATEX[_letter] = rf"$\{_name.title() if _letter.isupper() else _name.lower()}$"
+_FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,3 +112,21 @@ def _markdown(text: str) -> str:
 def _latex(text: str) -> str:
     signed = re.sub(r"(?<![\w.-])-(?=\d)", "−", printable(text))
     return re.sub("-(?=-)", "-{}", signed.translate(str.maketrans(_LATEX)))
+
+
+def is_number(text: str) -> bool:
+    """Whether `text` is a number, with a decimal point or a decimal comma."""
+    return bool(_NUMBER.fullmatch(text))
+
+
+def inert(cell: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not is_number(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def to_csv(header: Iterable[str], rows: Iterable[Iterable[Any]], escapes: bool = True) -> bytes:
+    """A CSV file, which if it `escapes` has every cell made `inert`."""
+    file, lines = io.StringIO(), itertools.chain([header], rows)
+    csv.writer(file).writerows((map(inert, line) for line in lines) if escapes else lines)
+    return file.getvalue().encode(errors="backslashreplace")

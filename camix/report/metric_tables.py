@@ -12,7 +12,7 @@ from camix.metrics import Metric
 from camix.metrics.intervals import accuracy_interval
 from camix.metrics.metric import METRICS
 from camix.posthoc import Temperature
-from camix.posthoc.temperature import is_supported
+from camix.posthoc.calibrator import is_supported
 from camix.report.formats import Table, printable
 
 Result = Mapping[str, Any]  # One run's metrics, nested as in `result.json`.

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from camix import plugins
-from camix.csv_text import to_csv
-from camix.data import arrays
+from camix.data.source import TABLE_BYTES, check_bytes
 from camix.errors import InputError
 from camix.metrics.metric import HEADLINE
-from camix.report.formats import printable
+from camix.report.formats import printable, to_csv
 from camix.report.metric_tables import Result
 from camix.report.study import Run, Study, grouped
 from camix.runs import registry, schema
@@ -157,7 +156,7 @@ def read_published(source: str) -> Published:
     if source != SHIPPED:
         if not (file := Path(source)).is_file():
             raise InputError(f"There is no file {source}. --compare alone takes the leaderboard.")
-        arrays.check_bytes(source, file.stat().st_size, arrays.TABLE_BYTES, "Give a results.csv.")
+        check_bytes(source, file.stat().st_size, TABLE_BYTES, "Give a results.csv.")
     try:
         rows = csv.reader(io.StringIO(file.read_bytes().decode("utf-8-sig"), newline=""))
         header, *cells = ([" ".join(cell.split()) for cell in row] for row in rows)

@@ -68,7 +68,7 @@ def begin_exposure(folder: RunFolder, config: Config, dataset: Dataset, earlier:
 def save_exposure(
     folder: RunFolder, exposure: Exposure, earlier: Exposure, steered_rows: np.ndarray
 ) -> None:
-    """Writes `SEEN`, with what the run's splits were kept from, and its `steered_in_holdout`."""
+    """Writes `SEEN`, with what the splits were kept from, and the holdout's `steered_rows`."""
     before = {"earlier": earlier.trained, "steered_earlier": earlier.steered}
     folder.write_predictions("seen", **exposure._asdict(), **before, in_holdout=steered_rows)
 
@@ -112,7 +112,7 @@ def earlier_of(folder: RunFolder) -> Exposure:
     return Exposure(*(saved.get(x, example_hashes.NOTHING) for x in ("earlier", "steered_earlier")))
 
 
-def steered_in_holdout(folder: RunFolder) -> np.ndarray:
+def holdout_rows_read_by_policy(folder: RunFolder) -> np.ndarray:
     """The rows of the run's holdout that an earlier run's mixing policy read as its validation."""
     return _saved(folder).get("in_holdout", np.empty(0, int))
 
@@ -120,7 +120,7 @@ def steered_in_holdout(folder: RunFolder) -> np.ndarray:
 def uses_of(
     folder: RunFolder, own: np.ndarray, overrides: dict[str, Any] | None = None
 ) -> Exposure:
-    """For each use, whether each of a file's examples `[N]` had it, from `marks.of_examples`.
+    """For each use, whether each of a file's examples `[N]` had it, by their `own` hashes.
 
     With `overrides`, `exposure_of` may read the run's data again. Nothing can tell for a run that
     needs its data and has lost it. It must still open, so that warns.

@@ -18,22 +18,21 @@ from etils import epath
 from camix.errors import InputError
 from camix.files import as_path, is_remote, write_atomically
 from camix.runs import migrations, schema
-from camix.runs.checkpoints import Checkpoints
 from camix.runs.config import resolve_untrusted
 from camix.runs.identity import Config
-from camix.runs.journal import EVENTS, Journal
+from camix.runs.journal import EVENTS, Checkpoints, Journal
 from camix.runs.migrations import FORMAT, STEERING
 from camix.runtime import hosts
 
 SPLITS = ("train", "validation", "holdout", "test")
 RERUN = ".rerun"
 SHIFT_FILES = ("shift.json", "shift-progress.json")
-FAMILIAR = "predictions/familiar.npz"
-LOOKS, MOMENTS = "predictions/looks.npz", "predictions/moments.npz"
+TRAINING_FEATURES = "predictions/familiar.npz"
+IMAGE_STATISTICS, MOMENTS = "predictions/looks.npz", "predictions/moments.npz"
 OOD, ADAPTATION = "ood.json", "adaptation.json"
 PARTS = "parts"  # In a combined run, this holds a copy of each run that it was made from.
 # These are made from a finished run's model, and go with it.
-DERIVED = (*SHIFT_FILES, FAMILIAR, MOMENTS, OOD, ADAPTATION)
+DERIVED = (*SHIFT_FILES, TRAINING_FEATURES, MOMENTS, OOD, ADAPTATION)
 SEEN = "predictions/seen.npz"
 _FURTHER_ARRAYS = ("map", "mistakes", "probe", "posterior", "looks")
 _OUTPUTS = ("metrics.jsonl", *(f"predictions/{x}.npz" for x in (*SPLITS, *_FURTHER_ARRAYS)))
@@ -183,7 +182,7 @@ class RunFolder:
         """How to repair this run, and no other, when its file `name` is damaged."""
         if name in (*SHIFT_FILES, OOD, ADAPTATION):
             return "Remove that file, and evaluate again."
-        if name in (FAMILIAR, LOOKS, MOMENTS, "predictions/mistakes.npz"):
+        if name in (TRAINING_FEATURES, IMAGE_STATISTICS, MOMENTS, "predictions/mistakes.npz"):
             return "Remove that file."
         if self.has(f"{PARTS}/0/run.json") or self.is_part():
             return "Combine the runs again, with --rerun."

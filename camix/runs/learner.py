@@ -12,8 +12,7 @@ from etils import epath
 from camix.data.dataset import Dataset
 from camix.data.splits import stratified_order
 from camix.errors import InputError
-from camix.runs.checkpoints import Checkpoints
-from camix.runs.journal import Journal
+from camix.runs.journal import Checkpoints, Journal
 from camix.runtime import hosts
 
 Predict = Callable[[Any], np.ndarray]

@@ -10,19 +10,19 @@ import jax
 import numpy as np
 
 from camix import plugins
-from camix.data import arrays, example_hashes, images
+from camix.data import example_hashes, images
 from camix.data.dataset import DataInfo, framing_of
 from camix.data.encoder import Encoder
 from camix.data.image_files import ImageFiles
 from camix.data.images import Framing, naming_all_unreadable
-from camix.data.source import EncodedImages
+from camix.data.source import EncodedImages, as_inputs
 from camix.errors import InputError, TrainingError
 from camix.models.ensemble import VARIANCE, Variables, draws_noise
 from camix.plugins import chosen
 from camix.runs import assemble, migrations, schema
-from camix.runs.checkpoints import DamagedCheckpoint
 from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
+from camix.runs.journal import DamagedCheckpoint
 from camix.runs.record import Record, file_digests
 from camix.runs.registry import KIND, MODEL, Settings, family_of, fine_tunes
 from camix.runtime import process
@@ -130,9 +130,7 @@ def from_array(array: np.ndarray, name: str, dtype: str, framing: Framing) -> Na
     is_flat = array.ndim == 2 and array.shape[1] == math.prod(framing.shape)
     if is_flat and len(framing.shape) > 1:  # It would pass for one wide picture.
         raise InputError(f"{name} holds flattened images. Reshape it to {['N', *framing.shape]}.")
-    inputs = arrays.as_inputs(
-        array[None] if _is_one_example(array.shape, framing.shape) else array, name
-    )
+    inputs = as_inputs(array[None] if _is_one_example(array.shape, framing.shape) else array, name)
     if inputs.dtype != dtype:
         raise InputError(
             f"{name} must be on the training data's scale, which was "

@@ -17,7 +17,7 @@ from camix.metrics.intervals import accuracy_interval
 from camix.metrics.metric import measure
 from camix.metrics.reliability import class_gaps
 from camix.models.ensemble import Variables
-from camix.runs import cost
+from camix.runs import inspection
 from camix.runs.journal import Journal
 from camix.runs.learner import Learner, fold_datasets, pooled
 from camix.runtime import hosts
@@ -98,7 +98,7 @@ class NeuralNetwork(Learner):
     def count_devices(self, dataset: Dataset) -> int:
         """How many devices share a batch. A model that cannot fit in their memory is refused."""
         trainer = Trainer(self.recipe, dataset)
-        cost.check_fits(trainer)
+        inspection.check_fits(trainer)
         return len(trainer.devices)
 
     def count_parameters(self, dataset: Dataset) -> int:
@@ -107,7 +107,7 @@ class NeuralNetwork(Learner):
 
     def count_flops(self, dataset: Dataset) -> dict[str, float]:
         """By XLA's own count."""
-        return cost.count_flops(self.recipe, dataset)
+        return inspection.count_flops(self.recipe, dataset)
 
     def _shapes(self, dataset: Dataset) -> dict[str, Any]:
         return self.recipe.summary(dataset.info).shapes["params"]

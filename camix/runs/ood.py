@@ -17,7 +17,7 @@ from camix.metrics import scores
 from camix.models.pretrained.weights import Pretrained
 from camix.runs import assemble, registry
 from camix.runs.exposure import dataset_of
-from camix.runs.folder import FAMILIAR, FORMAT, OOD, RunFolder
+from camix.runs.folder import FORMAT, OOD, TRAINING_FEATURES, RunFolder
 from camix.runs.identity import Config
 from camix.runs.model import Model, load_model, read_inputs
 from camix.runtime import hosts
@@ -26,7 +26,7 @@ MOST_EXAMPLES = 10_000  # Of each split.
 _MOST_VALUES = 2**24
 
 
-class Familiar(NamedTuple):
+class TrainingFeatures(NamedTuple):
     """Features `[n, F]` of training examples, and the distances from them of unseen ones `[N]`."""
 
     training: np.ndarray
@@ -34,7 +34,7 @@ class Familiar(NamedTuple):
     test: np.ndarray
 
     @classmethod
-    def of(cls, dataset: Dataset, features: Callable[[Any], np.ndarray]) -> "Familiar":
+    def of(cls, dataset: Dataset, features: Callable[[Any], np.ndarray]) -> "TrainingFeatures":
         """From a run's data, and the function that gives the `features` of a split's inputs."""
         most = min(MOST_EXAMPLES, _MOST_VALUES // features(_first(dataset.train)).shape[1])
 
@@ -59,12 +59,12 @@ class Familiar(NamedTuple):
 
 
 def separation(
-    familiar: tuple[np.ndarray, np.ndarray], strangers: tuple[np.ndarray, np.ndarray]
+    familiar: tuple[np.ndarray, np.ndarray], ood: tuple[np.ndarray, np.ndarray]
 ) -> dict[str, dict[str, float]]:
     """AUROC and FPR95 of each score, from each side's logits `[M, N, K]` and distances."""
     ours, theirs = (
         scores.uncertainty_scores(logits) | {"distance": distances}
-        for logits, distances in (familiar, strangers)
+        for logits, distances in (familiar, ood)
     )
     measures: dict[str, Any] = {"auroc": scores.auroc, "fpr95": scores.fpr95}
     return {x: {name: f(ours[x], theirs[x]) for name, f in measures.items()} for x in ours}
@@ -74,16 +74,18 @@ def _first(split: Split) -> Any:
     return split.take(np.arange(1)).inputs
 
 
-def familiar_of(folder: RunFolder, model: Model, overrides: dict | None = None) -> Familiar:
+def training_features_of(
+    folder: RunFolder, model: Model, overrides: dict | None = None
+) -> TrainingFeatures:
     """What the training data looks like to `model`, which is the one that `folder` holds."""
-    if folder.has(FAMILIAR):
-        saved = folder.predictions("familiar", *Familiar._fields)
-        return Familiar(*map(saved.__getitem__, Familiar._fields))
+    if folder.has(TRAINING_FEATURES):
+        saved = folder.predictions("familiar", *TrainingFeatures._fields)
+        return TrainingFeatures(*map(saved.__getitem__, TrainingFeatures._fields))
     dataset = dataset_of(folder, overrides)
     # Its images in memory are framed already.
     predictor = dataclasses.replace(model.trained.predictor, framing=dataset.framing)
     variables = predictor.devices.replicate(model.trained.variables)
-    found = Familiar.of(
+    found = TrainingFeatures.of(
         dataset, np.asarray if model.encoder else lambda x: predictor.outputs(variables, x)[1]
     )
     folder.cache("familiar", found._asdict())
@@ -125,7 +127,10 @@ def evaluate(folder: RunFolder, config: Config) -> None:
         digest = hashlib.sha256(example_hashes.of_inputs(inputs).tobytes()).hexdigest()[:16]
         if before.get(title, {}).get("digest") == digest:
             continue
-        familiar, (logits, features) = familiar_of(folder, model, where), model.outputs(inputs)
+        familiar, (logits, features) = (
+            training_features_of(folder, model, where),
+            model.outputs(inputs),
+        )
         ours = folder.predictions("test")["logits"], familiar.test
         scores = separation(ours, (logits, familiar.distances(features)))
         found[title] = {"n": len(inputs), "digest": digest, "scores": scores}

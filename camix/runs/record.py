@@ -41,7 +41,7 @@ _SWITCHED_ON_BY = {
     "model.pretrained": ("camix.models.pretrained.weights", "FineTuned"),
     "augment.augmix": ("camix.augment.augmix", "AugMix"),
     "augment.jensen_shannon": ("camix.losses.consistency", "Consistency"),
-    "train.teacher": ("camix.runs.teacher", "Teacher"),
+    "train.teacher": ("camix.runs.from_runs", "Teacher"),
     "data.folds": ("camix.runs.network", "FoldModels"),
 }
 

@@ -20,13 +20,13 @@ from camix.runs import assemble, migrations, ood, record, shift, summary
 from camix.runs.config import ConfigSource, resolve, unused_options
 from camix.runs.exposure import Exposure, MissingData, begin_exposure, exposure_of, keys_as_begun
 from camix.runs.folder import DERIVED, SPLITS, RunFolder
+from camix.runs.from_runs import Teacher
 from camix.runs.identity import Config
 from camix.runs.learner import Learner
 from camix.runs.model import load_model, save_for_loading, weights_of
 from camix.runs.network import NeuralNetwork
 from camix.runs.record import Record, provenance
 from camix.runs.registry import fine_tunes
-from camix.runs.teacher import Teacher
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
 from camix.tool_table import has_tools, tool

@@ -21,7 +21,7 @@ from camix.metrics.metric import METRICS, measure
 from camix.metrics.predictions import RAW, Origin
 from camix.metrics.reliability import class_gaps, class_measures, reliability
 from camix.posthoc import Temperature
-from camix.posthoc.temperature import is_supported
+from camix.posthoc.calibrator import is_supported
 from camix.runs.folder import RunFolder
 from camix.runs.learner import Predict
 from camix.runs.model import checked_logits

@@ -30,7 +30,7 @@ from camix.runs.folder import FolderInUse, RunFolder
 from camix.runs.record import OtherRun, Record, StaleRun
 from camix.runs.registry import KIND
 from camix.runs.run import RunJob
-from camix.runtime import hosts, progress, resources
+from camix.runtime import hosts, process, progress
 from camix.runtime.progress import Display, Piece, say
 from camix.sweep.trials import Trial
 
@@ -133,7 +133,7 @@ class Runner:
         pieces = {t.name: self.pieces[t.name] for t in trials if t.name in self.pieces}
         for work in self._shift_work(trials, jobs):
             pieces[work.name] = Piece("shift", sum(map(self._shift_rows, work.trials)))
-        shares = resources.of_this_host(jobs) if jobs > 1 else []
+        shares = process.of_this_host(jobs) if jobs > 1 else []
         workers = [_Worker(number, share, self) for number, share in enumerate(shares, 1)]
         work_off = functools.partial(self._hand_out, workers) if workers else self._do_all
         with contextlib.ExitStack() as stack:
@@ -244,7 +244,7 @@ def _reason(error: BaseException) -> str:
 class _Worker:
     """A process that keeps its data and compiled steps from one piece of work to the next."""
 
-    def __init__(self, number: int, share: resources.Share, runner: Runner) -> None:
+    def __init__(self, number: int, share: process.Share, runner: Runner) -> None:
         self.arguments = number, share, runner.workdir, runner.with_shift
         self.process: Any = None
 
@@ -278,7 +278,7 @@ class _Worker:
 
 
 def _serve(
-    pipe: Connection, number: int, share: resources.Share, workdir: epath.Path, with_shift: bool
+    pipe: Connection, number: int, share: process.Share, workdir: epath.Path, with_shift: bool
 ) -> None:
     """A worker's process. It lives no longer than the command, which alone answers Ctrl-C."""
     share.take()

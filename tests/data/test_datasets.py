@@ -22,7 +22,7 @@ from sklearn.model_selection import train_test_split
 from camix import InputError
 from camix.data import Split
 from camix.data.dataset import load_dataset
-from camix.data.sources import cifar, download, fashion_mnist, toy
+from camix.data.sources import cifar, download, small
 from camix.data.splits import carve, carve_at_random
 
 
@@ -99,14 +99,14 @@ def test_a_pickle_can_call_nothing(tmp_path):
 @pytest.mark.parametrize("compress", [False, True])
 def test_idx_files_and_debians_folder(tmp_path, monkeypatch, compress):
     write_idx(tmp_path, compress)
-    monkeypatch.setattr(fashion_mnist, "DEBIAN_FOLDER", tmp_path)
-    source = fashion_mnist.read("")
+    monkeypatch.setattr(small, "DEBIAN_FOLDER", tmp_path)
+    source = small.fashion_mnist("")
     np.testing.assert_array_equal(source.test.inputs, CIFAR_IMAGES[50:, :28, :28, :1])
     np.testing.assert_array_equal(source.train.labels, CIFAR_LABELS[:50])
     path = next(tmp_path.glob("t10k-images*"))
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(InputError, match=f"{path.name} is truncated"):
-        fashion_mnist.read(str(tmp_path))
+        small.fashion_mnist(str(tmp_path))
 
 
 def test_downloads_are_checked_and_cached(tmp_path, monkeypatch):
@@ -118,15 +118,15 @@ def test_downloads_are_checked_and_cached(tmp_path, monkeypatch):
         for path in remote.iterdir()
     }
     with serving(remote) as url:
-        for module in (cifar, fashion_mnist):
+        for module in (cifar, small):
             monkeypatch.setattr(module, "URL", url)
         with pytest.raises(InputError, match="checksum is wrong"):
             cifar.read(str(cache), 10)
         assert not list(cache.glob("[!.]*"))  # Only its lock is left.
         monkeypatch.setitem(cifar.SHA256, 10, sums["cifar-10-binary.tar"])
-        monkeypatch.setattr(fashion_mnist, "SHA256", sums)
-        cifar.read(str(cache), 10), fashion_mnist.read(str(cache))
-    assert len(cifar.read(str(cache), 10).train) == len(fashion_mnist.read(str(cache)).train) == 50
+        monkeypatch.setattr(small, "SHA256", sums)
+        cifar.read(str(cache), 10), small.fashion_mnist(str(cache))
+    assert len(cifar.read(str(cache), 10).train) == len(small.fashion_mnist(str(cache)).train) == 50
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["refused", "silent"])
@@ -179,7 +179,7 @@ def test_a_slow_and_flaky_download_is_retried_and_resumed(honours_ranges, tmp_pa
 
 
 def test_digits_span_0_to_255():
-    images = toy.digits().train.inputs
+    images = small.digits().train.inputs
     assert (images.dtype, images.min(), images.max()) == (np.uint8, 0, 255)
 
 

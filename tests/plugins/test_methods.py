@@ -31,7 +31,7 @@ from sklearn.linear_model import LogisticRegression
 
 import camix
 from camix import Experiment, InputError
-from camix.data.sources import toy
+from camix.data.sources import small
 from camix.metrics import Predictions
 from camix.models import Backbone, Kind
 from camix.plugins import objects
@@ -155,7 +155,7 @@ def test_every_mutable_collection_is_carried_saved_and_used(
     variables = weights_of(RunFolder(tmp_path / "broken"))
     assert set(variables) == {"params", "batch_stats", "seen"}
     assert variables["seen"]["network_0"]["Counter_0"]["steps"] == 3 * 15
-    logits = camix.load(tmp_path / "broken").logits(toy.digits().test.inputs)
+    logits = camix.load(tmp_path / "broken").logits(small.digits().test.inputs)
     np.testing.assert_array_equal(logits, saved_logits(tmp_path / "whole"))
 
 

@@ -16,7 +16,7 @@ from helpers import (
 )
 
 import camix
-from camix.runs.cost import count_flops
+from camix.runs.inspection import count_flops
 
 
 def test_arithmetic_is_that_of_the_matrix_products():

@@ -19,12 +19,11 @@ from helpers import (
 
 import camix
 from camix import Experiment
-from camix.runs import inspection
 from camix.runs.exposure import dataset_of
 from camix.runs.folder import RunFolder
+from camix.runs.from_runs import student_config
 from camix.runs.identity import Config
 from camix.runs.run import RunJob
-from camix.runs.teacher import student_config
 from camix.sweep.trials import with_sources
 
 SETTINGS = {
@@ -174,7 +173,7 @@ def test_a_combination_stays_until_the_next_is_whole_and_is_known_by_its_order(
 
     before = contents()
     with monkeypatch.context() as patch:
-        patch.setattr("camix.runs.combine._result", fail)
+        patch.setattr("camix.runs.from_runs._result", fail)
         assert "too large" in cli("combine", a, b, f"--workdir={both}", "--rerun", status=2)
     assert contents() == before
 
@@ -235,7 +234,8 @@ def test_combining_refuses_leaks_copies_and_other_work(runs, tmp_path, cli):
 @pytest.mark.slow
 def test_teacher_and_student_see_the_same_mixed_inputs(runs, tmp_path):
     config = student_config(RunFolder(runs / "wide"), None, {"augment.crop": 1})
-    trainer = inspection.trainer_of(RunJob(Config(config), RunFolder(tmp_path)))
+    job = RunJob(Config(config), RunFolder(tmp_path))
+    trainer = camix.Trainer(job.learner.recipe, job.dataset, config.seed)
     state, ids = trainer.initial_state(), np.arange(64)[None]
     (batch,) = trainer.feed.stream(np.int32(ids)[None], 1)
     views = trainer.devices.map(lambda *both: trainer.step(1).views(*both)[1][0].inputs)

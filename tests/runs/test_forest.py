@@ -6,7 +6,7 @@ from helpers import read_csv
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.model_selection import train_test_split
 
-from camix.data.sources import toy
+from camix.data.sources import small
 from camix.runs import forest
 
 
@@ -19,7 +19,7 @@ def test_the_forest_without_folds_is_scikit_learns(cli, tmp_path):
         "--config.forest.depth=5",
         f"--workdir={tmp_path}",
     )
-    train = toy.digits().train
+    train = small.digits().train
     x, x_held, y, y_held = train_test_split(
         train.inputs.reshape(-1, 64), train.labels, random_state=1, test_size=0.5
     )

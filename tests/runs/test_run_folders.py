@@ -27,11 +27,11 @@ from helpers import (
 
 import camix
 from camix import InputError
-from camix.data.sources import toy
+from camix.data.sources.small import digits
 from camix.runs.folder import RunFolder
 from camix.runs.identity import Config
 from camix.runs.record import code_fingerprint
-from camix.runtime import resources
+from camix.runtime import process
 from camix.trainer import Trainer
 
 EXPERIMENT = [
@@ -47,7 +47,7 @@ EXPERIMENT = [
 def original(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("original")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("camix.runs.checkpoints.Checkpoints.is_due", lambda self: True)
+        patch.setattr("camix.runs.journal.Checkpoints.is_due", lambda self: True)
         camix.train(tiny_config(), workdir)
     return workdir
 
@@ -64,7 +64,7 @@ def contents(folder):
 def assert_whole(workdir):
     """The result, the predictions and the model are all there, and all of one training."""
     assert (workdir / "result.json").exists()
-    logits = camix.load(workdir).logits(toy.digits().test.inputs)
+    logits = camix.load(workdir).logits(digits().test.inputs)
     np.testing.assert_array_equal(logits, saved_logits(workdir))
     confidence = scipy.special.softmax(logits, -1).mean(0).max(-1).mean()
     test = RunFolder(workdir).read("result.json")["test"]
@@ -192,7 +192,7 @@ def test_a_flipped_bit_is_noticed_and_the_run_goes_on_from_before(run, original,
     "damaged", ["checkpoints/3", "predictions/test.npz", "result.json", "config.json"]
 )
 def test_the_advice_mends_a_damaged_run(run, original, damaged, cli, tmp_path):
-    np.save(tmp_path / "x.npy", toy.digits().test.inputs[:2])
+    np.save(tmp_path / "x.npy", digits().test.inputs[:2])
     if (path := run / damaged).is_dir():
         flip_a_bit(path)
     else:
@@ -254,7 +254,7 @@ POLICY = "import camix\ndef mine():\n    return camix.augment.mixup({})\n"
 @pytest.mark.slow
 @pytest.mark.parametrize("key", ["data.name", "mixing.method"])
 def test_namesakes_in_different_folders_are_never_one_run(tmp_path, cli, key):
-    values, images = [], toy.digits().train
+    values, images = [], digits().train
     for index, name in enumerate(["a", "b", "moved"]):
         (tmp_path / name).mkdir()
         (tmp_path / name / "x.py").write_text(POLICY.format(1 + index % 2))
@@ -328,7 +328,7 @@ def test_an_array_within_the_limit_but_not_the_memory(tmp_path, monkeypatch):
         tmp_path / "x.npz", x=np.zeros((2**11, 2**10), np.uint8), y=np.arange(2**11) % 2
     )
     for available, culprit in [(2**20, "it would"), (2**22, "as float32")]:
-        monkeypatch.setattr(resources, "available_bytes", lambda available=available: available)
+        monkeypatch.setattr(process, "available_bytes", lambda available=available: available)
         with pytest.raises(InputError, match=f"{culprit}.* of memory"):
             camix.train(tiny_config(data__name=tmp_path / "x.npz"), tmp_path / "run")
 

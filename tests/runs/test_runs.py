@@ -24,8 +24,9 @@ from helpers import (
 
 import camix
 from camix.data.dataset import load_dataset
-from camix.runs import checkpoints, identity
+from camix.runs import identity
 from camix.runs.folder import RunFolder
+from camix.runs.journal import Checkpoints, ocp
 from camix.runtime.backend import choices_for
 from camix.trained import Predictor
 from camix.training import feed, recipe
@@ -193,7 +194,7 @@ def test_signals_lose_only_the_work_since_the_last_checkpoint(tmp_path, cli):
         "--config.train.epochs=30",
         f"--config.mixing.method={tmp_path}/policy.py:slow",
     ]
-    folder = checkpoints.Checkpoints(RunFolder(tmp_path / "broken").path / "checkpoints")
+    folder = Checkpoints(RunFolder(tmp_path / "broken").path / "checkpoints")
     for sent, status in [
         (signal.SIGINT, 130),
         (signal.SIGTERM, -signal.SIGTERM),
@@ -248,9 +249,9 @@ def test_a_checkpoint_that_cannot_be_written(tmp_path, monkeypatch, save_every_e
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(camix.TrainingError, match="No space left"):
-        patch.setattr(checkpoints.ocp.Checkpointer, "save", full_disk)
+        patch.setattr(ocp.Checkpointer, "save", full_disk)
         camix.train(tiny_config(), tmp_path)
-    assert checkpoints.Checkpoints(RunFolder(tmp_path).path / "checkpoints").epochs() == [1, 2]
+    assert Checkpoints(RunFolder(tmp_path).path / "checkpoints").epochs() == [1, 2]
     assert camix.train(tiny_config(), tmp_path)["test"]["accuracy"] > 0.8
 
 
@@ -267,7 +268,7 @@ def test_a_loss_that_turns_non_finite_keeps_the_last_good_checkpoint(
         status=1,
     )
     assert "non-finite in epoch 2" in message
-    saved = checkpoints.Checkpoints(RunFolder(tmp_path).path / "checkpoints")
+    saved = Checkpoints(RunFolder(tmp_path).path / "checkpoints")
     assert saved.epochs() == [1] and not (tmp_path / "result.json").exists()
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(saved.variables(1)))
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from camix.runtime import resources
+from camix.runtime import process
 
 
 @pytest.mark.parametrize(
@@ -16,4 +16,4 @@ def test_a_jobs_own_memory_limit_is_read(membership, folder, name, tmp_path):
     for group, limit in {"": 900, "slurm/job": 70, "slurm/job/step": "max", "other": 1}.items():
         (tmp_path / folder / group).mkdir(parents=True, exist_ok=True)
         (tmp_path / folder / group / f"memory.{name}").write_text(f"{limit}\n")
-    assert resources.group_limits(membership, tmp_path) == [70, 900]
+    assert process.group_limits(membership, tmp_path) == [70, 900]

@@ -15,11 +15,11 @@ import scipy.stats
 from helpers import ROOT, TINY_FLAGS, read_csv
 
 import camix
-from camix.csv_text import to_csv
 from camix.files import as_path
 from camix.plugins.sources import shipped
 from camix.report import figures, formats
 from camix.report.finding import read_study
+from camix.report.formats import to_csv
 from camix.runs.folder import RunFolder
 from camix.sweep.experiment import find_experiment
 

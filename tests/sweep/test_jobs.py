@@ -10,7 +10,7 @@ import pytest
 from helpers import COMMAND, TINY_FLAGS, run_command, saved_logits
 
 from camix.runtime import progress
-from camix.runtime.resources import divide
+from camix.runtime.process import divide
 
 EXPERIMENT = """
 import os, signal

@@ -15,7 +15,7 @@ from helpers import (
 import camix
 from camix import InputError
 from camix.models.kinds import KINDS
-from camix.runs.cost import count_flops
+from camix.runs.inspection import count_flops
 
 BASELINES = [
     *({"train.optimizer": name} for name in ("sam", "muon", "ivon")),

@@ -16,8 +16,8 @@ from helpers import (
 )
 
 import camix
-from camix.runs import cost
-from camix.runtime import resources
+from camix.runs import inspection
+from camix.runtime import process
 from camix.runtime.backend import PLAIN
 
 SGD = {"train__optimizer": "sgd", "model__depth": 1}
@@ -85,13 +85,13 @@ def test_a_step_that_is_too_large_names_the_parts_that_fit(cli, tmp_path, monkey
     settings |= {"train.batch_size": 512, "train.epochs": 1}
     flags = [*TINY_FLAGS, *(f"--config.{key}={x}" for key, x in settings.items())]
     whole = trainer_for(4, **settings)
-    room = cost.step_bytes(whole) * 2 // 3
-    monkeypatch.setattr(resources, "available_bytes", lambda: 4 * room)
+    room = inspection.step_bytes(whole) * 2 // 3
+    monkeypatch.setattr(process, "available_bytes", lambda: 4 * room)
     message = cli("train", *flags, f"--workdir={tmp_path}", status=2)
     parts = int(re.search(r"--config.train.accumulate=(\d+)", message)[1])
     assert "BatchNorm" in message and not any(tmp_path.iterdir())
     fewer, enough = (trainer_for(4, **settings, train__accumulate=n) for n in (parts // 2, parts))
-    assert cost.step_bytes(enough) <= room < cost.step_bytes(fewer)
+    assert inspection.step_bytes(enough) <= room < inspection.step_bytes(fewer)
     cli("train", *flags, f"--config.train.accumulate={parts}", f"--workdir={tmp_path}")
     assert camix.load(tmp_path).predict(whole.dataset.train.inputs[:3]).probs.shape == (3, 10)
 
@@ -106,7 +106,7 @@ def test_a_run_compiles_only_in_its_first_epoch_and_when_it_freezes_more(caplog)
     jax.clear_caches()
     compiled, biases = [], []
     with jax.log_compiles():
-        cost.step_bytes(trainer)
+        inspection.step_bytes(trainer)
         for epoch in trainer.epochs():
             compiled.append(re.findall(r"Finished XLA compilation of jit\((\w+)", caplog.text))
             biases.append(epoch.state.params["network_0"]["whitening"]["bias"].tobytes())

@@ -17,7 +17,7 @@ import camix
 from camix import trained
 from camix.models import ops
 from camix.models.ops import convolve, convolve_for_pool, max_pool
-from camix.runs.checkpoints import Checkpoints
+from camix.runs.journal import Checkpoints
 from camix.runtime import devices
 from camix.runtime.backend import ACCELERATOR, PLAIN
 

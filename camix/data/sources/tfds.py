@@ -15,7 +15,7 @@ import numpy as np
 import pooch
 from tqdm import tqdm
 
-from camix.data import arrays
+from camix.data import source
 from camix.data.source import EncodedImages, Source, Split
 from camix.errors import InputError
 from camix.runtime import hosts
@@ -86,7 +86,7 @@ def read(name: str, directory: str) -> Source:
             _require_tensorflow(f"Reading tfds:{name}, which is stored as TFRecord,")
             remedy = "Prepare it with `tfds build --file_format=array_record`, which streams."
             size = builder.info.splits[part].num_bytes
-            arrays.check_bytes(f"tfds:{name} as TFRecord", size, arrays.ARRAY_BYTES, remedy)
+            source.check_bytes(f"tfds:{name} as TFRecord", size, source.ARRAY_BYTES, remedy)
             importlib.import_module("tensorflow").config.set_visible_devices([], "GPU")
             examples = list(tfds.as_numpy(builder.as_dataset(part, decoders=decoders)))
         is_large = builder.info.splits[part].num_bytes > CACHE_LABELS_ABOVE_BYTES

@@ -14,7 +14,7 @@ import numpy as np
 
 from camix.metrics import Predictions
 from camix.posthoc import Temperature
-from camix.posthoc.temperature import quietly
+from camix.posthoc.calibrator import quietly
 from camix.tools.calibration import fitting
 from camix.tools.calibration.label_shift import Correction, imbalance, likelihood_gain
 from camix.tools.calibration.shift_test import Reference, Shift

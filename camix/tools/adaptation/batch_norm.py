@@ -30,7 +30,7 @@ from camix.models import Ensemble
 from camix.models.ensemble import Variables
 from camix.posthoc import Temperature
 from camix.runs.exposure import dataset_of
-from camix.runs.folder import LOOKS, MOMENTS, RunFolder
+from camix.runs.folder import IMAGE_STATISTICS, MOMENTS, RunFolder
 from camix.runtime.devices import Options
 from camix.tools.calibration.label_shift import SMALLEST_PRIOR, imbalance
 from camix.trained import Inputs, Predictor, Trained
@@ -265,7 +265,11 @@ def baseline_in(folder: RunFolder, norms: Norms, overrides: dict | None = None) 
     """What the run saved, or the runs that it combines; or else from its data, and then saved."""
     if folder.has(MOMENTS):
         return Baseline(**folder.predictions("moments", *Baseline._fields))
-    saved = (run.predictions("looks", "mean") for run in folder.trained_runs() if run.has(LOOKS))
+    saved = (
+        run.predictions("looks", "mean")
+        for run in folder.trained_runs()
+        if run.has(IMAGE_STATISTICS)
+    )
     kept = [arrays for arrays in saved if "probe" in arrays]
     if sum(len(arrays["probe"]) for arrays in kept) == len(norms.depths):
         return Baseline(*(np.concatenate([x[k] for x in kept], -1) for k in Baseline._fields))

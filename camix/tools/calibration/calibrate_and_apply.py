@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 
 from camix import plugins
-from camix.csv_text import inert, to_csv
 from camix.files import OutputFiles, as_path, format_of
 from camix.metrics import Predictions
 from camix.metrics.intervals import share_interval
@@ -21,8 +20,8 @@ from camix.metrics.metric import METRICS
 from camix.metrics.predictions import Origin
 from camix.metrics.reliability import class_measures
 from camix.posthoc import Temperature
-from camix.posthoc.temperature import FEWEST_EXAMPLES
-from camix.report.formats import Table, printable
+from camix.posthoc.calibrator import FEWEST_EXAMPLES
+from camix.report.formats import Table, inert, printable, to_csv
 from camix.report.metric_tables import describe_classes
 from camix.tools.calibration import fitting
 from camix.tools.calibration.calibration import (

@@ -15,9 +15,8 @@ from camix.metrics import intervals
 from camix.metrics.metric import METRICS
 from camix.metrics.predictions import Predictions
 from camix.posthoc import CALIBRATORS, Calibrator, Temperature, calibrator_class, find_calibrator
-from camix.posthoc.calibrator import Unchanged
+from camix.posthoc.calibrator import Unchanged, quietly
 from camix.posthoc.linear import MOST_MATRIX_CLASSES
-from camix.posthoc.temperature import quietly
 from camix.tools.calibration.calibration import Calibration, prediction_hashes
 from camix.tools.calibration.from_arrays import checked_predictions, classes_as_labelled
 from camix.tools.calibration.guarantees import (

@@ -9,7 +9,7 @@ import numpy as np
 from camix.errors import InputError
 from camix.plugins.sources import UntrustedCode
 from camix.runs import record
-from camix.runs.exposure import exposure_of, steered_in_holdout
+from camix.runs.exposure import exposure_of, holdout_rows_read_by_policy
 from camix.runs.folder import SEEN, RunFolder
 from camix.runs.registry import has_folds
 from camix.runs.summary import saved_predictions
@@ -26,7 +26,7 @@ def calibrate_run(folder: RunFolder, request: Request) -> tuple[Calibration, str
     if request.has_guarantee and "holdout" in folder.read("result.json"):
         holdout, source = saved_predictions(folder, "holdout"), "the holdout"
         remedy = "They come from the holdout. Train with a higher data.holdout"
-        if len(rows := steered_in_holdout(folder)):
+        if len(rows := holdout_rows_read_by_policy(folder)):
             holdout = holdout.take(np.setdiff1d(np.arange(len(holdout)), rows))
             source += f", less {len(rows):,} examples that an earlier run's mixing policy has read"
             remedy = f"They come from {source}. Train both runs with one data.holdout"

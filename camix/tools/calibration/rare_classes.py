@@ -7,8 +7,7 @@ import numpy as np
 
 from camix.metrics.predictions import Predictions
 from camix.metrics.scores import finite_logs, log_softmax
-from camix.posthoc.calibrator import Calibrator, Scaling, Unchanged
-from camix.posthoc.temperature import Temperature
+from camix.posthoc.calibrator import Calibrator, Scaling, Temperature, Unchanged
 
 FEWEST_OF_A_CLASS = 10
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from camix.data.arrays import as_inputs, as_labels, volumes
-from camix.data.source import Source, Split
+from camix.data.source import Source, Split, as_inputs, as_labels, volumes
 from camix.errors import InputError
 from camix.tools.files.columns import NOT_NAMED, Columns, check_has_no_weights, is_called, may_group
 from camix.tools.files.special_columns import find_groups

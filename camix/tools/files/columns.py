@@ -8,9 +8,9 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from camix.csv_text import is_number
 from camix.data.source import NONE, plain
 from camix.errors import InputError
+from camix.report.formats import is_number
 
 # Spellings are compared in any letter case, and with any punctuation or none for each "_".
 ROLES = {

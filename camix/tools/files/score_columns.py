@@ -8,10 +8,10 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from camix.csv_text import is_number
 from camix.data.source import plain
 from camix.errors import InputError
 from camix.metrics import Predictions
+from camix.report.formats import is_number
 from camix.tools.calibration.from_arrays import MARKS, marked_classes
 from camix.tools.files.columns import canonical, may_group, respelt, role_of, shortened
 from camix.tools.files.score_values import (

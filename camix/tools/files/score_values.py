@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from camix.csv_text import is_number
 from camix.data.source import plain
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.evaluator import SUM_TOLERANCE
 from camix.metrics.reliability import YES_AND_NO
+from camix.report.formats import is_number
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.files.columns import canonical, respelt, shortened
 from camix.tools.files.special_columns import Extras

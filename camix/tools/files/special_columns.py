@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from camix.csv_text import is_number
-from camix.data import arrays
+from camix.data import source
 from camix.data.source import NONE, plain
 from camix.errors import InputError, unknown
 from camix.metrics.predictions import Origin
+from camix.report.formats import is_number
 from camix.tools.files.columns import (
     canonical,
     could_be_extra,
@@ -60,7 +60,7 @@ def take_truth(table: TableFile, is_of_labels: bool = False) -> pd.Series:
             + (" If it has no header, add one, separated by commas." if table.text_format else "")
         )
     for name in {*candidates} & {*table.others}:  # As one-hot labels are, which this refuses.
-        array = arrays.as_labels(read_array(table.path, name).squeeze(), f"{name} in {table.path}")
+        array = source.as_labels(read_array(table.path, name).squeeze(), f"{name} in {table.path}")
         table.columns[name] = as_column(array, name)
         table.others.remove(name)
     first, *others = [x for x in candidates if not has_fractions(table.columns[x])] or candidates[

@@ -22,9 +22,9 @@ from typing import IO, Any, NamedTuple, TextIO
 import numpy as np
 from etils import epy
 
-from camix.csv_text import is_number
-from camix.data import arrays
+from camix.data import source
 from camix.errors import InputError
+from camix.report.formats import is_number
 from camix.tools.files.columns import Columns, canonical, could_be_extra, is_called, role_of
 
 with epy.lazy_imports():  # It is slow to import and starts a thread, and most images have no table.
@@ -253,7 +253,7 @@ def first_lines(file: TextIO) -> list[str]:
 
 
 def _check_size(path: Path, size: int) -> None:
-    arrays.check_bytes(str(path), size, arrays.TABLE_BYTES, "Save it as .npz, or move it away.")
+    source.check_bytes(str(path), size, source.TABLE_BYTES, "Save it as .npz, or move it away.")
 
 
 def _find_text_format(path: Path, named: Columns) -> TextFormat:
@@ -395,7 +395,7 @@ def read_array(path: Path, name: str) -> np.ndarray:
     """One of `list_arrays`, once its header shows that it is within the limit."""
     with _open_array(path, name) as (file, shape, dtype):
         size = math.prod(shape) * dtype.itemsize
-        arrays.check_bytes("it", size, arrays.ARRAY_BYTES, "Use a part of it")
+        source.check_bytes("it", size, source.ARRAY_BYTES, "Use a part of it")
         file.seek(0)
         return np.lib.format.read_array(file, allow_pickle=False)
 

@@ -18,12 +18,12 @@ from camix.metrics import Predictions
 from camix.metrics.predictions import RAW, SCALED, Origin
 from camix.plugins import sources
 from camix.posthoc import Temperature
-from camix.posthoc.temperature import is_supported
+from camix.posthoc.calibrator import is_supported
 from camix.runs import record
 from camix.runs.exposure import dataset_of, uses_of
-from camix.runs.folder import LOOKS, RunFolder
+from camix.runs.folder import IMAGE_STATISTICS, RunFolder
 from camix.runs.model import Model, load_model
-from camix.runs.ood import Familiar, familiar_of
+from camix.runs.ood import TrainingFeatures, training_features_of
 from camix.runs.registry import has_folds
 from camix.runs.summary import saved_predictions, validation_statistics
 from camix.tools.adaptation.batch_norm import Norms
@@ -235,9 +235,9 @@ class Classifier:
         return Norms(self.trained)
 
     @functools.cached_property
-    def _familiar(self) -> Familiar:
+    def _familiar(self) -> TrainingFeatures:
         with sources.trusting_all(self._trusts_code):
-            return familiar_of(self.folder, self.model)
+            return training_features_of(self.folder, self.model)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -305,7 +305,7 @@ def with_image_statistics(
     loses its confidence: their models have trained on less than the run's own, and are less sure.
     """
     names, arrays = [field.name for field in dataclasses.fields(FeatureSummary)], None
-    if folder.has(LOOKS):
+    if folder.has(IMAGE_STATISTICS):
         arrays = folder.predictions("looks", *names)
     elif reads_data:
         folder.cache("looks", arrays := validation_statistics(dataset_of(folder)))

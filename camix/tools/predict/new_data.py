@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from camix.cli.evaluate import FREE_KEYS, job_for_shift
+from camix.cli.runs import FREE_KEYS, job_for_shift
 from camix.data import example_hashes
 from camix.data.corruptions import clean_set
 from camix.data.source import Split
@@ -17,7 +17,7 @@ from camix.report.formats import printable
 from camix.report.metric_tables import describe_classes, describe_new_data, describe_separation
 from camix.runs.exposure import dataset_of, uses_of
 from camix.runs.folder import RunFolder
-from camix.runs.ood import familiar_of, ood_inputs, separation
+from camix.runs.ood import ood_inputs, separation, training_features_of
 from camix.runs.summary import default_class_measures, measured, saved_predictions
 from camix.runtime.progress import say
 from camix.tools.adaptation import scenarios
@@ -109,7 +109,7 @@ def _as_trained(
     texts.append(describe_classes(found))
     if ood is not None:
         others = model.read(ood)[1]
-        familiar = familiar_of(folder, model, overrides)
+        familiar = training_features_of(folder, model, overrides)
         distances = familiar.distances(examples.features) if data else familiar.test
         logits, features = model.outputs(others)
         ours, theirs = (np.asarray(raw.scores), distances), (logits, familiar.distances(features))

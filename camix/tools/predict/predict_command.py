@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from camix.csv_text import to_csv
 from camix.data import images
 from camix.data.source import NONE, take
 from camix.data.splits import some_rows
 from camix.errors import InputError
 from camix.files import OutputFiles
 from camix.metrics import Predictions
+from camix.report.formats import to_csv
 from camix.runtime import hosts, process
 from camix.runtime.progress import say
 from camix.tools.calibration.calibration import ORIGIN_COLUMN, Calibration, decision_columns

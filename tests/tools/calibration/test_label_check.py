@@ -90,9 +90,9 @@ def test_the_command_and_the_function_agree_on_numbers_as_names(score, cli):
     names = sorted(map(str, range(12)))
     np.savez("places.npz", probs=probs, labels=labels, class_names=names)
     assert "--trust-labels" in cli("score", "places.npz", status=2)
-    assert "place among" in cli("calibrate", "places.npz", "--out=cal.json", status=2)
+    assert "index into" in cli("calibrate", "places.npz", "--out=cal.json", status=2)
     for function in (camix.score, camix.calibrate):
-        with pytest.raises(camix.InputError, match="place among"):
+        with pytest.raises(camix.InputError, match="index into"):
             function(probs, labels, class_names=names)
     trusted = camix.score(probs, labels, class_names=names, trust_labels=True)["accuracy"]
     assert score("places.npz", "--trust-labels")["accuracy"] == trusted < 0.2

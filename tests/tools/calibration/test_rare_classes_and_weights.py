@@ -11,7 +11,7 @@ from helpers import simulated
 from sklearn import metrics
 
 import camix
-from camix.posthoc.temperature import is_supported
+from camix.posthoc.calibrator import is_supported
 
 
 @pytest.fixture(autouse=True)

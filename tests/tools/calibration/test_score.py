@@ -10,7 +10,7 @@ from helpers import numpy_ece, random_predictions
 from PIL import Image
 
 import camix
-from camix.data import arrays as limits
+from camix.data import source as limits
 
 TOP = "true_label,pred_label,confidence\n0,0,0.95\n1,0,1.0\n2,2,0.625\n"
 PER_CLASS = "label,cat,dog\ncat,0.95,0.05\ndog,1.0,0.0\ndog,0.375,0.625\n"

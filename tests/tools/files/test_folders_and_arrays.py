@@ -14,8 +14,8 @@ from PIL import Image
 
 import camix
 from camix import InputError
-from camix.data import arrays as limits
 from camix.data import images
+from camix.data import source as limits
 from camix.data.dataset import load_dataset
 from camix.data.images import Framing
 from camix.tools.files import image_folders

@@ -1,29 +1,41 @@
-"""Finished runs as one ensemble, in a run folder of its own."""
+"""Runs that are made from finished runs: an ensemble that combines them, and a student of one."""
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from camix import plugins
+from camix.data.dataset import DataInfo
 from camix.errors import InputError
+from camix.metrics import ensemble_log_probs
 from camix.metrics.predictions import is_same_model, model_digest
 from camix.plugins import short_name
 from camix.plugins.sources import trusting_all
-from camix.runs import identity, record, summary
-from camix.runs.config import resolve_untrusted
-from camix.runs.exposure import Exposure, earlier_of, exposure_of, save_exposure, steered_in_holdout
-from camix.runs.folder import LOOKS, PARTS, RERUN, SEEN, SPLITS, RunFolder
+from camix.runs import identity, record, schema, summary
+from camix.runs.config import ConfigSource, resolve, resolve_untrusted
+from camix.runs.exposure import (
+    Exposure,
+    earlier_of,
+    exposure_of,
+    holdout_rows_read_by_policy,
+    save_exposure,
+)
+from camix.runs.folder import IMAGE_STATISTICS, PARTS, RERUN, SEEN, SPLITS, RunFolder
 from camix.runs.identity import Config
-from camix.runs.model import load_model, users_keys
+from camix.runs.model import Model, load_model, users_keys
 from camix.runs.record import Record, provenance
-from camix.runs.registry import POSTERIOR, has_folds
+from camix.runs.registry import BLEND, KIND, LOSS, POLICY, POSTERIOR, has_folds
 from camix.runtime.progress import say
 
 _FILES = ("config.json", "run.json", "result.json", SEEN)
-_OF_THE_MODEL = ("predictions/posterior.npz", "predictions/probe.npz", LOOKS)
+_OF_THE_MODEL = ("predictions/posterior.npz", "predictions/probe.npz", IMAGE_STATISTICS)
+LARGEST_BYTES = 2**30  # Its weights are constants of the student's compiled step.
 
 
 def combine(
@@ -76,11 +88,11 @@ def _write(
     if folder.path.exists():
         folder.path.rmtree()
     _write_records(folder, sources)
-    rows = np.unique(np.concatenate([*map(steered_in_holdout, sources)]))
+    rows = np.unique(np.concatenate([*map(holdout_rows_read_by_policy, sources)]))
     save_exposure(folder, met, earlier_of(sources[0]), rows)
     for source, part in zip(sources, folder.parts(), strict=True):
         _copy_run(source, part)
-    if sources[0].has(LOOKS):
+    if sources[0].has(IMAGE_STATISTICS):
         folder.write_predictions("looks", **sources[0].predictions("looks", "mean"))
     for name, arrays in saved.items():
         folder.write_predictions(name, **arrays)
@@ -194,3 +206,61 @@ def _result(sources: list[RunFolder], saved: dict[str, summary.Arrays]) -> dict[
         | costs
         | summary.summarize(saved, folds)
     )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Teacher:
+    """The mean prediction of a run's members, before any temperature or test-time augmentation."""
+
+    model: Model
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        """Log-probabilities `[R, K]` for `inputs [R, ...]` in the data's own units."""
+        logits = []
+        for trained, variables in self.model.trained.sets():
+            network = trained.predictor.model
+            x = jnp.broadcast_to(inputs, (network.members(train=False), *inputs.shape))
+            logits.append(network.outputs(variables, network.preprocess(x), jax.random.key(0))[0])
+        return ensemble_log_probs(jnp.concatenate(logits))
+
+    def check(self, info: DataInfo, features_of: str) -> None:
+        """Refuses a student on other inputs. `features_of` is the SHA-256 of any frozen model."""
+        own, encoder = self.model.info, self.model.encoder
+        is_alike = all(
+            getattr(own, x) == getattr(info, x) for x in ("class_names", "shape", "dtype")
+        )
+        if not is_alike or features_of != (encoder.model.sha256 if encoder else ""):
+            raise InputError(
+                "A student must have its teacher's classes, inputs and frozen pretrained model. "
+                f"The teacher has {len(own.class_names)} classes and {own.dtype} inputs of "
+                f"{list(own.shape)}. Keep its data and model.pretrained."
+            )
+        weights = jax.tree.leaves([variables for _, variables in self.model.trained.sets()])
+        if (size := sum(x.nbytes for x in weights)) > LARGEST_BYTES:
+            raise InputError(
+                f"The teacher's weights take {size / 2**30:.1f} GiB, and the limit is 1. Distil an "
+                "ensemble of fewer members."
+            )
+
+
+def student_config(
+    teacher: RunFolder, source: ConfigSource | None, overrides: Mapping[str, Any]
+) -> Config:
+    """A single network that matches the `teacher` on mixed inputs, by its recipe or `source`'s."""
+    single = {KIND.key: overrides.get(KIND.key, "single")}
+    flat = dict(resolve(source, single) if source else teacher.config())
+    if not (flat["train.epochs"] or "train.epochs" in overrides):
+        raise InputError(
+            f"{teacher.path} was fitted to another run's weights, and has no epochs of its own. "
+            "Give the student some, as in --config.train.epochs=40."
+        )
+    replaced = tuple(seam.options for seam in (KIND, LOSS, POLICY, POSTERIOR))
+    flat = {key: value for key, value in flat.items() if not key.startswith(replaced)}
+    flat |= {POLICY.key: "mixup", "mixing.alpha": 1.0, POSTERIOR.key: "none"}
+    flat |= {LOSS.key: "distillation", "train.teacher": str(teacher.path), "train.init_from": ""}
+    flat |= {"train.label_smoothing": 0.0, "augment.jensen_shannon": 0.0, KIND.key: "single"}
+    if flat[BLEND.key] == "manifold":
+        flat[BLEND.key] = "mixup"
+    for key in set(schema.METHOD_KEYS) - overrides.keys():
+        plugins.check_trusted(flat[key])
+    return resolve(flat, overrides)

@@ -1,4 +1,7 @@
-"""Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), from its idx files, gzipped or not."""
+"""Three small sets: scikit-learn's digits, five clusters in the plane, and Fashion-MNIST.
+
+Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017) is read from its idx files, gzipped or not.
+"""
 
 import gzip
 import struct
@@ -9,6 +12,7 @@ import numpy as np
 
 from camix.data.source import Source, Split
 from camix.data.sources.download import data_directory, download
+from camix.data.splits import carve
 from camix.errors import InputError
 
 URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -22,7 +26,32 @@ DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 CLASS_NAMES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
 
 
-def read(directory: str) -> Source:
+def digits() -> Source:
+    """The UCI handwritten digits (Alpaydin and Kaynak, 1998): 1,797 images of 8×8."""
+    from sklearn.datasets import load_digits  # Slow to import.
+
+    bunch = load_digits()
+    images = np.round(bunch.images * 255 / 16).astype(np.uint8)[..., None]
+    test, train = carve(Split(images, bunch.target), 0.3)
+    return Source(train, [str(digit) for digit in range(10)], test)
+
+
+def five_clusters() -> Source:
+    """Five Gaussians on a ring. Their unequal spreads make some classes easy and some hard."""
+    generator = np.random.RandomState(0)
+    angles = 2 * np.pi * np.arange(5) / 5
+    centres = 3 * np.stack([np.sin(angles), np.cos(angles)], axis=1)
+    spreads = np.array([0.3, 0.5, 0.9, 1.3, 0.7])
+
+    def sample(per_class: int) -> Split:
+        labels = np.repeat(np.arange(5), per_class)
+        points = centres[labels] + spreads[labels, None] * generator.randn(len(labels), 2)
+        return Split(points.astype(np.float32), labels)
+
+    return Source(sample(200), list("ABCDE"), test=sample(1000))
+
+
+def fashion_mnist(directory: str) -> Source:
     """Reads the four files, downloading those that neither `directory` nor Debian has."""
     home = data_directory(directory)
     folders = [home, home / "fashion-mnist", home / "FashionMNIST" / "raw"]
