@@ -289,3 +289,55 @@ def test_files_of_format_2_go_with_those_that_are_written_now(format_2, cli):
     for run in ("both", "student"):
         assert "test" in cli("report", run)
     cli("train", "--config=student/config.json", "--workdir=student", "--reuse")
+
+
+# The ends of runs' names on `digits`, as release 0.2.0 gave them. A blend is with Mixup.
+KEYS = {
+    "model.name=mlp": "b362602133",
+    "model.name=convnet": "7f5237d582",
+    "model.name=wide_resnet": "4ee52c59bc",
+    "model.name=resnet18": "3577d2723d",
+    "model.name=resnet50": "0ed4953bdc",
+    "model.name=vit": "ac0c59f0dd",
+    "model.name=airbench": "4fbb912276",
+    "model.name=head": "95f91eeb74",
+    "model.name=forest": "dccdc91918",
+    "ensemble.method=single": "ae464710ab",
+    "ensemble.method=dropout": "d50a863b7e",
+    "ensemble.method=deep": "33d0e45ee0",
+    "ensemble.method=lora": "e2f60398cf",
+    "ensemble.method=mimo": "966e4b23ed",
+    "ensemble.method=packed": "f8163a02fd",
+    "ensemble.method=rank1": "31c6e64c5d",
+    "ensemble.method=sngp": "3961e7d7d1",
+    "ensemble.method=tabm": "0376768866",
+    "mixing.method=mixup": "6a04575f7c",
+    "mixing.method=camixup": "45b20c01c0",
+    "mixing.method=forgetting": "fbec20cb2f",
+    "mixing.method=feedback": "b071cc82ce",
+    "mixing.method=steered": "8a3b175da5",
+    "train.loss=focal": "30175a6c31",
+    "train.loss=regmixup": "173215adbd",
+    "train.loss=mit": "9b05542c70",
+    "train.optimizer=sgd": "cb87765216",
+    "train.optimizer=sam": "aed50fd52a",
+    "train.schedule=steps": "cca75d811f",
+    "train.schedule=linear": "f54f8160d4",
+    "augment.method=trivial": "75c6874bbb",
+    "mixing.blend=cutmix": "86381dd2d2",
+    "mixing.blend=both": "d4005c6d24",
+    "posterior.method=swa": "f3f0f611b4",
+    "posterior.method=swag": "bf748471c4",
+    "posterior.method=snapshots": "519a5d7ddc",
+    "posterior.method=laplace": "d0520e12c4",
+    "posterior.method=ivon": "b97d0682dc",
+}
+
+
+def test_a_method_keeps_its_runs_name():
+    def key_of(setting):
+        key, name = setting.split("=")
+        mixing = {"mixing.method": "mixup"} if key == "mixing.blend" else {}
+        return Config(camix.load_config("digits", mixing | {key: name})).key
+
+    assert {setting: key_of(setting) for setting in KEYS} == KEYS
