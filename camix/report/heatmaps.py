@@ -16,7 +16,7 @@ from camix.data import images
 from camix.data.image_files import ImageFiles
 from camix.errors import InputError
 from camix.metrics import Predictions, ensemble_log_probs
-from camix.metrics.reliability import hardest_classes
+from camix.metrics.metric import hardest_classes
 from camix.report.formats import printable
 from camix.report.study import Row, Study
 from camix.report.style import AXES, line_styles, shared_legend

@@ -5,7 +5,7 @@ import operator
 import numpy as np
 
 from camix.data.corruptions import SEVERITIES
-from camix.metrics.reliability import hardest_classes
+from camix.metrics.metric import hardest_classes
 from camix.report.formats import Table
 from camix.report.metric_tables import (
     FPR95_LEGEND,

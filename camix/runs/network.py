@@ -14,8 +14,7 @@ from camix.data.dataset import Dataset
 from camix.errors import TrainingError
 from camix.metrics import Predictions
 from camix.metrics.intervals import accuracy_interval
-from camix.metrics.metric import measure
-from camix.metrics.reliability import class_gaps
+from camix.metrics.metric import class_gaps, measure
 from camix.models.ensemble import Variables
 from camix.runs import inspection
 from camix.runs.journal import Journal

@@ -17,9 +17,8 @@ from camix.data.splits import some_rows
 from camix.errors import InputError
 from camix.metrics import Metric, Predictions
 from camix.metrics.intervals import effective_count
-from camix.metrics.metric import METRICS, measure
+from camix.metrics.metric import METRICS, class_gaps, class_measures, measure, reliability
 from camix.metrics.predictions import RAW, Origin
-from camix.metrics.reliability import class_gaps, class_measures, reliability
 from camix.posthoc import Temperature
 from camix.posthoc.calibrator import is_supported
 from camix.runs.folder import RunFolder

@@ -49,14 +49,14 @@ def my_blend(key, lam, own, partner):
         ("optim.update_rules", "nesterov=True", "nesterov=False", {}, {"train__optimizer": "sgd"}),
         ("optim.update_rules", "nesterov=True", "nesterov=False", {}, {"train__optimizer": "sam"}),
         ("augment.image_ops", "255", "254", {}, {"augment__augmix": True}),
-        ("metrics.reliability", "np.float64", "np.float32", None, {}),
+        ("metrics.metric", "np.float64", "np.float32", None, {}),
         ("trainer", "One update,", "One step,", {}, None),
         ("training.recipe", "is larger than the", "exceeds the", {}, None),
         ("tools.files.label_tables", "return", "yield", {}, None),
         ("runs.checkpoints", "KEPT = 2", "KEPT = 3", {}, None),
         ("models.kinds", '"tabm": TabM,', '"tabm": TabM, "new": TabM,', {}, None),
         ("runtime.progress", "return", "yield", {}, None),
-        ("report.tables", "return", "yield", {}, None),
+        ("report.study_tables", "return", "yield", {}, None),
     ],
 )
 def test_only_code_that_the_run_uses_counts(module, old, new, unaffected, affected, monkeypatch):

@@ -16,9 +16,8 @@ from camix import plugins
 from camix.files import OutputFiles, as_path, format_of
 from camix.metrics import Predictions
 from camix.metrics.intervals import share_interval
-from camix.metrics.metric import METRICS
+from camix.metrics.metric import METRICS, class_measures
 from camix.metrics.predictions import Origin
-from camix.metrics.reliability import class_measures
 from camix.posthoc import Temperature
 from camix.posthoc.calibrator import FEWEST_EXAMPLES
 from camix.report.formats import Table, inert, printable, to_csv

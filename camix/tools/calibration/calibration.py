@@ -18,8 +18,8 @@ from camix.data import example_hashes
 from camix.data.example_hashes import in_context, scrambled
 from camix.errors import InputError
 from camix.files import as_path, write_file
+from camix.metrics.metric import by_class
 from camix.metrics.predictions import RAW, SCALED, Origin, Predictions, is_same_model
-from camix.metrics.reliability import by_class
 from camix.plugins import sources
 from camix.posthoc.calibrator import Calibrator
 from camix.tools.calibration import file_format

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from camix.errors import InputError
 from camix.metrics.evaluator import SUM_TOLERANCE
+from camix.metrics.metric import YES_AND_NO
 from camix.metrics.predictions import RAW, Origin, Predictions
-from camix.metrics.reliability import YES_AND_NO
 
 # Patterns of the words that mark a column as a class's score, as in `prob_cat` or `cat_logit`.
 MARKS = ("probabilit(?:y|ies)|proba|probs?|p", "softmax|scores?", "prediction|pred", "logits?")

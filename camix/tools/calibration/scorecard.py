@@ -13,10 +13,16 @@ from numpy.typing import ArrayLike
 
 from camix.errors import InputError
 from camix.files import OutputFiles, format_of
-from camix.metrics import Metric, Predictions, intervals, reliability
-from camix.metrics.metric import METRICS, find_metric
+from camix.metrics import Metric, Predictions, intervals
+from camix.metrics.metric import (
+    METRICS,
+    binned_error,
+    class_measures,
+    classwise_error,
+    find_metric,
+    reliability,
+)
 from camix.metrics.predictions import checked_labels
-from camix.metrics.reliability import class_measures
 from camix.plugins import chosen
 from camix.report import style
 from camix.report.formats import Table, printable
@@ -169,8 +175,8 @@ def scorecard(
     card["accuracy_interval"] = intervals.share_interval(predictions, predictions.right)[1:]
     if predictions.scores is not None:
         card |= {name: METRICS[name](predictions) for name in ("nll", "brier")}
-        card["ece_classwise"] = reliability.classwise_error(predictions, num_bins)
-    diagram = reliability.reliability(predictions, num_bins)
+        card["ece_classwise"] = classwise_error(predictions, num_bins)
+    diagram = reliability(predictions, num_bins)
     ece, gap = intervals.ece_interval([predictions], num_bins), intervals.gap_interval(predictions)
     floor = intervals.noise_floor(predictions, num_bins)
     card |= {
@@ -179,7 +185,7 @@ def scorecard(
         "ece_interval": [ece.low, ece.high],
         "ece_noise_floor": floor.value,
         "ece_noise_floor_range": [floor.low, floor.high],
-        "ece_equal_mass": reliability.binned_error(predictions, num_bins, equal_mass=True),
+        "ece_equal_mass": binned_error(predictions, num_bins, equal_mass=True),
         "mce": float(np.abs(diagram.bin_confidence - diagram.bin_accuracy).max()),
         "confidence_gap": gap.value,
         "confidence_gap_interval": [gap.low, gap.high],

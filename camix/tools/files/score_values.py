@@ -10,7 +10,7 @@ from camix.data.source import plain
 from camix.errors import InputError
 from camix.metrics import Predictions
 from camix.metrics.evaluator import SUM_TOLERANCE
-from camix.metrics.reliability import YES_AND_NO
+from camix.metrics.metric import YES_AND_NO
 from camix.report.formats import is_number
 from camix.tools.calibration.calibration import Calibration
 from camix.tools.files.columns import canonical, respelt, shortened

@@ -9,7 +9,7 @@ import pytest
 import scipy.special
 
 from camix.metrics import Predictions, intervals
-from camix.metrics.reliability import binned_error
+from camix.metrics.metric import binned_error
 from camix.tools.calibration import fitting
 
 pytestmark = pytest.mark.slow
