@@ -50,7 +50,7 @@ class Origin(NamedTuple):
 
 
 def is_same_model(first: str, second: str) -> bool:
-    """Whether two digests agree as far as both go. Format 2 knew the start of a combined run's."""
+    """Whether two digests agree as far as both go, since a file may have only the start of one."""
     return first.startswith(second) or second.startswith(first)
 
 

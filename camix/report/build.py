@@ -18,7 +18,7 @@ from etils import epath
 from camix import plugins
 from camix.data.dataset import is_path
 from camix.errors import InputError
-from camix.files import LARGE, OutputFiles
+from camix.files import OutputFiles
 from camix.metrics.metric import METRICS
 from camix.posthoc import CALIBRATORS, Temperature
 from camix.report import differences, leaderboard, study_tables
@@ -26,6 +26,7 @@ from camix.report.finding import check_manifest_is_free
 from camix.report.formats import Table, printable
 from camix.report.results_csv import results_csv
 from camix.report.study import Analysis, Study, grouped
+from camix.runs import migrations
 from camix.runs.record import describe_change, used_settings
 from camix.tool_table import tool
 
@@ -37,7 +38,6 @@ TABLES: dict[str, Callable[[Study], Table | None]] = {
     "adaptation": lambda study: tool("the table of adaptation")(study),
 }
 _IN_EVERY_REPORT = ("swept", "learning_curves", "risk_coverage", "confusion", "mistakes")
-_SAME_COMMAND_SECONDS = 60
 _SETUP = {
     "data.name": "Data",
     "data.train_limit": "Training examples, at most",
@@ -227,17 +227,10 @@ def check_is_free(directory: epath.Path, force: bool) -> None:
 
 
 def _checked_outputs(directory: epath.Path, names: Iterable[str], force: bool) -> OutputFiles:
-    """Refuses before any is written, if one of these files may not be replaced.
-
-    A report of release 0.1.0 has no receipts. Its files are those written with its page.
-    """
-    outputs, page = OutputFiles("report", force, directory), directory / PAGE
-    is_short = not outputs.has_receipts and page.exists() and page.stat().length <= LARGE
-    if is_short and b"; camix 0.1.0, " in page.read_bytes():
-        written = page.stat().mtime
-        for path in directory.iterdir():
-            if not path.is_dir() and abs(path.stat().mtime - written) <= _SAME_COMMAND_SECONDS:
-                outputs.claim(path, path.read_bytes())
+    """Refuses before any is written, if one of these files may not be replaced."""
+    outputs = OutputFiles("report", force, directory)
+    for path in [] if outputs.has_receipts else migrations.former_report(directory / PAGE):
+        outputs.claim(path, path.read_bytes())
     for name in names:
         outputs.check(directory / name)
     return outputs

@@ -182,7 +182,7 @@ def _saved_mistakes(row: Row) -> dict[str, np.ndarray]:
     run = row.finished[0]
     try:
         saved = run.folder.predictions("mistakes", "files")
-        if "thumbnails" not in saved:  # Format 1 kept them in the folder.
+        if "thumbnails" not in saved:
             files = ImageFiles(Path(os.fsdecode(saved["root"].item())), saved["files"])
             framing = images.Framing(_THUMBNAIL, pixel_range=tuple(run.data["pixel_range"]))
             saved["thumbnails"] = images.to_array(files, framing)

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils import epath
 
 from camix.data.source import NONE
 from camix.errors import InputError
+from camix.files import LARGE
 from camix.metrics.predictions import model_digest
 from camix.runs import schema
 from camix.runs.registry import KIND, SEAMS
@@ -128,3 +130,12 @@ def upgraded_exposure(
         return seen
     steered = steering.get("marks", np.empty(0, np.uint64))
     return {**steering, **seen, "trained": seen["marks"], "steered": steered}
+
+
+def former_report(page: epath.Path) -> list[epath.Path]:
+    """The files of a report of release 0.1.0, which left no receipts: those as old as its page."""
+    is_short = page.exists() and page.stat().length <= LARGE
+    if not (is_short and b"; camix 0.1.0, " in page.read_bytes()):
+        return []
+    files = (path for path in page.parent.iterdir() if not path.is_dir())
+    return [path for path in files if abs(path.stat().mtime - page.stat().mtime) <= 60]
