@@ -59,7 +59,7 @@ def standardised(trainer):
 @pytest.mark.slow
 def test_the_examples_resume_after_a_kill(tmp_path, cli):
     flags = ["train", *TINY_FLAGS, *(f"--config.{k}={x}" for k, x in ALL_AT_ONCE.items())]
-    flags += ["--config.train.epochs=100"]
+    flags += ["--config.train.epochs=40"]
     folder = RunFolder(tmp_path / "killed")
     with subprocess.Popen([*COMMAND, *flags, f"--workdir={folder.path}"]) as process:
         while process.poll() is None and not folder.checkpoints.epochs():
