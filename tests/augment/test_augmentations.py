@@ -72,6 +72,7 @@ def test_a_reflected_crop_is_a_window_of_numpys():
     assert {np.asarray(crop).tobytes() for crop in crops} == windows
 
 
+@pytest.mark.slow
 def test_each_example_is_flipped_in_every_other_epoch_wherever_it_comes():
     trainer = trainer_for(
         ensemble__method="single", augment__flip=True, augment__alternate_flips=True

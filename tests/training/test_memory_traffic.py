@@ -91,6 +91,7 @@ def test_a_run_fetches_its_state_only_to_save_it(tmp_path, monkeypatch):
     assert fetched == [2 * steps, 5 * steps]
 
 
+@pytest.mark.slow
 def test_an_earlier_epochs_state_can_be_read_later_and_does_not_pile_up_on_the_device():
     trainer = trainer_for(train__epochs=5)
     at_once = [epoch.state for epoch in trainer.epochs()]

@@ -316,6 +316,7 @@ def test_too_few_labels_renew_only_what_they_can(fitted):
     assert calibration.sets and calibration.abstention is None
 
 
+@pytest.mark.slow
 def test_the_command_on_any_frameworks_file(fitted, cli, capsys, tmp_path):
     fitted.save(cal := tmp_path / "cal.json")
     same, new = save(tmp_path / "same.csv", draw(3, 500)[0]), tmp_path / "new.csv"

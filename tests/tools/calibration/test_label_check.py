@@ -146,6 +146,7 @@ def test_probabilities_that_are_called_logits_are_refused(score, cli):
         camix.score(probs, labels, logits=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("known", "spelt"),
     [(["0", "1"], ["LABEL_0", "LABEL_1"]), (["negative", "positive"], ["NEGATIVE", "POSITIVE"])],

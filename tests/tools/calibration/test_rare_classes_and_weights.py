@@ -39,6 +39,7 @@ def thinned(count, seed=0):
     return probs[kept], labels[kept], np.where(labels[kept], 1.0, 10.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["csv", "npz"])
 def test_a_calibration_is_not_applied_twice(suffix, cli):
     logits, labels = simulated(500)
