@@ -74,7 +74,7 @@ def test_an_empty_file_needs_no_suffix():
 
 
 def test_a_large_output_is_replaced_unless_it_was_edited(monkeypatch):
-    monkeypatch.setattr("camix.outputs.LARGE", 4)
+    monkeypatch.setattr("camix.files.LARGE", 4)
     for content in (b"first output", b"the next"):
         OutputFiles("predict").write("out", content)
     Path("out").write_bytes(b"THE NEXT")

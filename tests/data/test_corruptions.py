@@ -106,14 +106,14 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(tmp_path, cli, monke
     cli("evaluate", tmp_path, "--shift")
     whole = (tmp_path / "shift.json").read_bytes()
     (tmp_path / "shift.json").unlink()
-    score, calls = evaluation.score, itertools.count(1)
+    score, calls = evaluation._score, itertools.count(1)
 
     def stop_once(*arguments):
         if next(calls) == 13:
             raise KeyboardInterrupt
         return score(*arguments)
 
-    monkeypatch.setattr(evaluation, "score", stop_once)
+    monkeypatch.setattr(evaluation, "_score", stop_once)
     cli("evaluate", tmp_path, "--shift", status=130)
     cli("evaluate", tmp_path, "--shift")
     assert next(calls) - 1 == 20 + 3  # Only the third type's first three sets are done twice.

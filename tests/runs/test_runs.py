@@ -24,7 +24,7 @@ from helpers import (
 
 import camix
 from camix.data.dataset import load_dataset
-from camix.runs import identity
+from camix.runs import record
 from camix.runs.folder import RunFolder
 from camix.runs.journal import Checkpoints, ocp
 from camix.runtime.backend import choices_for
@@ -303,7 +303,7 @@ def test_a_workdir_is_never_overwritten_by_accident(finished, cli, tmp_path):
 
 def test_changed_code_is_refused_and_rerun_trains_again(finished, tmp_path, monkeypatch):
     workdir, config = shutil.copytree(finished, tmp_path / "run"), RunFolder(finished).config()
-    monkeypatch.setattr(identity, "code_fingerprint", lambda config: "edited")
+    monkeypatch.setattr(record, "code_fingerprint", lambda config: "edited")
     with pytest.raises(camix.InputError, match=r"code has changed.*--reuse"):
         camix.train(config, workdir)
     reused = camix.train(config, workdir, reuse=True)
