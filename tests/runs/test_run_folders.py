@@ -302,8 +302,8 @@ def test_two_commands_share_the_work_of_one_workdir(tmp_path):
     command = [*COMMAND, *EXPERIMENT, "--seeds=3", f"--workdir={tmp_path}"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     pair = [subprocess.Popen(command, **pipes) for _ in range(2)]
-    (one, first), (two, second) = (process.communicate(timeout=300) for process in pair)
-    assert [process.returncode for process in pair] == [0, 0], first + second
+    (one, first), (two, second) = (x.communicate(timeout=300) for x in pair)
+    assert [x.returncode for x in pair] == [0, 0], first + second
     assert one == two and (first + second).count("Training digits") == 6
 
 
