@@ -2,7 +2,7 @@
 
     for each epoch:                                  Trainer.epochs
         for each batch:                              TrainStep
-            λ       ← policy: Beta(α, α), or 1       TrainStep.views, augment/policies/policy.py
+            λ       ← policy: by Beta(α, α), or 1    TrainStep.views, augment/policies/policy.py
             views   ← augment, then blend by λ       Views, augment/blend.py
             loss    ← model on the views             TrainStep.objective, models/kinds/, losses/
             weights ← update rule, and Lookahead     optim/
@@ -319,7 +319,7 @@ class TrainStep:
 
 @dataclasses.dataclass(frozen=True)
 class Views:
-    """What a loss gets as its `batch`: it makes each `View` that is asked for, and no other."""
+    """The `losses.Batch` of one step. It makes each `View` that the loss asks for, and no other."""
 
     step: TrainStep
     state: TrainState

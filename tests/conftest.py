@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import camix
 from camix.cli import main
 from camix.runs.journal import Checkpoints
 from camix.runtime import backend
+from camix.tool_table import has_tools
 
 # Set once, in the first process, and inherited by pytest's workers and by commands.
 if "CAMIX_TEST_SCRATCH" not in os.environ:
@@ -43,6 +45,18 @@ def pytest_configure(config):
     else:
         del os.environ["XLA_FLAGS"]
     camix.configure()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A fork may delete camix/tools/. What then fails for the lack of it is skipped."""
+    report = yield
+    if report.failed and not has_tools() and re.search(r"camix[./]tools", report.longreprtext):
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, "needs camix/tools/")
+    return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport
 
 
 def pytest_collection_finish():

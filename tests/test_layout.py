@@ -99,6 +99,7 @@ def test_the_core_works_without_the_tools(tmp_path):
         ],
         ["report", "results", "sweep"],
         ["train", "--config.data.name=.", "--workdir=photos"],
+        ["score", "run"],
     ]
     program = (
         "import sys, camix.cli\n"
@@ -108,8 +109,9 @@ def test_the_core_works_without_the_tools(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stdout.endswith(f"0 0 0 0 0 2 {tmp_path}/camix/__init__.py\n"), done.stderr
+    assert done.stdout.endswith(f"0 0 0 0 0 2 2 {tmp_path}/camix/__init__.py\n"), done.stderr
     assert "has no camix/tools/, which is needed for reading" in done.stderr
+    assert "The others need camix/tools/" in done.stderr
     assert (tmp_path / "results/quickstart/report.html").exists()
 
 
@@ -145,7 +147,9 @@ def test_public_names_are_documented(home):
     manual = (Path(__file__).parents[1] / "docs/api.md").read_text()
     for name in module.__all__:
         value = getattr(module, name)
-        methods = [x for key, x in vars(value).items() if inspect.isfunction(x) and key[0] != "_"]
+        fields = getattr(value, "__dataclass_fields__", ())  # The class's docstring has those.
+        own = (x for key, x in vars(value).items() if key[0] != "_" and key not in fields)
+        methods = [*filter(inspect.isfunction, own)]
         assert all(each.__doc__ for each in [value, *methods * inspect.isclass(value)]), name
         assert re.search(rf"[`.]{name}[`(]", manual), name
         if inspect.isfunction(value) and home:

@@ -32,7 +32,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             rest.append(word)
     parser, commands = _build(rest[0] if rest else "")
     if rest and not rest[0].startswith("-") and rest[0] not in commands:
-        raise unknown("command", rest[0], commands)
+        lacking = "" if has_tools() else " The others need camix/tools/, which this copy lacks."
+        raise InputError(f"{unknown('command', rest[0], commands)}{lacking}")
     if not rest or rest[0] not in commands:
         parser.parse_args(rest[:1] or ["--help"])  # --help and --version end the process.
     command, args = commands[rest[0]], argparse.Namespace(command=rest[0])

@@ -1,8 +1,9 @@
 """Where a config names a method, and which keys are that method's settings.
 
-A method's maker is a dataclass or a function. It is passed those of its seam's shared keys for
-which it has a parameter, and the seam's options. So its signature is all that the config, a run's
-identity and a row's label need to know of it.
+A *seam* is a config key that names a method, such as `mixing.method`. The name leads to the
+method's *maker*, which is a dataclass or a function. That is called with those of the seam's shared
+keys for which it has a parameter, such as `alpha`, and with the seam's options. So its signature is
+all that the config, a run's name and a row's label need to know of it.
 """
 
 import inspect
@@ -29,7 +30,7 @@ EARLIER = {"train.init_from": "started_from", "train.teacher": "taught_by"}
 
 
 class Seam(NamedTuple):
-    """One place for a method."""
+    """A config key that names a method, with the keys that such a method may take."""
 
     key: str
     table: Mapping[str, Any]  # The built-in makers, by name.
@@ -155,8 +156,8 @@ def family_of(kind: str) -> str:
 
 
 def mixes(settings: Settings) -> bool:
-    """Whether the policy can mix at all, which is whether it takes an α."""
-    return "mixing.alpha" in POLICY.part(settings).settings
+    """Whether the run has a mixing policy."""
+    return settings[POLICY.key] != "none"
 
 
 def ood_names(settings: Settings) -> list[str]:

@@ -35,6 +35,7 @@ from helpers import (
 
 import camix
 from camix import InputError
+from camix.augment.policies import POLICIES
 from camix.losses import CrossEntropy
 from camix.posterior import Posterior
 from camix.runs.folder import RunFolder
@@ -236,7 +237,7 @@ def test_a_posteriors_members_are_saved_resumed_loaded_and_mended(
     assert_close(saved_logits(tmp_path), expected)
     assert_close(camix.load(tmp_path).logits(test), expected)
     (tmp_path / "predictions/posterior.npz").unlink()
-    with pytest.raises(InputError, match=r"posterior\.npz.*To mend"):
+    with pytest.raises(InputError, match=r"posterior\.npz.*To repair"):
         camix.load(tmp_path)
     camix.train(config, tmp_path)
     assert_close(camix.load(tmp_path).logits(test), expected)
@@ -318,3 +319,10 @@ def test_a_method_that_does_not_fit_its_seam_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         trainer = trainer_for(**settings, mixing__method="mixup")
         one_step(trainer, trainer.initial_state(), trainer.order(1)[0])
+
+
+def test_a_built_in_policy_needs_no_alpha_to_get_its_blend(monkeypatch):
+    monkeypatch.setitem(POLICIES, "fixed", lambda: camix.augment.mixup(1.0))
+    settings = {"mixing__method": "fixed", "mixing__blend": "cutmix"}
+    assert isinstance(trainer_for(**settings).recipe.blend, camix.augment.CutMix)
+    assert Config(tiny_config(**settings)).key != Config(tiny_config(mixing__method="fixed")).key

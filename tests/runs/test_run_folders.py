@@ -204,7 +204,7 @@ def test_the_advice_mends_a_damaged_run(run, original, damaged, cli, tmp_path):
         cli("train", *TINY_FLAGS, "--config.seed=1", f"--workdir={run}", status=2)
         cli("train", *TINY_FLAGS, f"--workdir={run}")
     else:
-        cli(*shlex.split(message.partition("To mend this run: camix")[2]))
+        cli(*shlex.split(message.partition("To repair this run: camix")[2]))
     cli(*use)
     np.testing.assert_array_equal(assert_whole(run), saved_logits(original))
 

@@ -4,7 +4,8 @@ An example becomes λ · itself + (1 − λ) · its partner. `mixing.alpha` reac
 
     mixup(alpha), camixup(alpha)   the config's α is an argument of the function that it names
     Policy.init                    puts α in the policy's state, a `Table`, in `TrainState.policy`
-    Policy.draw                    in each step, `draw_from_table` samples λ ~ Beta(α, α) from it
+    Policy.draw                    in each step, `draw_from_table` reads α and calls `sample_lambda`
+    sample_lambda                  draws λ ~ Beta(α, α), and by default takes max(λ, 1 − λ)
 """
 
 import dataclasses
