@@ -2,7 +2,7 @@
 
 import csv
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,7 +80,7 @@ def read_groups(path: Path, classes: Mapping[str, str], named: Columns) -> dict[
 
     A column of weights is refused here, since training has no use for it.
     """
-    if not (found := _read(path, [*classes], named)) or _lacks_header(found[0]):
+    if not (found := _read(path, [*classes], named, needs_header=True)):
         return {}
     table, _, matches = found
     row_of = {own[0]: row for row, own in enumerate(matches) if len(own) == 1}
@@ -103,11 +103,12 @@ def read_groups(path: Path, classes: Mapping[str, str], named: Columns) -> dict[
 
 
 def _read(
-    path: Path, images: Sequence[str], named: Columns
+    path: Path, images: Sequence[str], named: Columns, needs_header: bool = False
 ) -> tuple[TableFile, list[str], list[list[str]]] | None:
     """The table less its column of names; those names; and the `images` that each could be.
 
-    None if it names no images, or is a model's output with no column that could be the truth.
+    None if it names no images, or is a model's output with no column that could be the truth; or
+    if it `needs_header` and has none. Such a file may be free text, and is read no further.
     """
     index = PathIndex(images)
     if not (found := _find_names(path, index)):
@@ -115,7 +116,7 @@ def _read(
     form, key = found
     roles = {*map(role_of, form.header)}
     truths = (is_called(x, named.label) or _could_be_truth(x, roles) for x in form.header)
-    if roles & _OF_A_MODEL and not any(truths):
+    if (roles & _OF_A_MODEL and not any(truths)) or (needs_header and _lacks_header(form.header)):
         return None
     table = table_files.read_text(path, named, form, as_text=True)
     names = table.columns.pop(key).fillna("").str.strip()
@@ -167,8 +168,8 @@ def _split(lines: list[str], separator: str) -> dict[int, list[str]]:
     return {i: row for i, row in rows.items() if sum(map(bool, row)) > 1 or any(map(is_image, row))}
 
 
-def _lacks_header(table: TableFile) -> bool:
-    return {name.rstrip("0123456789") for name in table.columns} == {"column "}
+def _lacks_header(names: Iterable[str]) -> bool:
+    return {name.rstrip("0123456789") for name in names if name} == {"column "}
 
 
 def _could_be_truth(name: str, roles: set[str | None]) -> bool:
@@ -181,7 +182,7 @@ def _class_column(table: TableFile) -> str:
     """Unlike in a file of predictions it may have any name, as `breed`, if it is the only one."""
     path, flag = table.path, table.named.flag
     first = {name: str(column.fillna("").iloc[0]).strip() for name, column in table.columns.items()}
-    if _lacks_header(table):
+    if _lacks_header(table.columns):
         # As Tiny ImageNet has it: the name, the class, and then a box's numbers.
         if "column 1" not in first and all(map(str.isdigit, [*first.values()][1:])):
             return "column 2"

@@ -21,7 +21,13 @@ from camix.tools.files.columns import COMMAND_FLAGS, NOT_NAMED, Columns, is_call
 from camix.tools.files.score_columns import is_top_score, read_scores
 from camix.tools.files.score_values import Reading, common_total
 from camix.tools.files.special_columns import Extras, has_fractions, take_truth, two_truths
-from camix.tools.files.table_files import Labels, read_array, read_as_written, read_table
+from camix.tools.files.table_files import (
+    Labels,
+    holds_arrays,
+    read_array,
+    read_as_written,
+    read_table,
+)
 
 
 def read(
@@ -89,9 +95,10 @@ def read_unlabelled(
     """
     reading = _open(Path(name), logits, named, calibration)
     columns = reading.columns
-    # Beside the confidence in it, `label` is the predicted class.
+    # In a table, `label` beside the confidence in it is the predicted class.
     label_is_predicted = calibration.is_top_label or (
-        "prediction" not in map(role_of, columns)
+        not holds_arrays(reading.path)
+        and "prediction" not in map(role_of, columns)
         and any(is_top_score(reading, column) for column in columns.values())
     )
     truths = ["truth"] if label_is_predicted else ["truth", "label", "class"]

@@ -58,6 +58,9 @@ def read_scores(reading: Reading, labels: Labels | None, skips_unclear: bool) ->
             del reading.columns[name]  # Without labels, nothing else would tell these from scores.
     if values is not None:
         return _from_wide(reading, wide[0], values, classes, labels)
+    if holds_arrays(reading.path) and any(map(role_of, candidates)):
+        # An archive may hold anything beside the array that is named as its scores.
+        reading.columns = {name: x for name, x in reading.columns.items() if role_of(name)}
     ranked = _from_ranking(reading, labels)
     return _ScoreColumns(reading, labels).read() if ranked is None else ranked
 

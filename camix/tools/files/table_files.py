@@ -357,7 +357,8 @@ def _read_archive(path: Path, named: Columns) -> TableFile:
     for name in list_arrays(path):
         try:
             with _open_array(path, name) as (_, shape, _):
-                is_column = shape[1:] in ((), (1,))
+                # Weights or groups of any shape are taken up, to be used or refused.
+                is_column = shape[1:] in ((), (1,)) or could_be_extra(name, named)
             if is_column:
                 table.columns[name] = as_column(read_array(path, name), name)
                 continue

@@ -349,3 +349,9 @@ def test_a_streamed_run_frames_files_and_arrays_alike_and_notices_changes(tmp_pa
     (tmp_path / "data/dog").rename(tmp_path / "data/wolf")
     with pytest.raises(camix.InputError, match=r"data has changed.*--reuse"):
         camix.train(config, tmp_path / "run")
+
+
+def test_free_text_about_the_images_need_not_be_a_sound_table(tmp_path):
+    captions = [f"{path.name} a {name}" for path, name in write(tmp_path, "{name}/{n}.png")]
+    (tmp_path / "captions.txt").write_text("\n".join(captions) + ' "at rest\n')
+    assert len(image_folders.read(tmp_path).train) == 12

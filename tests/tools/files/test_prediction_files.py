@@ -304,3 +304,25 @@ def test_labels_beside_the_unnamed_index_of_pandas(score):
 
 def test_empty_arrays_are_refused(score):
     assert "no rows" in score({"y_true": Y[:0], "y_prob": P[:0]}, status=2)
+
+
+@pytest.mark.parametrize("strays", [["prob_0"], ["train_pred", "test_pred"]])
+def test_other_arrays_do_not_displace_the_one_that_is_named_as_the_scores(score, strays):
+    assert figures(score({"y_true": Y, "y_prob": P} | dict.fromkeys(strays, P))) == (0.75, 0.25)
+
+
+def test_arrays_of_weights_and_groups_count_in_any_shape_or_are_refused(score):
+    arrays = {"y_true": Y, "probs": BOTH}
+    card = score(arrays | {"sample_weight": [[1, 5, 1, 1]], "patient_id": [[7, 7, 8, 9]]})
+    assert card["accuracy"] == 3 / 8 and "patient_id as 3 groups" in card["reading"]
+    assert "8 values of sample_weight" in score(arrays | {"sample_weight": BOTH}, status=2)
+
+
+def test_apply_does_not_take_an_array_of_labels_for_the_predictions(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("old.npz", labels=np.tile(Y, 5), probs=np.tile(P, 5))
+    np.savez("new.npz", labels=[0, 1, 0], probs=[0.7, 0.9, 0.6])
+    cli("calibrate", "old.npz", "--method=none", "--out=cal.json")
+    cli("apply", "cal.json", "new.npz", "--out=new.csv")
+    found = pd.read_csv("new.csv")
+    assert found["prob_1"].tolist() == [0.7, 0.9, 0.6] and found["labels"].tolist() == [0, 1, 0]
