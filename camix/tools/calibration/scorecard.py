@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from etils import epy
 from numpy.typing import ArrayLike
 
 from camix.errors import InputError
@@ -24,7 +23,6 @@ from camix.metrics.metric import (
 )
 from camix.metrics.predictions import checked_labels
 from camix.plugins import chosen
-from camix.report import style
 from camix.report.formats import Table, printable
 from camix.report.metric_tables import describe_classes
 from camix.runtime.progress import say
@@ -32,6 +30,11 @@ from camix.tools.calibration.calibration import Calibration, decision_measures
 from camix.tools.calibration.from_arrays import checked_predictions
 from camix.tools.calibration.label_check import check_labels
 from camix.tools.files.prediction_files import read
+
+with epy.lazy_imports():  # They are slow to import, and only --plot draws.
+    from matplotlib import figure as figures
+
+    from camix.report import style
 
 Card = dict[str, Any]
 
@@ -270,7 +273,7 @@ def _reliability_diagram(names: list[str], cards: Sequence[Card], file_format: s
     """
     is_binary = all("positive" in card for card in cards)
     with style.styled():
-        figure = Figure(figsize=(9.2 if is_binary else 4.6, 5.6))
+        figure = figures.Figure(figsize=(9.2 if is_binary else 4.6, 5.6))
         layout = [["own", "top"], ["own", "bottom"]] if is_binary else [["top"], ["bottom"]]
         panels = figure.subplot_mosaic(layout, height_ratios=[3, 1])  # type: ignore[arg-type]
         top, bottom = panels["top"], panels["bottom"]
@@ -301,7 +304,7 @@ def _reliability_diagram(names: list[str], cards: Sequence[Card], file_format: s
         return style.render(figure, file_format)[0]
 
 
-def _draw_positive(axes: Axes, curves: list[Card], styles: list[dict[str, Any]]) -> None:
+def _draw_positive(axes: Any, curves: list[Card], styles: list[dict[str, Any]]) -> None:
     """The axes end with the data, since a rare class's probabilities are all small."""
     for curve, own in zip(curves, styles, strict=False):
         x, y, n = (np.array(curve[f"bin_{key}"]) for key in ("expected", "observed", "count"))

@@ -1,6 +1,8 @@
 """`camix score`, on saved predictions."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -245,3 +247,9 @@ def test_what_transformers_trainer_gives(score):
     assert (card["accuracy"], card["ece"]) == pytest.approx((0.75, 0.25))
     tokens = {"predictions": np.zeros((4, 6, 3)), "label_ids": np.full((4, 6), -100)}
     assert "each token" in score(tokens, status=2)
+
+
+@pytest.mark.slow
+def test_scoring_without_a_plot_does_not_import_matplotlib():
+    program = "import sys, camix; camix.score([0.2], [0]); assert 'matplotlib' not in sys.modules"
+    subprocess.run([sys.executable, "-P", "-c", program], check=True)
