@@ -46,7 +46,9 @@ class Config(Mapping[str, Any]):
 
     @functools.cached_property
     def _groups(self) -> FrozenConfigDict:
-        return FrozenConfigDict(schema.nest(self))
+        """An option that is a list is read by its key alone: it may hold what cannot be frozen."""
+        own = {key: x for key, x in self.items() if not isinstance(x, list)}
+        return FrozenConfigDict(schema.nest(own))
 
     @functools.cached_property
     def with_sizes(self) -> dict[str, Any]:

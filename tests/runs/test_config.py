@@ -84,6 +84,12 @@ def key(**overrides):
     ).key
 
 
+def test_an_option_may_be_a_list_of_mappings():
+    option = "train.optimizer_options.groups"
+    config = Config(camix.load_config("digits", {option: [{"rate": 0.1}], "train.epochs": 3}))
+    assert (config[option], config.train.epochs) == ([{"rate": 0.1}], 3)
+
+
 def test_a_runs_key_ignores_what_cannot_affect_it():
     assert key() == key(
         mixing__alpha=0.3, data__dir="/elsewhere", ensemble__dropout_rate=0.5, forest__trees=3
