@@ -9,6 +9,7 @@ import jax
 
 from camix import plugins
 from camix.cli.runs import start
+from camix.data.dataset import SIZES, blank_dataset
 from camix.errors import InputError
 from camix.files import as_path
 from camix.metrics.metric import find_metric
@@ -185,7 +186,10 @@ def _cost(job: RunJob) -> tuple[float, float] | None:
         return None
     if not isinstance(job.learner, NeuralNetwork):
         return None
-    return job.count_flops()["training"], least_bytes(Trainer(job.learner.recipe, job.shapes))
+    # Not the job's own data, which may need a download, or an earlier run that is yet to train.
+    dataset = (blank_dataset if config.data.name in SIZES else job.read_data)(**config.data)
+    flops = job.learner.count_flops(dataset)["training"]
+    return flops, least_bytes(Trainer(job.learner.recipe, dataset))
 
 
 def _with_prefix(number: float, unit: str) -> str:

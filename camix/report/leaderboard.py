@@ -145,7 +145,7 @@ def _add_flops(runs: Sequence[Run]) -> list[str]:
     def count(path: str) -> dict[str, float]:
         folder = RunFolder(path)
         job = RunJob(folder.config(), folder, read_data)
-        if (info := job.shapes.info).fingerprint and not Record.of(folder).data.is_same_data(info):
+        if not Record.of(folder).data.is_same_data(job.dataset.info):
             raise InputError(f"The data has changed since {folder.path} was trained. Restore it.")
         return job.count_flops()
 

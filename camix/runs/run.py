@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from camix.data.dataset import READERS, SIZES, Dataset, blank_dataset
+from camix.data.dataset import READERS, Dataset
 from camix.errors import InputError
 from camix.models.pretrained import hub
 from camix.models.pretrained.weights import Pretrained
@@ -139,15 +139,9 @@ class RunJob:
                 return self.read_data(**keys, pixel_range=saved)
         return dataset
 
-    @functools.cached_property
-    def shapes(self) -> Dataset:
-        """The data, for counting. A benchmark's images are blank, so that none is downloaded."""
-        is_benchmark = self.config.data.name in SIZES and not self.config.model.pretrained
-        return blank_dataset(**self.config.data) if is_benchmark else self.dataset
-
     def count_flops(self) -> dict[str, float]:
         """Those of its "training", and of a "member" on one input, if its learner can tell."""
-        return self.learner.count_flops(self.shapes)
+        return self.learner.count_flops(self.dataset)
 
     @functools.cached_property
     def _earlier(self) -> Exposure:

@@ -20,7 +20,10 @@ from camix.plugins.sources import shipped
 from camix.report import figures, formats
 from camix.report.finding import read_study
 from camix.report.formats import to_csv
+from camix.runs import assemble
+from camix.runs.config import resolve
 from camix.runs.folder import RunFolder
+from camix.runs.run import RunJob
 from camix.sweep.experiment import find_experiment
 
 
@@ -100,6 +103,24 @@ def test_experiments_share_runs_and_list_them(cli, tmp_path, monkeypatch):
     assert set(subprocess.check_output(script, text=True, cwd=tmp_path).splitlines()) == listed(
         "forest"
     )
+
+
+def test_a_dry_run_needs_no_earlier_run_yet(cli, tmp_path):
+    flags = ["--grid", "train.epochs=1", "--dry-run", f"--workdir={tmp_path}"]
+    plain = cli("sweep", *flags).split()
+    continued = cli("sweep", *flags, f"--config.train.init_from={tmp_path}/first").split()
+    assert "?" not in plain and continued[:-1] == plain[:-1]
+
+
+def test_flops_are_counted_on_the_data_that_a_run_has(tmp_path):
+    """Folders with a part of ImageNet are read as `imagenet` too."""
+    digits = assemble.dataset(name="digits")
+
+    def flops(name):
+        config = resolve("digits", {"data.name": name})
+        return RunJob(config, RunFolder(tmp_path), lambda **keys: digits).count_flops()
+
+    assert flops("imagenet") == flops("digits")
 
 
 def test_a_config_does_not_leak_into_what_an_experiment_fixes():
