@@ -125,7 +125,8 @@ def read_study(directory: epath.Path, additions: Additions | None = None) -> Stu
     """The study of the experiment whose manifest is in `directory`."""
     try:
         found = json.loads((directory / MANIFEST).read_bytes())
-        manifest = Manifest(**found | {"runs": [ListedRun(**run) for run in found["runs"]]})
+        runs = [ListedRun(**plugins.accepted_by(ListedRun, run)) for run in found["runs"]]
+        manifest = Manifest(**plugins.accepted_by(Manifest, found | {"runs": runs}))
         return manifest.study(directory, additions)
     except InputError:
         raise

@@ -25,7 +25,10 @@ from camix.sweep.experiment import find_experiment
 def test_its_config_is_the_small_convnet_on_6000_images():
     trials = find_experiment("compounding")[1].trials()
     assert len(trials) == 3 * 20
-    small, config = camix.load_config("cifar10_small", trials[0].row), trials[0].config
+    small, config = (
+        camix.load_config("cifar10_small", trials[0].row),
+        camix.load_config(trials[0].config),
+    )
     assert (config.data.train_limit, config.data.corruptions) == (6000, "generated")
     assert (50_000 * config.data.validation, 50_000 * config.data.holdout) == (1000, 2000)
     assert config.train.to_dict() == small.train.to_dict() | {"epochs": 40}
