@@ -28,8 +28,7 @@ from camix.models.pretrained.weights import Pretrained
 from camix.plugins.sources import import_file
 from camix.runs import assemble
 
-DATA = STORED
-REFERENCES = np.load(DATA / "pretrained.npz")
+REFERENCES = np.load(STORED / "pretrained.npz")
 
 
 @pytest.mark.slow
@@ -37,7 +36,7 @@ REFERENCES = np.load(DATA / "pretrained.npz")
 def test_features_of_photographs_are_those_of_the_models_own_library(name, tmp_path, own_cache):
     if name not in os.environ.get("CAMIX_TEST_PRETRAINED", "").split(","):
         pytest.skip("name it in CAMIX_TEST_PRETRAINED, and it is downloaded")
-    photographs = import_file(DATA / "prepare_pretrained.py").photographs
+    photographs = import_file(STORED / "prepare_pretrained.py").photographs
     (tmp_path / "test/a").mkdir(parents=True)
     photographs(tmp_path / "test/a")
     write_photos(tmp_path / "train", each=2, colours={"a": (0, 0, 0), "b": (255, 0, 0)})
