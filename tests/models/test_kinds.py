@@ -1,4 +1,4 @@
-"""MIMO, Packed-Ensembles, rank-1 BNNs, TabM and SNGP, each against a calculation of its own."""
+"""The kinds of ensemble that came after the paper, each against a calculation of its own."""
 
 import dataclasses
 import importlib
@@ -37,7 +37,7 @@ def one_layer(x, layers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mimo", "packed", "rank1", "sngp", "tabm"])
+@pytest.mark.parametrize("name", ["mimo", "packed", "rank1", "sngp", "tabm", "turned"])
 def test_a_kind_fits_the_fast_network(name):
     fast = {"model__name": "airbench", "model__width": 4, "model__depth": 1}
     trainer = trainer_for(
@@ -245,3 +245,29 @@ def test_a_random_models_answer_depends_on_the_input_alone(kind, tmp_path):
     assert np.abs(logits[0] - logits[1]).max() > 0.1
     np.testing.assert_allclose(classifier.logits(inputs[::-1])[:, ::-1], logits, atol=1e-5)
     np.testing.assert_allclose(classifier.logits(inputs[77])[:, 0], logits[:, 77], atol=1e-5)
+
+
+@pytest.mark.parametrize("factors", [False, True])
+def test_a_turned_member_is_its_own_head_on_the_turned_and_padded_image(factors, generator):
+    def backbone(x, layers):
+        return layers.dense(x.reshape(len(x), -1), 8)
+
+    model, variables = started(backbone, KINDS["turned"](8, factors), (2, 5, 1))
+    x, layers = generator.normal(size=(8, 3, 2, 5, 1)), variables["params"]["network_0"]
+    assert ("r" in layers["Linear_0"]) == factors
+    for member, logits in enumerate(model.apply(variables, x)):
+        square = np.zeros((3, 5, 5))
+        square[:, 1:3] = x[member, ..., 0]
+        seen = [np.rot90(np.fliplr(each) if member > 3 else each, member) for each in square]
+        features = np.reshape(seen, (3, 25)) @ layers["Linear_0"]["kernel"]
+        expected = features @ layers[f"Linear_{member + 1}"]["kernel"]
+        np.testing.assert_allclose(logits, expected, atol=1e-5)
+
+
+def test_a_turned_ensemble_refuses_rows_of_features_and_a_ninth_member(tmp_path):
+    for settings, message in [
+        ({"data__name": "five_clusters"}, "needs images"),
+        ({"ensemble__size": 9}, "at most 8"),
+    ]:
+        with pytest.raises(camix.InputError, match=message):
+            camix.train(tiny_config(ensemble__method="turned", **settings), tmp_path)

@@ -17,7 +17,8 @@ import camix
 from camix.augment.policies import POLICIES
 
 RIVALS = {
-    name: {"ensemble__method": name} for name in ("mimo", "packed", "rank1", "sngp", "tabm")
+    name: {"ensemble__method": name}
+    for name in ("mimo", "packed", "rank1", "sngp", "tabm", "turned")
 } | {
     name: {"ensemble__method": "single", "train__loss": name}
     for name in ("focal", "regmixup", "mit")

@@ -7,6 +7,7 @@ from camix.models.kinds.mimo import MIMO
 from camix.models.kinds.packed import PackedEnsemble
 from camix.models.kinds.rank1 import Rank1BNN
 from camix.models.kinds.sngp import SNGP
+from camix.models.kinds.turned import TurnedEnsemble
 
 KINDS = {
     "batch": BatchEnsemble,
@@ -19,4 +20,5 @@ KINDS = {
     "rank1": Rank1BNN,
     "sngp": SNGP,
     "tabm": TabM,
+    "turned": TurnedEnsemble,
 }

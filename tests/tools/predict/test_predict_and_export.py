@@ -203,6 +203,13 @@ CONVNET = {"model__name": "convnet", "model__width": 4, "model__depth": 1}
 FAST = {"model__name": "airbench", "model__width": 4, "model__depth": 1, "model__whiten": True}
 
 
+def narrow_digits(directory):
+    whole = load_dataset("digits").train
+    return camix.data.Source(
+        camix.data.Split(whole.inputs[:, :, 1:6], whole.labels), [*"0123456789"]
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "method"),
@@ -212,6 +219,7 @@ FAST = {"model__name": "airbench", "model__width": 4, "model__depth": 1, "model_
         ({"ensemble__method": "deep"}, "isotonic"),
         ({"data__name": "five_clusters", "ensemble__method": "lora"}, None),
         *[({"ensemble__method": kind}, None) for kind in ("mimo", "packed", "sngp", "tabm")],
+        ({"ensemble__method": "turned", "ensemble__size": 5, "data__name": narrow_digits}, None),
     ],
 )
 def test_onnx_runtime_gives_what_predict_does(settings, method, tmp_path, monkeypatch, cli):
