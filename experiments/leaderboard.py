@@ -85,6 +85,7 @@ EXPERIMENT = Experiment(
     shift=True,
     baseline="Deep Ensemble, Mixup",
     is_published=True,
+    most_trials=3,
 )
 
 if __name__ == "__main__":

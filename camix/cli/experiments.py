@@ -15,7 +15,10 @@ from camix.files import as_path
 from camix.metrics.metric import find_metric
 from camix.report import leaderboard
 from camix.report.build import checked_names, write_report
-from camix.report.finding import check_baseline, find_studies
+from camix.report.finding import check_baseline, find_studies, is_tuning
+from camix.report.results_csv import SHIPPED
+from camix.report.selection import Selection, labels_of
+from camix.report.study import Study
 from camix.runs import schema
 from camix.runs.config import ConfigSource, resolve
 from camix.runs.folder import RunFolder
@@ -24,7 +27,14 @@ from camix.runs.network import NeuralNetwork
 from camix.runs.run import RunJob
 from camix.runtime import process
 from camix.runtime.progress import say
-from camix.sweep.experiment import Experiment, Flags, find_experiment, plan, run_experiment
+from camix.sweep.experiment import (
+    Experiment,
+    Flags,
+    find_experiment,
+    plan,
+    run_experiment,
+    searched,
+)
 from camix.sweep.ray import RayOptions
 from camix.sweep.runner import Runner
 from camix.sweep.trials import NEVER_SEARCHED, Overrides, candidates, grid, tuned
@@ -78,8 +88,21 @@ def report_command(args: argparse.Namespace) -> int:
         for study in studies:
             if args.baseline in (row.label() for row in study.rows):
                 study.baseline = args.baseline
-    print("\n\n".join(write_report(study, args.force) for study in studies))
+    columns = [name.strip() for name in args.columns.split(",") if name.strip()]
+    selection = Selection(args.rows, columns, args.renames, args.width)
+    if selection != Selection("", [], []):
+        studies = _selected(studies, selection)
+    print("\n\n".join(write_report(study, args.force, selection) for study in studies))
     return int(any(x.missing or not all(run.result for run in x.runs) for x in studies))
+
+
+def _selected(studies: list[Study], selection: Selection) -> list[Study]:
+    """Those that have a wanted row. A report of tuning is not for a paper, and stays as it is."""
+    studies = [study for study in studies if not is_tuning(study)] or studies
+    if not (found := [x for x in studies if any(map(selection.shows, labels_of(x)))]):
+        labels = dict.fromkeys(label for study in studies for label in labels_of(study))
+        raise InputError(f"--rows={selection.rows} matches no label of: {'; '.join(labels)}.")
+    return found
 
 
 def _configure(args: argparse.Namespace) -> None:
@@ -122,6 +145,9 @@ def _run(name: str, experiment: Experiment, args: argparse.Namespace) -> int:
     ray = RayOptions(args.ray, *per_trial) if args.ray and not args.dry_run else None
     given = {"compare": "", **vars(args), "ray": ray, "command": args.command_line}
     flags = Flags(**{field.name: given[field.name] for field in dataclasses.fields(Flags)})
+    if flags.compare == SHIPPED:  # Its rows had three trials, and kept their BatchNorm statistics.
+        settings = {"train.refit_norm": False, **experiment.settings}
+        experiment = dataclasses.replace(experiment, settings=settings, most_trials=3)
     if args.dry_run:
         _dry_run(experiment, flags)
         return 0
@@ -148,6 +174,7 @@ def _dry_run(experiment: Experiment, flags: Flags) -> None:
     A tuned row's later seeds are listed once its tuning has finished.
     """
     runner, (_, trials) = Runner(as_path(flags.workdir), experiment.shift), plan(experiment, flags)
+    trials = searched(trials, runner, experiment.most_trials)
     is_tuned = all(runner.folder(trial).finished for trial in candidates(trials))
     rest = tuned(trials, runner.folder) if is_tuned else [x for x in trials if not x.tune]
     runs, costs, left = {x.name: x for x in [*candidates(trials), *rest]}, {}, []

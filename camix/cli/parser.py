@@ -188,6 +188,18 @@ def _build(wanted: str) -> tuple[_Parser, dict[str, _Parser]]:
             help="rank your rows among the published leaderboard's, or those of a results.csv",
         )
     _add_baseline_flag(report)
+    add = report.add_argument_group("for a paper").add_argument
+    add("--rows", default="", metavar="PATTERN", help="show the rows whose labels match this regex")
+    add("--columns", default="", metavar="A,B", help="show these columns, in this order")
+    add(
+        "--rename",
+        dest="renames",
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="replace these words in labels and headings; it can be repeated",
+    )
+    add("--width", type=number(float, 2, 20), metavar="INCHES", help="of every figure")
     add_report_flags(report, "metric", "calibrator", "figure")
 
     for writer in (preview, reproduce, sweep, report):

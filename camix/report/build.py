@@ -25,12 +25,14 @@ from camix.report import differences, leaderboard, study_tables
 from camix.report.finding import check_manifest_is_free
 from camix.report.formats import Table, printable
 from camix.report.results_csv import results_csv
+from camix.report.selection import Selection
 from camix.report.study import Analysis, Study, grouped
 from camix.runs import migrations
 from camix.runs.record import describe_change, used_settings
 from camix.tool_table import tool
 
 PAGE = "report.html"
+_EVERYTHING = Selection()
 TABLES: dict[str, Callable[[Study], Table | None]] = {
     "mixup_effects": differences.mixup_effects,
     "claims": differences.claims,
@@ -89,21 +91,24 @@ def _find_all(what: str, names: Iterable[str], table: Mapping[str, Any]) -> dict
     return found
 
 
-def write_report(study: Study, force: bool = False) -> str:
+def write_report(whole: Study, force: bool = False, selection: Selection = _EVERYTHING) -> str:
     """Writes every file, and returns the summary to print. `force` replaces others' files too.
 
     The page is made to be shared, so it has none of the user's pictures, file names or paths.
+    `results.csv` has every run, whatever the `selection`.
     """
+    study = selection.of_study(whole)
     makers = _find_all("table", study.tables, TABLES).values() if study.finished else ()
     first = [study_tables.main_table(study), *filter(None, (make(study) for make in makers))]
     others = [*study_tables.shift_tables(study), study_tables.ood_table(study)]
     others += [*differences.interval_tables(study), study_tables.details_table(study)]
     every = [*first, *filter(None, [*others, study_tables.classes_table(study)])]
-    files, best = {"results.csv": results_csv(study)}, _describe_best(study)
+    every = selection.of_tables(every, whole)
+    files, best = {"results.csv": results_csv(whole)}, _describe_best(whole)
     for table in every:
         files[f"{table.name}.md"] = table.markdown().encode()
         files[f"{table.name}.tex"] = table.latex(study.name).encode()
-    pictures, shown = _draw_figures(study) if study.finished else ({}, [])
+    pictures, shown = _draw_figures(study, selection.width) if study.finished else ({}, [])
 
     template = (importlib.resources.files("camix.report") / "page.html").read_text("utf-8")
     page = jinja2.Template(template, autoescape=True).render(
@@ -113,7 +118,7 @@ def write_report(study: Study, force: bool = False) -> str:
         tables_before_figures=len(first),
         best=_without_paths(best),
         figures=shown,
-        notes=[*map(_without_paths, _notes(study, in_full=False))],
+        notes=[*map(_without_paths, _notes(whole, in_full=False))],
         provenance=_provenance(study),
     )
     files |= pictures | {PAGE: page.encode(errors="backslashreplace")}
@@ -121,23 +126,27 @@ def write_report(study: Study, force: bool = False) -> str:
     for name, content in files.items():
         outputs.write(study.directory / name, content)
 
-    printed = [*first, *(x for x in others if x and x.name in ("shift", "ood"))]
+    printed = [x for i, x in enumerate(every) if i < len(first) or x.name in ("shift", "ood")]
     texts = [f"{table.text()}\n{table.note}" for table in printed]
     places = [f"Mistakes: {study.directory / 'mistakes.png'}"] if "mistakes.png" in files else []
     places.append(f"Report: {study.directory / PAGE}")
-    return "\n\n".join(filter(None, [*texts, best, "\n".join(_notes(study)), "\n".join(places)]))
+    return "\n\n".join(filter(None, [*texts, best, "\n".join(_notes(whole)), "\n".join(places)]))
 
 
-def _draw_figures(study: Study) -> tuple[dict[str, bytes], list[tuple[str, str]]]:
+def _draw_figures(
+    study: Study, width: float | None
+) -> tuple[dict[str, bytes], list[tuple[str, str]]]:
     """Their files by name; and, for the page, each one's caption and its PNG in base 64."""
     from camix.report import style
     from camix.report.figures import FIGURES
 
     files: dict[str, bytes] = {}
     shown, names = [], dict.fromkeys([*study.figures, *_IN_EVERY_REPORT])
-    with style.styled():
+    with style.styled(width):
         for name, draw in _find_all("figure", names, FIGURES).items():
             if figure := draw(study):
+                if width:
+                    style.set_width(figure, width)
                 png, pdf = style.render(figure, "png", "pdf")
                 files |= {f"{name}.png": png, f"{name}.pdf": pdf}
                 if draw is not FIGURES["mistakes"]:  # It has the user's pictures.

@@ -1,10 +1,10 @@
 """The figures of lines, bars and points, and the table of all. Docstrings are captions."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import scipy
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
@@ -16,13 +16,11 @@ from camix.report.formats import printable
 from camix.report.leaderboard import COSTS, PUBLISHED, ranked_rows
 from camix.report.metric_tables import values_at
 from camix.report.study import Row, Study, describe, grouped
-from camix.report.style import AXES, COLOURS, GUIDE, accuracy_bars, line_styles, shared_legend
+from camix.report.style import AXES, GUIDE, accuracy_bars, line_styles, shared_legend
 from camix.runs.registry import KIND
 
 FEWEST_IN_A_BIN = 5
 _MOST_TICKS = 10
-_LABEL_HEIGHT = 0.135  # In inches.
-_LEADER = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.5, "shrinkA": 0}
 
 
 def error_and_ece(study: Study) -> Figure:
@@ -46,38 +44,43 @@ def reliability(study: Study) -> Figure:
     """Confidence minus accuracy in each confidence bin: above 0 is over-confident.
 
     Seeds are pooled. Bars are 95% intervals for as many examples as one seed has in the bin, and
-    bins with under five are left out.
+    bins with under five are left out. A dashed line is the row of its colour after a calibrator.
     """
     panels = study.by_kind()
     rows = [row for group in panels.values() for row in group]
     panels, shared = ({"": rows}, "") if len(rows) <= 5 else (panels, KIND.key)
     styles = line_styles(row.label(without=shared) for row in rows)
+    calibrators = dict(zip(study.analysis.calibrators, itertools.cycle(["--", ":", "-."])))
     figure = Figure(figsize=(max(2.4 * len(panels), 5.5), 4.4))
     grid = figure.subplots(
         2, len(panels), sharex=True, sharey="row", squeeze=False, height_ratios=[3, 1]
     )
     for (top, bottom), (title, group) in zip(grid.T, panels.items(), strict=True):
         for row in group:
-            counts, accuracy, confidence = (
-                row.values(f"{study.split}.bin_{name}")
-                for name in ("count", "accuracy", "confidence")
-            )
-            total = counts.sum(0)
-            shown = counts.mean(0) >= FEWEST_IN_A_BIN
-            x, y = (
-                (counts * values).sum(0)[shown] / total[shown] for values in (confidence, accuracy)
-            )
             style = styles[row.label(without=shared)]
-            bars = accuracy_bars(y, counts.mean(0)[shown])[::-1]  # The gap falls as accuracy rises.
-            top.errorbar(x, 100 * (x - y), 100 * bars, elinewidth=0.6, **style)
-            bottom.plot(x, 100 * total[shown] / total.sum(), **style)
+            _plot_bins(top, bottom, row, study.split, style)
+            for name, dashes in calibrators.items():
+                hollow = {"linestyle": dashes, "markerfacecolor": "white"}
+                _plot_bins(top, bottom, row, f"{study.split}.{name}", style | hollow)
         top.axhline(0, **GUIDE)
         top.set_title(title)
         bottom.set_xlabel("Confidence")
     grid[0, 0].set_ylabel(AXES["confidence_gap"].label)
     grid[1, 0].set(ylabel="Examples (%)", ylim=(0, None))  # Only now, as it ends the autoscaling.
-    shared_legend(figure, styles)
+    after = {f"After {name}": {"color": "0.3", "linestyle": x} for name, x in calibrators.items()}
+    shared_legend(figure, styles | after)
     return figure
+
+
+def _plot_bins(gaps: Axes, sizes: Axes, row: Row, prefix: str, style: dict[str, Any]) -> None:
+    counts, accuracy, confidence = (
+        row.values(f"{prefix}.bin_{name}") for name in ("count", "accuracy", "confidence")
+    )
+    total, shown = counts.sum(0), counts.mean(0) >= FEWEST_IN_A_BIN
+    x, y = ((counts * values).sum(0)[shown] / total[shown] for values in (confidence, accuracy))
+    bars = accuracy_bars(y, counts.mean(0)[shown])[::-1]  # The gap falls as accuracy rises.
+    gaps.errorbar(x, 100 * (x - y), 100 * bars, elinewidth=0.6, **style)
+    sizes.plot(x, 100 * total[shown] / total.sum(), **style)
 
 
 def learning_curves(study: Study) -> Figure | None:
@@ -204,7 +207,7 @@ def _swept_lines(rows: list[Row], key: str) -> dict[str, list[Row]]:
     def label(row: Row) -> str:
         shown = {k: x for k, x in others(row).items() if k in row.tuned or not row.name}
         words = describe(shown, row.titles) if shown else ""
-        return printable(", ".join(filter(None, [row.name, words])))
+        return row.rename(printable(", ".join(filter(None, [row.name, words]))))
 
     numeric = (row for row in rows if type(row.settings.get(key)) in (int, float))
     lines = grouped(numeric, lambda row: repr((row.name, sorted(others(row).items())))).values()
@@ -225,51 +228,50 @@ def risk_coverage(study: Study) -> Figure:
 
 
 def nll_against_cost(study: Study) -> Figure | None:
-    """NLL after temperature scaling against each cost. Towards the lower left is better.
+    """NLL after temperature scaling against FLOPs. Towards the lower left is better.
 
-    A row is missing from a panel if that cost was not recorded for it. Published rows are grey.
+    The line is the frontier: no row has both fewer FLOPs and a lower NLL than one on it. Those
+    rows are named, and so are your own. The others are grey.
     """
     ranked = ranked_rows(study)
-    panels = {x: [row for row in ranked if values_at(row.results, x.path).size] for x in COSTS}
+    panels = {x: [row for row in ranked if values_at(row.results, x.path).size] for x in COSTS[1:]}
     if not (panels := {cost: rows for cost, rows in panels.items() if rows}):
         return None
-    height = max(_LABEL_HEIGHT * (len(ranked) + 2), 1.8)
-    figure = Figure(figsize=(8, (height + 0.55) * len(panels)))
-    for place, (cost, rows) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(len(panels), 1, place)
+    figure, named = Figure(figsize=(6.5, 2.6)), dict[str, list[Any]]()
+    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (cost, rows) in zip(grid, panels.items(), strict=True):
         x = np.array([cost.scale * values_at(row.results, cost.path).mean() for row in rows])
         y = np.array([values_at(row.results, f"{study.split}.scaled.nll").mean() for row in rows])
-        colours = ["0.55" if row.label.endswith(PUBLISHED) else COLOURS[0] for row in rows]
-        axes.scatter(x, y, 14, colours, zorder=3)
-        axes.set(xlabel=cost.heading, ylabel="Scaled NLL", xscale="log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        best = frontier(x, y)
+        axes.plot(x, y, ".", color="0.7")
+        axes.step([*x[best], x.max()], [*y[best], y.min()], where="post", **GUIDE)
+        axes.set(xlabel=cost.heading, xscale="log", xlim=(x.min() / 1.5, 1.5 * x.max()))
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if x.max() < 50 * x.min() else (1,)))
         axes.xaxis.set_major_formatter("{x:,.10g}")
         axes.minorticks_off()
-        _label_points(axes, x, y, [row.label.removesuffix(PUBLISHED) for row in rows], height)
+        for index, row in enumerate(rows):
+            if index in best or row.is_users:
+                named.setdefault(row.label.removesuffix(PUBLISHED), []).append(
+                    (axes, x[index], y[index])
+                )
+    styles = {label: style | {"linestyle": ""} for label, style in line_styles(named).items()}
+    for label, points in named.items():
+        for axes, *point in points:
+            axes.plot(*point, **styles[label])
+    grid[0].set_ylabel("Scaled NLL")
+    shared_legend(figure, styles)
     return figure
 
 
-def _label_points(
-    axes: Axes, x: np.ndarray, y: np.ndarray, labels: list[str], height: float
-) -> None:
-    """Each label goes beside its point, on a line of its own. `y` is in order."""
-    gap = (np.ptp(y) or 0.01) * _LABEL_HEIGHT / height
-    for _ in range(10):  # The labels stretch the axis, and so need more of it.
-        steps = gap * np.arange(len(y))
-        places = scipy.optimize.isotonic_regression(y - steps).x + steps
-        low, high = min(y[0], places[0]) - gap, max(y[-1], places[-1]) + gap
-        gap = (high - low) * _LABEL_HEIGHT / height
-    width = max(np.log(x.max() / x.min()), 1)
-    axes.set(ylim=(low, high), xlim=(x.min() / np.exp(0.35 * width), x.max() * np.exp(0.7 * width)))
-    for label, point, place in zip(labels, zip(x, y, strict=True), places, strict=True):
-        length = width * (0.06 + 0.012 * len(label))
-        ahead = np.log(x[np.abs(y - place) < 0.7 * gap] / point[0])
-        is_in_the_way = ((ahead > 0.04 * width) & (ahead < length)).any()
-        goes_left = is_in_the_way and np.log(point[0] / x.min()) + 0.35 * width > length
-        beside = point[0] * np.exp((-0.05 if goes_left else 0.05) * width), place
-        line = _LEADER | {"relpos": (int(goes_left), 0.5)}
-        side = "right" if goes_left else "left"
-        axes.annotate(label, point, beside, arrowprops=line, ha=side, va="center", fontsize=7)
+def frontier(costs: np.ndarray, losses: np.ndarray) -> list[int]:
+    """The rows that have a lower loss than every row of a cost as low, from the cheapest.
+
+    Costs within 5% count as equal, so that a blend's few FLOPs put no worse row on it.
+
+    >>> frontier(np.array([4, 1, 1.01, 2]), np.array([0.3, 0.6, 0.5, 0.55]))
+    [2, 0]
+    """
+    return [int(i) for i in costs.argsort() if losses[i] <= losses[costs <= 1.05 * costs[i]].min()]
 
 
 def _method(row: Row) -> str:

@@ -270,9 +270,9 @@ def find_studies(directories: Sequence[epath.Path], additions: Additions) -> lis
     if loose:
         place = 0 if loose[0] == directories[0] else len(found)
         found.insert(place, [study_of_loose_runs(loose, additions)])
-    has_one_each = all(sum(not _is_tuning(x) for x in own) == 1 for own in found)
+    has_one_each = all(sum(not is_tuning(x) for x in own) == 1 for own in found)
     every = (study for own in found for study in own)
-    groups = grouped(every, lambda x: _is_tuning(x) if has_one_each else x.directory.name)
+    groups = grouped(every, lambda x: is_tuning(x) if has_one_each else x.directory.name)
     studies = [_joined(group) if group[1:] else group[0] for group in groups.values()]
     for study in studies:
         if study.directory not in (each.directory for each in found[0]):
@@ -280,7 +280,8 @@ def find_studies(directories: Sequence[epath.Path], additions: Additions) -> lis
     return studies
 
 
-def _is_tuning(study: Study) -> bool:
+def is_tuning(study: Study) -> bool:
+    """Whether it holds the trials by which an experiment chose its rows' settings."""
     return study.directory.name.endswith("_tuning")
 
 

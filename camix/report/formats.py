@@ -85,6 +85,7 @@ class Table:
                 r"\centering",
                 rf"\caption{{{_latex(caption)}}}",
                 rf"\label{{tab:{label}}}",
+                r"\smallskip",
                 r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
                 rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}",
                 r"\toprule",

@@ -33,6 +33,7 @@ class RankedRow(NamedTuple):
     label: str
     chosen: str
     results: Sequence[Result]
+    is_users: bool = False  # Whether the user has added it, and neither an experiment nor a file.
 
 
 def ranked_rows(study: Study) -> list[RankedRow]:
@@ -43,7 +44,7 @@ def ranked_rows(study: Study) -> list[RankedRow]:
         remark = " [other recipe]" if unlike - {_OTHER_SETS} else ""
         clean: list[Any] = [{**result, "shift": None} for result in row.results]
         results = clean if _OTHER_SETS in unlike else row.results
-        rows.append(RankedRow(label + remark, row.chosen, results))
+        rows.append(RankedRow(label + remark, row.chosen, results, not row.name))
         for name in study.analysis.calibrators:  # It takes the temperature's place, raw or scaled.
             results = [x | {split: x[split][name] | {"scaled": x[split][name]}} for x in clean]
             rows.append(RankedRow(f"{label}, {name}{remark}", row.chosen, results))
@@ -78,14 +79,10 @@ def leaderboard(study: Study) -> Table:
     header = ["Method", "Rank", "Not told apart from", "Chosen", "Seeds"]
     note = (
         f"Means over seeds on the {study.split} split, in order of scaled NLL; ± is their standard "
-        "deviation. A row is not told apart from the ranks for which Welch's test over seeds finds "
-        "no difference at 95%. That does not show them equal, and the test takes two seeds on each "
-        "side. Scaled is after temperature scaling on validation. Chosen settings had the lowest "
-        "scaled NLL on the holdout. FLOPs are XLA's count, for all training steps and for "
-        "predicting one input."
+        "deviation."
     )
     if study.analysis.calibrators:
-        note += " In a calibrator's row it replaces the temperature, raw or scaled."
+        note += " In a calibrator's row, that replaces the temperature, raw or scaled."
     for label, differences in study.unlike.items():
         note += f" {label} has {', '.join(differences)}."
     if study.published:

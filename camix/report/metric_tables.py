@@ -18,11 +18,20 @@ from camix.report.formats import Table, printable
 Result = Mapping[str, Any]  # One run's metrics, nested as in `result.json`.
 
 MAIN_METRICS = ("accuracy", "ece", "confidence_gap", "nll")
-LEGEND = "Gap is confidence minus accuracy. Scaled is after temperature scaling on validation."
 _RUN_LEGEND = "Gap is confidence minus accuracy. The temperature is fitted on validation."
-FPR95_LEGEND = (
-    "FPR95 is the fraction of OOD inputs accepted when 95% of in-distribution inputs are."
-)
+# A table's note has the sentence of each of these words that is in a heading.
+_LEGENDS = {
+    "gap": "Gap is confidence minus accuracy.",
+    "scaled": "Scaled is after temperature scaling on validation.",
+    "disagreement": "Disagreement is the fraction of examples on which two members name different "
+    "classes.",
+    "fpr95": "FPR95 is the fraction of OOD inputs accepted when 95% of in-distribution inputs are.",
+    "not told apart": "A row is not told apart from the ranks for which Welch's test over seeds "
+    "finds no difference at 95%. That does not show them equal, and the test takes two seeds on "
+    "each side.",
+    "chosen": "Chosen settings had the lowest scaled NLL on the holdout.",
+    "flop": "FLOPs are XLA's count, for all training steps and for predicting one input.",
+}
 _MOST_CLASSES_PRINTED, _MOST_MEMBERS_PRINTED = 20, 8
 
 
@@ -109,6 +118,12 @@ def shift_columns(prefix: str = "", sizes: str = "") -> list[Column]:
     return [*main_columns(prefix), *scaled, interval_column(prefix, sizes)]
 
 
+def legend(headings: Iterable[str]) -> str:
+    """The sentences that explain these columns, each after a space."""
+    words = " ".join(headings).lower()
+    return "".join(f" {sentence}" for word, sentence in _LEGENDS.items() if word in words)
+
+
 def tabulate(
     name: str,
     title: str,
@@ -124,7 +139,8 @@ def tabulate(
         for place, each in enumerate(columns, len(header))
         for index in each.best([results for _, results in rows])
     }
-    return Table(name, title, [*header, *(x.heading for x in columns)], cells, note, best)
+    header = [*header, *(x.heading for x in columns)]
+    return Table(name, title, header, cells, note + legend(header), best)
 
 
 def describe_result(result: Result) -> str:
@@ -167,13 +183,15 @@ def describe_shift(shift: Result, test_size: int) -> str:
     severities = {f"severity {s}": x for s, x in shift["by_severity"].items()}
     means = shift["by_corruption"] | severities | {"all": shift["mean"]}
     title = f"Under {shift['source']} corruptions of the {shift.get('split', 'test')} split"
-    return "\n\n".join([text(title, sets), text(f"{title}: means", means), LEGEND])
+    return "\n\n".join(
+        [text(title, sets), text(f"{title}: means", means), legend(["gap", "scaled"]).strip()]
+    )
 
 
 def describe_separation(found: Result) -> str:
     """How well each score of `evaluate --ood` detects the OOD inputs."""
     title = f"Telling {found['n_ood']:,} OOD inputs from {found['n']:,} in-distribution ones"
-    return f"{_detection_text(title, found['ood'])}\n{FPR95_LEGEND}"
+    return f"{_detection_text(title, found['ood'])}\n{_LEGENDS['fpr95']}"
 
 
 def describe_ood(sets: Mapping[str, Result]) -> list[str]:
@@ -184,7 +202,7 @@ def describe_ood(sets: Mapping[str, Result]) -> list[str]:
         )
         for name, x in sets.items()
     ]
-    return [*tables, FPR95_LEGEND] if tables else []
+    return [*tables, _LEGENDS["fpr95"]] if tables else []
 
 
 def _results_text(rows: Mapping[str, Result]) -> str:

@@ -11,7 +11,7 @@ from etils import epath
 from camix import plugins
 from camix.errors import InputError
 from camix.metrics import Metric, Predictions
-from camix.metrics.metric import METRICS, find_metric, measure
+from camix.metrics.metric import METRICS, find_metric, measure, reliability
 from camix.posthoc import Calibrator, Temperature, find_calibrator
 from camix.report.formats import printable
 from camix.report.metric_tables import Result, value_at, values_at
@@ -111,7 +111,8 @@ class Run:
             result[split] = new | stored | {"scaled": new["scaled"] | stored["scaled"]}
             for name, calibrator in self.analysis.calibrators.items() if validation else ():
                 calibrated = calibrator.fit(validation).apply(predictions)  # type: ignore[arg-type]
-                result[split][name] = measure(calibrated, self.analysis.metrics)
+                bins = reliability(calibrated)._asdict()
+                result[split][name] = measure(calibrated, self.analysis.metrics) | bins
         return result
 
     def _later_evaluations(self, test_size: int) -> dict[str, Any]:
@@ -181,6 +182,7 @@ class Row:
         name: the label that the experiment gave it, if any.
         suffix: what tells it from other rows that would have its label.
         tuned: the keys among the settings whose values were chosen on the holdout.
+        rename: what a report makes of its words.
     """
 
     settings: Mapping[str, Any]
@@ -189,6 +191,7 @@ class Row:
     name: str = ""
     suffix: str = ""
     tuned: Sequence[str] = ()
+    rename: Callable[[str], str] = str
 
     @property
     def finished(self) -> list[Run]:
@@ -226,7 +229,7 @@ class Row:
         """Its own name, or the paper's words, such as "BatchEnsemble, AugCAMixup", less one key."""
         hidden = {without, START, POSTERIOR.key} if without == KIND.key else {without}
         shown = {k: x for k, x in self.settings.items() if k not in (*hidden, *self.tuned)}
-        return printable((self.name or describe(shown, self.titles)) + self.suffix)
+        return self.rename(printable((self.name or describe(shown, self.titles)) + self.suffix))
 
     @property
     def chosen(self) -> str:
@@ -238,7 +241,7 @@ class Row:
         """The kind of ensemble, with any start or posterior that the row sets; or nothing."""
         keys = (key for key in (KIND.key, START, POSTERIOR.key) if key not in self.tuned)
         own = {key: self.settings[key] for key in keys if key in self.settings}
-        return describe(own, self.titles) if own else ""
+        return self.rename(describe(own, self.titles)) if own else ""
 
 
 @dataclasses.dataclass

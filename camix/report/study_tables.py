@@ -8,8 +8,6 @@ from camix.data.corruptions import SEVERITIES
 from camix.metrics.metric import hardest_classes
 from camix.report.formats import Table
 from camix.report.metric_tables import (
-    FPR95_LEGEND,
-    LEGEND,
     MAIN_METRICS,
     Column,
     calibrated_columns,
@@ -40,12 +38,7 @@ def main_table(study: Study) -> Table:
         columns += [Column(f"{x.title()} interval", f"{x}.accuracy", sizes=f"{x}.") for x in splits]
     has_seeds = any(len(row.finished) > 1 for row in study.rows)
     note = "Mean ± standard deviation over seeds" if has_seeds else "One seed"
-    note += f", on the {split} split. {LEGEND}"
-    if study.has_ensembles:
-        note += (
-            " Disagreement is the fraction of examples on which two members name different classes."
-        )
-    return _by_method(study, "table", study.title, columns, note)
+    return _by_method(study, "table", study.title, columns, f"{note}, on the {split} split.")
 
 
 def details_table(study: Study) -> Table:
@@ -66,7 +59,7 @@ def shift_tables(study: Study) -> list[Table]:
     eces = [Column(f"Severity {s}", f"shift.by_severity.{s}.ece") for s in SEVERITIES]
     note = "Means over 15 types"
     return [
-        _by_method(study, "shift", f"Under {which}", means, f"{note} at five severities. {LEGEND}"),
+        _by_method(study, "shift", f"Under {which}", means, f"{note} at five severities."),
         _by_method(study, "severity", f"ECE % by severity, under {which}", eces, f"{note}."),
     ]
 
@@ -81,7 +74,7 @@ def ood_table(study: Study) -> Table | None:
             columns.append(Column(f"FPR95 %{by}", f"{prefix}fpr95", cost=float))
     note = (
         "How well a low confidence, or the features' distance from the training set, tells each "
-        f"set of out-of-distribution (OOD) inputs from the test split. {FPR95_LEGEND}"
+        "set of out-of-distribution (OOD) inputs from the test split."
     )
     return _by_method(study, "ood", "OOD detection", columns, note) if columns else None
 

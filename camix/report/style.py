@@ -21,7 +21,6 @@ from camix.metrics.intervals import accuracy_interval
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = "os^DvPX*"
 GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.8, "linestyle": "--", "zorder": 0}
-_LEGEND_LINE = 0.19  # In inches.
 _FONTS_FOR_CJK = ["Noto Sans CJK JP", "WenQuanYi Zen Hei", "PingFang SC", "Microsoft YaHei"]
 _SETTINGS: dict[Any, Any] = {
     "font.size": 9,
@@ -36,6 +35,7 @@ _SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,  # A class name with dollar signs is not a formula.
     "text.usetex": False,
 }
+_IN_A_COLUMN = {"font.size": 7, "axes.titlesize": 7.5, "lines.markersize": 3, "lines.linewidth": 1}
 
 
 class Axis(NamedTuple):
@@ -54,11 +54,14 @@ AXES = {
 
 
 @contextlib.contextmanager
-def styled() -> Iterator[None]:
-    """Figures must be both made and rendered inside this."""
+def styled(width: float | None = None) -> Iterator[None]:
+    """Figures must be both made and rendered inside this. A narrow `width` has smaller text."""
     installed = matplotlib.font_manager.get_font_names()
     fonts = ["DejaVu Sans", *(name for name in _FONTS_FOR_CJK if name in installed)]
-    with matplotlib.rc_context(_SETTINGS | {"font.family": fonts}), warnings.catch_warnings():
+    settings: Any = (
+        _SETTINGS | {"font.family": fonts} | (_IN_A_COLUMN if width and width < 5 else {})
+    )
+    with matplotlib.rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # It is drawn as a box.
         yield
 
@@ -71,11 +74,23 @@ def line_styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
 
 def shared_legend(figure: Figure, styles: dict[str, dict[str, Any]]) -> None:
     """One legend of `line_styles` below all panels. The figure grows to make room for it."""
-    handles = [Line2D([], [], **style) for style in styles.values()]
-    columns = max(int(figure.get_figwidth() / (0.075 * max(map(len, styles)) + 0.7)), 1)
-    lines = math.ceil(len(styles) / columns)
-    figure.set_figheight(figure.get_figheight() + _LEGEND_LINE * max(lines - 2, 0))
-    figure.legend(handles, list(styles), loc="outside lower center", ncols=columns)
+    _add_legend(figure, [Line2D([], [], **style) for style in styles.values()], [*styles])
+
+
+def set_width(figure: Figure, inches: float) -> None:
+    """Makes the figure so wide, with as many columns in a shared legend as then fit."""
+    figure.set_figwidth(inches)
+    for legend in [*figure.legends]:
+        legend.remove()
+        _add_legend(figure, legend.legend_handles, [text.get_text() for text in legend.texts])
+
+
+def _add_legend(figure: Figure, handles: list[Any], labels: list[str]) -> None:
+    em = matplotlib.rcParams["font.size"] / 72  # In inches.
+    columns = max(int(figure.get_figwidth() / (em * (0.6 * max(map(len, labels)) + 5.6))), 1)
+    lines = math.ceil(len(labels) / columns)
+    figure.set_figheight(figure.get_figheight() + 1.5 * em * max(lines - 2, 0))
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 
 def accuracy_bars(accuracy: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from camix.plugins.sources import import_file, shipped
 from camix.report import leaderboard
 from camix.report.build import check_is_free, checked_names, write_report
 from camix.report.finding import ListedRun, Manifest, check_baseline
-from camix.report.results_csv import SHIPPED, read_published
+from camix.report.results_csv import read_published
 from camix.report.study import Study
 from camix.runs.config import ConfigSource
 from camix.runs.folder import SPLITS
@@ -36,6 +36,7 @@ from camix.sweep.trials import (
     refuse_objects,
     trials_of_task,
     tuned,
+    widened,
 )
 
 
@@ -64,6 +65,8 @@ class Experiment:
         tables: functions from the `Study` to a further `Table`.
         baseline: the label of the row that the others are compared with; by default, all pairs are.
         is_published: whether camix ships its results, so that `--compare` need not train its rows.
+        most_trials: while a row's best value to tune is at an edge of its range, one beyond that
+            is tried too, until the row has had so many.
     """
 
     title: str
@@ -80,6 +83,7 @@ class Experiment:
     tables: Sequence[Any] = ()
     baseline: str = ""
     is_published: bool = False
+    most_trials: int = 5
 
     grid = staticmethod(grid)
 
@@ -155,9 +159,6 @@ class Flags:
 
 def plan(experiment: Experiment, flags: Flags) -> tuple[Manifest, list[Trial]]:
     """The experiment's manifest, and the trials that this command is to run. Nothing is written."""
-    if flags.compare == SHIPPED:  # Its rows keep the BatchNorm statistics of their training.
-        settings = {"train.refit_norm": False, **experiment.settings}
-        experiment = dataclasses.replace(experiment, settings=settings)
     trials = experiment.trials(flags.config, flags.overrides, flags.seeds)
     if flags.compare and experiment.is_published:  # Only the rows that the user adds are needed.
         experiment = dataclasses.replace(experiment, baseline="")
@@ -203,26 +204,45 @@ def run_experiment(name: str, experiment: Experiment, flags: Flags) -> tuple[Stu
     process.drop_unshared_cache()
     check_is_free(workdir / name, flags.force)
     runner, summary = Runner(workdir, experiment.shift, flags.reuse), ""
-    tuner, to_try = dataclasses.replace(runner, with_shift=False), candidates(trials)
+    tuner = dataclasses.replace(runner, with_shift=False)
     _check(runner, trials, flags)
     if flags.compare:
         _check_compares(runner, trials, flags.compare)
-    _check(tuner, to_try, flags)
+    tried_before = searched(trials, tuner, experiment.most_trials)
+    _check(tuner, candidates(tried_before), flags)
     if flags.rerun:
-        hosts.on_writer(lambda: runner.ask_for_rerun(every_variant(trials)))
-    if to_try:
+        hosts.on_writer(lambda: runner.ask_for_rerun(every_variant(tried_before)))
+    if candidates(trials):
         check_is_free(workdir / f"{name}_tuning", flags.force)
         title = f"{manifest.title}: tuning"
         tuning = Manifest(title, ["holdout"], [], command=manifest.command, plan=manifest.plan)
         flags = dataclasses.replace(flags, rerun=False)  # The runs are marked by now.
-        alone = dataclasses.replace(flags, compare="")
-        _, summary = _complete(f"{name}_tuning", tuning, to_try, tuner, alone)
+        done: set[str] = set()
+        while new := [trial for trial in candidates(trials) if trial.name not in done]:
+            _check(tuner, new, flags)
+            study = _train(f"{name}_tuning", tuning, candidates(trials), new, tuner, flags)
+            done |= {trial.name for trial in new}
+            trials = _widened(trials, tuner, experiment.most_trials)
+        summary = _report(study, dataclasses.replace(flags, compare=""))
         manifest.tuning_failures = tuner.outcomes.failures
         trials, runner = tuned(trials, runner.folder), dataclasses.replace(runner)
         _check(runner, trials, flags)
     runner.waits = not flags.task
-    study, own = _complete(name, manifest, trials, runner, flags)
-    return study, "\n".join(filter(None, [summary, own]))
+    study = _train(name, manifest, trials, trials, runner, flags)
+    return study, "\n".join(filter(None, [summary, _report(study, flags)]))
+
+
+def searched(trials: list[Trial], runner: Runner, most: int) -> list[Trial]:
+    """The trials with every value to tune that the results so far lead to."""
+    while all(x.finished and not x.awaits_rerun for x in map(runner.folder, candidates(trials))):
+        trials, before = _widened(trials, runner, most), trials
+        if trials == before:
+            break
+    return trials
+
+
+def _widened(trials: list[Trial], runner: Runner, most: int) -> list[Trial]:
+    return widened(trials, runner.folder, lambda x: runner.job(x).check_settings(False), most)
 
 
 def _check(runner: Runner, trials: list[Trial], flags: Flags) -> None:
@@ -243,10 +263,15 @@ def _check_compares(runner: Runner, trials: list[Trial], source: str) -> None:
             published.check_shift(trial.title, origin(data.name, data.corruptions), size)
 
 
-def _complete(
-    name: str, manifest: Manifest, trials: list[Trial], runner: Runner, flags: Flags
-) -> tuple[Study, str]:
-    """Trains the `trials`, and reports on them in the folder `name`."""
+def _train(
+    name: str,
+    manifest: Manifest,
+    trials: list[Trial],
+    new: list[Trial],
+    runner: Runner,
+    flags: Flags,
+) -> Study:
+    """Lists the `trials` in the folder `name`, and trains the `new` ones among them."""
     directory, shown = runner.workdir / name, {*manifest.tables, *manifest.figures}
     shows_cost = flags.compare or shown & {"leaderboard", "nll_against_cost"}
     flops = runner.count_flops(trials) if shows_cost else {}
@@ -256,19 +281,23 @@ def _complete(
         hosts.on_writer(lambda: manifest.write(directory, is_task=bool(flags.task)))
 
     write_manifest()  # Now, so that `camix report` can show a sweep as it runs.
-    distinct = list({trial.name: trial for trial in trials}.values())  # Tuned rows can coincide.
+    distinct = list({trial.name: trial for trial in new}.values())  # Tuned rows can coincide.
     for wave in in_waves(distinct):
         if flags.ray:
             runner.outcomes.add(run_on_ray(runner, wave, flags.ray))
         else:
             runner.run_all(wave, flags.jobs)
     write_manifest()
-    study = manifest.study(directory)
+    return manifest.study(directory)
+
+
+def _report(study: Study, flags: Flags) -> str:
+    """Writes the report and returns its summary, unless that is for another task or host."""
     if flags.task or not hosts.is_writer():
-        return study, ""
+        return ""
     if flags.compare:
         leaderboard.compare(study, flags.compare)
-    return study, f"{write_report(study, flags.force)}\n"
+    return f"{write_report(study, flags.force)}\n"
 
 
 def _listed(trial: Trial, outcomes: Outcomes, flops: Mapping[str, Any] = {}) -> ListedRun:

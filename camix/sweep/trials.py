@@ -1,6 +1,6 @@
 """Plans an experiment's runs: from its rows and the user's flags, to their tuning and order."""
 
-import functools
+import contextlib
 import itertools
 import math
 import warnings
@@ -261,18 +261,59 @@ def tuned(trials: Sequence[Trial], folder_of: Callable[[Trial], RunFolder]) -> l
 
     A candidate that failed loses, and a tie goes to the earlier value.
     """
-
-    def nll(first: Trial, settings: Overrides) -> float:
-        try:
-            result = folder_of(first.with_settings(settings)).read("result.json")
-            return result["holdout"]["scaled"]["nll"]
-        except InputError:
-            return math.inf
-
-    choices = {
-        row: min(grid(x.tune), key=functools.partial(nll, x)) for row, x in _firsts(trials).items()
-    }
+    choices = {row: _best(first, folder_of) for row, first in _firsts(trials).items()}
     return [t.with_settings(choices[t.row_key]) if t.tune else t for t in trials]
+
+
+def _best(first: Trial, folder_of: Callable[[Trial], RunFolder]) -> Overrides:
+    def nll(settings: Overrides) -> float:
+        result = folder_of(first.with_settings(settings)).evaluation("result.json")
+        return result["holdout"]["scaled"]["nll"] if result else math.inf
+
+    return min(grid(first.tune), key=nll)
+
+
+def widened(
+    trials: Sequence[Trial],
+    folder_of: Callable[[Trial], RunFolder],
+    check: Callable[[Trial], None],
+    most: int,
+) -> list[Trial]:
+    """The trials, with one more value to tune for each row whose best is at an edge of its range.
+
+    A row gets none if it would then have over `most` candidates, or if `check` refuses the value.
+    """
+
+    def wider(first: Trial) -> Overrides:
+        for key, best in _best(first, folder_of).items():
+            value = past_the_edge(first.tune[key], best)
+            tune = {**first.tune, key: [*first.tune[key], value]}
+            if value is not None and len(grid(tune)) <= most:
+                with contextlib.suppress(InputError):
+                    check(first.with_settings({key: value}))
+                    return tune
+        return first.tune
+
+    ranges = {row: wider(first) for row, first in _firsts(trials).items()}
+    return [t._replace(tune=ranges[t.row_key]) if t.tune else t for t in trials]
+
+
+def past_the_edge(values: Sequence[Any], best: Any) -> float | None:
+    """The next number after `best`, if that is the least or the greatest of the `values`.
+
+    Between positive numbers the step is the last one's ratio, up to tenfold; else its difference.
+
+    >>> past_the_edge([1.0, 0.4, 4.0], 4.0), past_the_edge([4, 2, 8], 2), past_the_edge([0, 5], 5)
+    (16.0, 1, 10)
+    """
+    if not all(type(value) in (int, float) for value in values) or len({*values}) < 2:
+        return None
+    edge, inner, *_ = sorted({*values}, reverse=best == max(values))
+    if best != edge:
+        return None
+    step = edge * min(max(edge / inner, 0.1), 10) if min(edge, inner) > 0 else 2 * edge - inner
+    value = round(step) if all(type(x) is int for x in values) else float(f"{step:.3g}")
+    return None if value in values or value * edge <= 0 < edge else value
 
 
 # Runs that share their training: which go first, and which stay in one task.

@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import itertools
 import shutil
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from helpers import (
     read_csv,
     tiny_config,
 )
-from matplotlib.text import Text
 
 import camix
 from camix import Experiment
@@ -36,7 +34,8 @@ rows = [
     {"label": "Smooth", "tune": {"train.label_smoothing": [0.3, 0.01]}},
 ]
 settings = {"ensemble.method": "single", "data.holdout": 0.2, "model.width": 32, "train.epochs": 3}
-EXPERIMENT = camix.Experiment("Board", rows, settings=settings, seeds=2, tables=["leaderboard"])
+EXPERIMENT = camix.Experiment("Board", rows, settings=settings, seeds=2, tables=["leaderboard"],
+                              most_trials=2)
 """
 FLAGS = [
     "--config.ensemble.method=single",
@@ -242,12 +241,12 @@ def test_a_users_method_is_one_new_row_of_the_leaderboard(key, method, cli, monk
     assert listed.count("to do") == 3  # Its three trials.
 
 
-def ranked(tmp_path, nlls, parameters):
+def ranked(tmp_path, nlls, flops):
     rows = {
         f"A method with a long name, number {index}": [
-            {"test": {"scaled": {"nll": nll}}, "parameters": size} for nll in own
+            {"test": {"scaled": {"nll": nll}}, "training_flops": size} for nll in own
         ]
-        for index, (own, size) in enumerate(zip(nlls, parameters, strict=True))
+        for index, (own, size) in enumerate(zip(nlls, flops, strict=True))
     }
     return Study(tmp_path, "", [], Analysis(), published=rows)
 
@@ -263,16 +262,19 @@ def test_rows_are_not_told_apart_only_where_welchs_test_was_made(tmp_path):
     assert [p > 0.05 for p in tests] == [False, False, True]
 
 
-def test_no_label_of_nll_against_cost_is_hidden(tmp_path):
-    generator = np.random.default_rng(0)
-    nlls = [[x] for x in [*generator.normal(1.1, 0.002, 30), 0.9, 1.5]]
-    with style.styled():
-        figure = figures.nll_against_cost(ranked(tmp_path, nlls, generator.choice([1e5, 4e5], 32)))
+@pytest.mark.parametrize("width", [None, 3.3])
+def test_the_plot_of_cost_names_the_frontier_and_no_other_row(width, tmp_path, generator):
+    nlls, flops = generator.normal(1.1, 0.1, 32), generator.choice([1e11, 4e11, 3e12], 32)
+    beaten = ((flops[:, None] >= flops) & (nlls[:, None] > nlls)).any(1)
+    with style.styled(width):
+        figure = figures.nll_against_cost(ranked(tmp_path, nlls[:, None], flops))
+        style.set_width(figure, width or figure.get_figwidth())
         figure.draw_without_rendering()
-        (axes,) = figure.axes
-        boxes = [Text.get_window_extent(text) for text in axes.texts]  # Without their lines.
-    assert len(boxes) == 32 and not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
-    assert all(axes.bbox.contains(*corner) for box in boxes for corner in box.corners())
+        (axes,), (legend,) = figure.axes, figure.legends
+        box, panel = legend.get_window_extent(), axes.get_tightbbox()
+    assert {int(x.get_text().split()[-1]) for x in legend.texts} == {*np.flatnonzero(~beaten)}
+    assert all(figure.bbox.contains(*corner) for corner in box.corners())
+    assert not box.overlaps(panel) and figure.get_figheight() < 4
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,6 +36,7 @@ BOARD = Experiment(
     metrics=["aurc"],
     settings=TINY | {"data.holdout": 0.2},
     seeds=2,
+    most_trials=3,
 )
 
 
@@ -112,7 +113,7 @@ def test_a_failed_trial_loses_and_is_reported(cli, tmp_path):
         "import camix\n"
         "rows = [{'ensemble.method': 'single', 'tune': {'train.learning_rate': [1e30, 0.02]}}]\n"
         "settings = {'data.holdout': 0.2, 'model.width': 32, 'train.epochs': 3}\n"
-        "EXPERIMENT = camix.Experiment('Mine', rows, settings=settings, seeds=1)"
+        "EXPERIMENT = camix.Experiment('Mine', rows, settings=settings, seeds=1, most_trials=2)"
     )
     assert "non-finite" in cli("reproduce", tmp_path / "mine.py", f"--workdir={tmp_path}", status=1)
     (run,) = read_csv(tmp_path / "mine")

@@ -122,7 +122,8 @@ def test_a_local_ray_listens_on_loopback_only_and_stops(isolated, tmp_path):
     (tmp_path / "forest.py").write_text(
         "import camix\n"
         "rows = [{'model.name': 'forest', 'tune': {'forest.depth': [3, 5]}}]\n"
-        "EXPERIMENT = camix.Experiment('F', rows, settings={'data.holdout': 0.1}, seeds=2)"
+        "EXPERIMENT = camix.Experiment('F', rows, settings={'data.holdout': 0.1}, seeds=2,"
+        " most_trials=2)"
     )
     result = isolated(
         f"""
