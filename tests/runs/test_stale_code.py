@@ -53,7 +53,7 @@ def my_blend(key, lam, own, partner):
         ("trainer", "One update,", "One step,", {}, None),
         ("training.recipe", "is larger than the", "exceeds the", {}, None),
         ("tools.files.label_tables", "return", "yield", {}, None),
-        ("runs.checkpoints", "KEPT = 2", "KEPT = 3", {}, None),
+        ("runs.journal", "KEPT = 2", "KEPT = 3", {}, None),
         ("models.kinds", '"tabm": TabM,', '"tabm": TabM, "new": TabM,', {}, None),
         ("runtime.progress", "return", "yield", {}, None),
         ("report.study_tables", "return", "yield", {}, None),
