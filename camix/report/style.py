@@ -89,7 +89,7 @@ def _add_legend(figure: Figure, handles: list[Any], labels: list[str]) -> None:
     em = matplotlib.rcParams["font.size"] / 72  # In inches.
     columns = max(int(figure.get_figwidth() / (em * (0.6 * max(map(len, labels)) + 5.6))), 1)
     lines = math.ceil(len(labels) / columns)
-    figure.set_figheight(figure.get_figheight() + 1.5 * em * max(lines - 2, 0))
+    figure.set_figheight(figure.get_figheight() + 1.55 * em * max(lines - 2, 0))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 

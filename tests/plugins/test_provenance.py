@@ -165,8 +165,8 @@ import pathlib
 pathlib.Path("ran").touch()
 from camix.posthoc import Temperature
 from camix.models import mlp
-from camix.data.sources import toy
-data = lambda folder: toy.digits()
+from camix.data.sources import small
+data = lambda folder: small.digits()
 figure = lambda study: None
 """
 
