@@ -146,10 +146,10 @@ import flax.linen as nn
 import numpy as np
 import camix
 from camix.data import Source, Split
-from camix.data.sources import toy
+from camix.data.sources import small
 
 def blobs(directory):
-    source = toy.five_clusters()
+    source = small.five_clusters()
     names = ["<script>x</script>", "$\\\\frac{$", "=1+1", "_a&c", "|"]
     return Source(source.train, names, source.test)
 
