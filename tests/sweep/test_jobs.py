@@ -91,6 +91,7 @@ def test_the_estimate_counts_on_every_job():
     assert display.seconds_left() == 10
 
 
+@pytest.mark.slow  # It needs the extra [ray].
 @pytest.mark.parametrize("flag", ["--ray=local", "--distributed", "--jobs=0"])
 def test_jobs_are_for_one_host(cli, tmp_path, flag):
     assert "--jobs" in cli(

@@ -159,6 +159,7 @@ def test_a_missing_extra(cli, monkeypatch, tmp_path):
     )
 
 
+@pytest.mark.slow  # It needs the extra [ray].
 @pytest.mark.parametrize(
     ("node", "gpus", "tpus", "expected"),
     [
