@@ -30,7 +30,7 @@ METHODS = [
     ("rank1", "sgd", "none", "none", "none", {"train.loss": "mit"}, (51, 21)),
     ("sngp", "sgd", "none", "none", "none", {"train.accumulate": 2}, (101, 22)),
     ("tabm", "sgd", "none", "none", "camixup", {"augment.augmix": True}, (256, 21)),
-    ("turned", "sgd", "none", "none", "camixup", {}, (20, 22)),
+    ("turned", "sgd", "none", "none", "camixup", {}, (26, 22)),
 ]
 
 

@@ -18,13 +18,13 @@ class TurnedEnsemble(SizedKind):
     The turn follows cropping and blending, in training and in prediction. Every image trains every
     shared weight, and yet the members err differently, since a turned object is another pattern to
     learn. Members 4 to 7 see those turns mirrored. With `factors`, each member also has rank-1
-    factors as in a BatchEnsemble, which start at 1.
+    factors as in a BatchEnsemble, which start at 1. Without them it did not beat one network.
 
     Lee, Hwang and Shin (2020, https://arxiv.org/abs/1910.05872) train one softmax over every pair
     of class and turn. Here each member has its own, so that any loss and mixing policy applies.
     """
 
-    factors: bool = False
+    factors: bool = True
     title = "Turned ensemble"
 
     def __post_init__(self) -> None:
