@@ -52,7 +52,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str], checkpoints: epath.Path | None = None) -> None:
         self.path = as_path(path)
         self.checkpoints = Checkpoints(checkpoints or self.path / "checkpoints")
-        self._configs: dict[bytes, Config] = {}  # By the file's contents, which a rerun replaces.
+        self._configs: dict[str, Config] = {}  # By the file's contents, which a rerun replaces.
 
     @classmethod
     def of_finished_run(cls, path: str | os.PathLike[str]) -> "RunFolder":
@@ -120,7 +120,8 @@ class RunFolder:
     def config(self, overrides: dict[str, Any] | None = None) -> Config:
         """The run's config, with `overrides` by dotted key."""
         saved = self.read("config.json")
-        with self.reading("config.json") as content:
+        content = repr(saved)
+        with self.reading("config.json"):
             if not migrations.is_complete(saved):
                 raise ValueError("it is incomplete")
             if content not in self._configs:
@@ -133,8 +134,8 @@ class RunFolder:
 
     def read(self, name: str) -> dict[str, Any]:
         """One of the folder's JSON files."""
-        with self.reading(name) as content:
-            document = json.loads(content)
+        with self.reading(name):
+            document = json.loads((self.path / name).read_bytes())
             is_newer = document.get("format", FORMAT) > FORMAT
         if is_newer:
             raise InputError(f"{self.path} was written by a newer camix. Upgrade to open it.")
@@ -161,8 +162,8 @@ class RunFolder:
 
     def predictions(self, name: str, *needed: str) -> dict[str, np.ndarray]:
         """The arrays of a split, `logits [M, N, K]` and `labels [N]`, or else those `needed`."""
-        with self.reading(f"predictions/{name}.npz") as content:
-            arrays = dict(np.load(io.BytesIO(content)))
+        with self.reading(file := f"predictions/{name}.npz"):
+            arrays = dict(np.load(io.BytesIO((self.path / file).read_bytes())))
             return arrays | {key: arrays[key] for key in needed or ("logits", "labels")}
 
     def write_predictions(self, name: str, **arrays: Any) -> None:
@@ -280,11 +281,11 @@ class RunFolder:
             (self.path / name).unlink()
 
     @contextlib.contextmanager
-    def reading(self, name: str) -> Iterator[bytes]:
-        """Gives a file's contents. Any fault in using them is reported as damage to it."""
+    def reading(self, name: str) -> Iterator[None]:
+        """Reports any fault in reading or using the file `name` as damage to it."""
         faults = OSError, ValueError, EOFError, KeyError, TypeError, AttributeError, RuntimeError
         try:
-            yield (self.path / name).read_bytes()
+            yield
         except (*faults, BadZipFile, zlib.error) as error:
             raise InputError(
                 f"Cannot read {self.path / name}: {error}. {self.advice(name)}"
