@@ -19,6 +19,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import jax
+import psutil
 
 from camix.errors import InputError, TrainingError
 from camix.files import as_path
@@ -164,6 +165,8 @@ def connected(address: str) -> Iterator[Any]:
             yield ray
         finally:
             ray.shutdown()
+            if address == "local":
+                _end_workers()
 
 
 def _start(ray: Any, scratch: Path) -> None:
@@ -175,6 +178,17 @@ def _start(ray: Any, scratch: Path) -> None:
         ray.init(
             "local", include_dashboard=False, runtime_env=for_trials, logging_level=logging.ERROR
         )
+
+
+def _end_workers() -> None:
+    """`ray.shutdown` leaves its workers to notice that it has gone. They have our token."""
+    every = psutil.process_iter(["environ"])
+    left = [x for x in every if (x.info["environ"] or {}).get("RAY_AUTH_TOKEN") == _TOKEN]
+    left = [x for x in left if x.pid != os.getpid()]
+    for worker in left:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
+    psutil.wait_procs(left, timeout=5)
 
 
 def _join(ray: Any, address: str) -> None:
