@@ -37,6 +37,7 @@ from camix.sweep.experiment import (
 )
 from camix.sweep.ray import RayOptions
 from camix.sweep.runner import Runner
+from camix.sweep.sharing import with_members
 from camix.sweep.trials import NEVER_SEARCHED, Overrides, candidates, grid, tuned
 from camix.trainer import Trainer
 
@@ -177,11 +178,11 @@ def _dry_run(experiment: Experiment, flags: Flags) -> None:
     trials = searched(trials, runner, experiment.most_trials)
     is_tuned = all(runner.folder(trial).finished for trial in candidates(trials))
     rest = tuned(trials, runner.folder) if is_tuned else [x for x in trials if not x.tune]
-    runs, costs, left = {x.name: x for x in [*candidates(trials), *rest]}, {}, []
+    runs, costs, left = {x.name: x for x in with_members([*candidates(trials), *rest])}, {}, []
     for name, trial in runs.items():
         job = runner.job(trial)
         if trial.row_key not in costs:
-            costs[trial.row_key] = _cost(job)
+            costs[trial.row_key] = (0.0, 0.0) if trial.members else _cost(job)
         cost = costs[trial.row_key]
         state = _state(job.folder)
         flops, memory = map(_with_prefix, cost, ("FLOP", "B")) if cost else ("?", "?")

@@ -97,6 +97,7 @@ def write_report(whole: Study, force: bool = False, selection: Selection = _EVER
     The page is made to be shared, so it has none of the user's pictures, file names or paths.
     `results.csv` has every run, whatever the `selection`.
     """
+    whole.notes = [*whole.notes, *leaderboard.add_flops(whole)]
     study = selection.of_study(whole)
     makers = _find_all("table", study.tables, TABLES).values() if study.finished else ()
     first = [study_tables.main_table(study), *filter(None, (make(study) for make in makers))]

@@ -13,8 +13,8 @@ from camix.data.corruptions import SEVERITIES
 from camix.metrics import metric
 from camix.report import heatmaps
 from camix.report.formats import printable
-from camix.report.leaderboard import COSTS, PUBLISHED, ranked_rows
-from camix.report.metric_tables import values_at
+from camix.report.leaderboard import PUBLISHED, ranked_rows
+from camix.report.metric_tables import COSTS, values_at
 from camix.report.study import Row, Study, describe, grouped
 from camix.report.style import AXES, GUIDE, accuracy_bars, line_styles, shared_legend
 from camix.runs.registry import KIND

@@ -183,9 +183,13 @@ def study_of_loose_runs(directories: list[epath.Path], additions: Additions) -> 
     notes += [note for row in rows for note in _drop_copies(row)]
     figures = ["error_and_ece", "reliability", *additions.get("figures", [])]
     shift = any(folder.has("shift.json") for folder in folders)
-    return Study(
+    study = Study(
         directories[0] / "report", "Runs", rows, analysis, figures, shift=shift, notes=notes
     )
+    has_rivals = len(study.finished) > 1 or analysis.calibrators
+    if has_rivals and len({row.fingerprint for row in study.finished}) == 1:
+        study.tables, study.figures = ["leaderboard"], [*figures, "nll_against_cost"]
+    return study
 
 
 def _labelling_settings(folders: list[RunFolder]) -> list[dict[str, Any]]:

@@ -1,28 +1,27 @@
 """Methods in order of their NLL, beside what each costs and any published results."""
 
-import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
+from camix.data.dataset import Dataset
+from camix.data.source import Split
 from camix.errors import InputError
 from camix.report.formats import Table
-from camix.report.metric_tables import Column, Result, column, tabulate, values_at
+from camix.report.metric_tables import COSTS, Column, Result, column, tabulate, values_at
 from camix.report.results_csv import read_published
-from camix.report.study import Run, Study
+from camix.report.study import Study
 from camix.report.study_tables import member_columns
-from camix.runs import assemble, record
+from camix.runs import record
 from camix.runs.folder import RunFolder
 from camix.runs.record import Record
+from camix.runs.registry import KIND
 from camix.runs.run import RunJob
 
-COSTS = [
-    Column("Parameters", "parameters", ",.0f", 1, cost=float),
-    Column("Training, GFLOP", "training_flops", ",.0f", 1e-9, cost=float),
-    Column("Prediction, MFLOP", "prediction_flops", ",.2f", 1e-6, cost=float),
-]
+SHOW_FLOPS = {"leaderboard", "nll_against_cost"}  # The table and the figure that need a count.
 PUBLISHED = " [published]"  # It ends the label of each row that `--compare` adds.
 _OTHER_SETS = "other corrupted sets"
 
@@ -46,7 +45,9 @@ def ranked_rows(study: Study) -> list[RankedRow]:
         results = clean if _OTHER_SETS in unlike else row.results
         rows.append(RankedRow(label + remark, row.chosen, results, not row.name))
         for name in study.analysis.calibrators:  # It takes the temperature's place, raw or scaled.
-            results = [x | {split: x[split][name] | {"scaled": x[split][name]}} for x in clean]
+            results = [
+                x | {split: x[split][name] | {"scaled": x[split][name]}, "ood": None} for x in clean
+            ]
             rows.append(RankedRow(f"{label}, {name}{remark}", row.chosen, results))
     for label, runs in study.published.items():
         rows.append(RankedRow(label + PUBLISHED, runs[0].get("chosen", ""), runs))
@@ -66,6 +67,9 @@ def leaderboard(study: Study) -> Table:
     columns = [*measures(f"{study.split}.", ""), column("aurc", f"{study.split}.")]
     columns += member_columns(study)
     columns += measures("shift.mean.", "Corrupted") if study.shift else []
+    for name in dict.fromkeys(name for result in every for name in result.get("ood") or ()):
+        path = f"ood.{name}.max_probability.auroc"
+        columns.append(Column(f"OOD AUROC %, {name}", path, cost=operator.neg))
     columns = [
         x._replace(shows_spread=x.path.endswith(("test.accuracy", "scaled.nll")))
         for x in columns + COSTS
@@ -126,49 +130,62 @@ def compare(study: Study, source: str) -> None:
         if found:
             unlike[label] = [*dict.fromkeys(found)]
     study.published, study.unlike = published.results(), unlike
-    study.notes = [*study.notes, *_add_flops(study.runs)]
     study.tables = [*dict.fromkeys([*study.tables, "leaderboard"])]
 
 
-def _add_flops(runs: Sequence[Run]) -> list[str]:
-    """Counts the FLOPs that no manifest has, with those of the runs that each is made from.
+def add_flops(study: Study) -> list[str]:
+    """Charges each run the FLOPs of all runs that it is made from, unless its manifest has them.
 
-    That traces a run's step, so it needs its data and any code of the user's. It returns a note for
-    each run that it cannot count.
+    That is for loose runs, and for an experiment that shows FLOPs. It traces a run's step, so it
+    needs a checkpoint and any code of the user's, but no data. It returns a note for each run that
+    it cannot count.
     """
-    read_data, notes = functools.lru_cache(maxsize=1)(assemble.dataset), []
+    counts, notes = dict[str, dict[str, float]](), []
 
-    @functools.cache
-    def count(path: str) -> dict[str, float]:
-        folder = RunFolder(path)
-        job = RunJob(folder.config(), folder, read_data)
-        if not Record.of(folder).data.is_same_data(job.dataset.info):
-            raise InputError(f"The data has changed since {folder.path} was trained. Restore it.")
-        return job.count_flops()
+    def count(folder: RunFolder) -> dict[str, float]:
+        key = repr(({**folder.config(), "seed": 0}, Record.of(folder).data.fingerprint))
+        if key not in counts:
+            counts[key] = _count_flops(folder)
+        return counts[key]
 
-    for run in (run for run in runs if run.result):
+    is_shown = SHOW_FLOPS & {*study.tables, *study.figures}
+    for run in (run for run in study.runs if run.result and (is_shown or not run.slot)):
         try:
             if run.flops and not record.earlier_runs(run.folder.config()):
                 continue
             run.result.update(training_flops=None, prediction_flops=None)
             ancestors, parts = _ancestors(run.folder).values(), run.folder.trained_runs()
-            if all(count(str(part.path)) for part in parts):
+            if all(map(count, ancestors)):
+                run.result["training_flops"] = sum(count(x)["training"] for x in ancestors)
                 run.result["prediction_flops"] = sum(
-                    count(str(x.path))["member"] * len(x.read("result.json")["test"]["members"])
+                    count(x)["member"] * len(x.read("result.json")["test"]["members"])
                     for x in parts
                 )
-                run.result["training_flops"] = sum(count(x)["training"] for x in ancestors)
-        except InputError as error:
-            notes.append(f"The FLOPs of {run.folder.path} are not all counted. {error}")
+        except Exception as error:  # A user's method may have been edited since, in any way.
+            notes.append(f"The FLOPs of {run.folder.path} are not counted. {error}")
     return notes
 
 
-def _ancestors(folder: RunFolder) -> dict[tuple[str, str], str]:
+def _count_flops(folder: RunFolder) -> dict[str, float]:
+    """Those of a run's own steps. Its checkpoint says how many, and blank examples fill them."""
+    config, info = folder.config(), Record.of(folder).data
+    if KIND.key not in record.used_settings(folder):  # It is no network.
+        return {}
+    epochs = max(config.train.epochs, 1)
+    if epochs not in folder.checkpoints.epochs():
+        raise InputError("Its last checkpoint is gone.")
+    size = config.train.batch_size * max(folder.checkpoints.step(epochs) // epochs, 1)
+    inputs = np.broadcast_to(np.zeros((), info.dtype), (size, *info.shape))
+    blank = Dataset(Split(inputs, np.zeros(size, np.int32)), {}, info)
+    return RunJob(config, folder).count_flops(blank)
+
+
+def _ancestors(folder: RunFolder) -> dict[tuple[str, str], RunFolder]:
     """The folder of each run that was trained on the way to this one. A copy counts once."""
     found = {}
     for part in folder.trained_runs():
         config, saved = part.config(), part.read("run.json")
-        found[record.model_of(part), saved.get("key", "")] = str(part.path)
+        found[record.model_of(part), saved.get("key", "")] = part
         for key in record.earlier_runs(config):
             found |= _ancestors(RunFolder.of_finished_run(config[key]))
     return found

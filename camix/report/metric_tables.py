@@ -25,12 +25,16 @@ _LEGENDS = {
     "scaled": "Scaled is after temperature scaling on validation.",
     "disagreement": "Disagreement is the fraction of examples on which two members name different "
     "classes.",
+    "ood auroc": "OOD AUROC is how well a low confidence tells that set's out-of-distribution "
+    "inputs from the test split's.",
+    "aurc": "AURC is the area under the curve of error against coverage.",
     "fpr95": "FPR95 is the fraction of OOD inputs accepted when 95% of in-distribution inputs are.",
     "not told apart": "A row is not told apart from the ranks for which Welch's test over seeds "
     "finds no difference at 95%. That does not show them equal, and the test takes two seeds on "
     "each side.",
     "chosen": "Chosen settings had the lowest scaled NLL on the holdout.",
-    "flop": "FLOPs are XLA's count, for all training steps and for predicting one input.",
+    "flop": "FLOPs are XLA's count, for the training steps of every run behind a model, and for "
+    "predicting one input.",
 }
 _MOST_CLASSES_PRINTED, _MOST_MEMBERS_PRINTED = 20, 8
 
@@ -87,6 +91,13 @@ class Column(NamedTuple):
                 costs[index] = self.cost(float(printed))
         best = [index for index, cost in costs.items() if cost == min(costs.values())]
         return best if len(best) < len(costs) else []
+
+
+COSTS = [
+    Column("Parameters", "parameters", ",.0f", 1, cost=float, shows_spread=False),
+    Column("Training, GFLOP", "training_flops", ",.0f", 1e-9, cost=float, shows_spread=False),
+    Column("Prediction, MFLOP", "prediction_flops", ",.2f", 1e-6, cost=float, shows_spread=False),
+]
 
 
 def column(metric: Metric | str, prefix: str = "", before: str = "") -> Column:

@@ -6,6 +6,7 @@ import importlib.resources
 import io
 import itertools
 import math
+import re
 import statistics
 from collections.abc import Collection
 from pathlib import Path
@@ -57,10 +58,16 @@ _NUMERIC = {
 }
 
 
+def _path(column: str) -> str | None:
+    """That of a column in a run's result, if a ranking can show it."""
+    ood = re.fullmatch(r"ood_([^.]+)_max_probability_auroc", column)
+    return f"ood.{printable(ood[1])}.max_probability.auroc" if ood else _NUMERIC.get(column)
+
+
 def results_csv(study: Study) -> bytes:
     """The file, with unrounded fractions. Columns without a split's name are the test split's."""
     names = [*HEADLINE, *(f"scaled.{name}" for name in HEADLINE)]
-    names += ["member_accuracy", "disagreement", "pairwise_kl", "n"]
+    names += ["member_accuracy", "disagreement", "pairwise_kl", "n", "aurc"]
     names += [metric.name for metric in study.analysis.metrics]
     names += [f"{each}.{name}" for each in study.analysis.calibrators for name in HEADLINE]
     paths = [f"{split}.{name}" for split in reversed(study.analysis.splits) for name in names]
@@ -112,7 +119,7 @@ class Published:
         """Each method's runs, as far as the file has their results, with the settings "chosen"."""
 
         def result(line: dict[str, str]) -> Result:
-            numbers = {path: float(line[x]) for x, path in _NUMERIC.items() if line.get(x)}
+            numbers = {path: float(x) for name, x in line.items() if x and (path := _path(name))}
             return schema.nest(numbers) | {"chosen": printable(line.get("chosen", ""))}
 
         methods = grouped(self.lines, lambda line: line["method"])
@@ -189,6 +196,6 @@ def _is_valid(column: str, cell: str) -> bool:
     if not cell:
         return column not in ("method", "accuracy", "scaled_nll")
     try:
-        return column not in _NUMERIC or math.isfinite(float(cell))
+        return not _path(column) or math.isfinite(float(cell))
     except ValueError:
         return False

@@ -74,7 +74,7 @@ class Run:
 
     `changed` says what had changed, such as "data" or "code", if the run was reused in spite of it.
     `flops` has the experiment's count of its FLOPs, if it made one. `slot` is its entry in
-    the study's `planned`.
+    the study's `planned`, and is empty for a loose run.
     """
 
     folder: RunFolder
@@ -105,14 +105,14 @@ class Run:
         # From the median epoch, which leaves out compiling and holds for a run that was resumed.
         epochs = [line["seconds"] for line in self.history if "seconds" in line]
         result["training_seconds"] = len(epochs) * np.median(epochs) if epochs else None
-        metrics = [METRICS["member_accuracy"], *self.analysis.metrics]
+        metrics = [METRICS["member_accuracy"], METRICS["aurc"], *self.analysis.metrics]
         for split, predictions in saved.items():
             new, stored = measured(predictions, result["temperature"], metrics), result[split]
             result[split] = new | stored | {"scaled": new["scaled"] | stored["scaled"]}
             for name, calibrator in self.analysis.calibrators.items() if validation else ():
                 calibrated = calibrator.fit(validation).apply(predictions)  # type: ignore[arg-type]
                 bins = reliability(calibrated)._asdict()
-                result[split][name] = measure(calibrated, self.analysis.metrics) | bins
+                result[split][name] = measure(calibrated, metrics[1:]) | bins
         return result
 
     def _later_evaluations(self, test_size: int) -> dict[str, Any]:

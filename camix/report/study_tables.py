@@ -8,6 +8,7 @@ from camix.data.corruptions import SEVERITIES
 from camix.metrics.metric import hardest_classes
 from camix.report.formats import Table
 from camix.report.metric_tables import (
+    COSTS,
     MAIN_METRICS,
     Column,
     calibrated_columns,
@@ -16,6 +17,7 @@ from camix.report.metric_tables import (
     main_columns,
     shift_columns,
     tabulate,
+    values_at,
 )
 from camix.report.study import Row, Study
 
@@ -43,8 +45,9 @@ def main_table(study: Study) -> Table:
 
 def details_table(study: Study) -> Table:
     """The metrics for which the main table has no room."""
-    brier, kl = (column(name, f"{study.split}.") for name in ("brier", "pairwise_kl"))
-    columns = [brier, Column("Temperature", "temperature", ".2f", 1), kl]
+    brier, kl, aurc = (column(name, f"{study.split}.") for name in ("brier", "pairwise_kl", "aurc"))
+    columns = [brier, Column("Temperature", "temperature", ".2f", 1), kl, aurc]
+    columns += [x for x in COSTS if values_at(study.results, x.path).size]
     note = "KL is a mean over pairs of members, and 0 for a single network."
     return _by_method(study, "details", "Further measures", columns, note)
 

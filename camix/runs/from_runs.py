@@ -153,18 +153,22 @@ def _joined_predictions(sources: list[RunFolder]) -> dict[str, summary.Arrays]:
 
 def _write_records(folder: RunFolder, sources: list[RunFolder]) -> None:
     """The first run's, which say how to read the data again; and what is true of them all."""
-    configs = [run.config() for source in sources for run in source.trained_runs()]
-    varied = [_values_of(key, configs) for key in identity.differing_keys(configs)]
-    flat = {k: x for k, x in configs[0].items() if not k.startswith("posterior.")}
-    flat |= {POSTERIOR.key: "combined", f"{POSTERIOR.options}runs": len(configs)}
-    flat |= {f"{POSTERIOR.options}differ_in": " and ".join(varied)} if varied else {}
-    config = resolve_untrusted(flat, {})
+    config = combined_config([run.config() for source in sources for run in source.trained_runs()])
     dataclasses.replace(
         Record.of(sources[0]),
         key=config.key,
         combines=[*map(record.model_of, sources)],
         steered=any(map(record.policy_used_validation, sources)),
     ).write(folder, config)
+
+
+def combined_config(configs: list[Config]) -> Config:
+    """That of the combination of runs with these `configs`."""
+    varied = [_values_of(key, configs) for key in identity.differing_keys(configs)]
+    flat = {k: x for k, x in configs[0].items() if not k.startswith("posterior.")}
+    flat |= {POSTERIOR.key: "combined", f"{POSTERIOR.options}runs": len(configs)}
+    flat |= {f"{POSTERIOR.options}differ_in": " and ".join(varied)} if varied else {}
+    return resolve_untrusted(flat, {})
 
 
 def _values_of(key: str, configs: list[Config]) -> str:

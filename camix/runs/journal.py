@@ -103,6 +103,10 @@ class Checkpoints:
         """The model's Flax variables after `epoch`."""
         return self._read(epoch).variables
 
+    def step(self, epoch: int) -> int:
+        """How many steps had been taken after `epoch`."""
+        return int(self._read(epoch).step)
+
     def restore(self, epoch: int, like: TrainState) -> TrainState:
         """The saved state, in the structure of `like` and with its frozen weights."""
         saved = self._read(epoch)

@@ -139,9 +139,17 @@ class RunJob:
                 return self.read_data(**keys, pixel_range=saved)
         return dataset
 
-    def count_flops(self) -> dict[str, float]:
-        """Those of its "training", and of a "member" on one input, if its learner can tell."""
-        return self.learner.count_flops(self.dataset)
+    def count_flops(self, dataset: Dataset | None = None) -> dict[str, float]:
+        """Those of its "training", and of a "member" on one input, if its learner can tell.
+
+        Heads on a frozen model's features have no count, since most of the cost is that model's.
+        """
+        is_on_features = self.config.model.pretrained and not fine_tunes(self.config)
+        return {} if is_on_features else self.learner.count_flops(dataset or self.dataset)
+
+    def work(self) -> float:
+        """A number in proportion to its training time."""
+        return self.learner.work(self.dataset)
 
     @functools.cached_property
     def _earlier(self) -> Exposure:
@@ -223,11 +231,15 @@ class RunJob:
             else:
                 self._train(self.folder.rerun if task == _Task.RERUN else self.folder)
                 hosts.on_writer(lambda: self.folder.settle(is_locked=True))
-            ood.evaluate(self.folder, self.config)
-            if self.config.data.try_adapting:
-                tool("trying adaptation")(self.folder, self.config, self.dataset, again=False)
+            self.evaluate()
         changed = self.reuse and Record.of(self.folder).what_changed(self.config, self.dataset.info)
         return changed or ""
+
+    def evaluate(self) -> None:
+        """Adds to the finished run whatever `data.ood` and `data.try_adapting` ask for."""
+        ood.evaluate(self.folder, self.config)
+        if self.config.data.try_adapting:
+            tool("trying adaptation")(self.folder, self.config, self.dataset, again=False)
 
     def _saved_config(self) -> Config | None:
         return record.check_is_for(self.folder, self.config, self.rerun or self.folder.awaits_rerun)

@@ -25,6 +25,7 @@ from camix.runs.folder import SPLITS
 from camix.runtime import hosts, process
 from camix.sweep.ray import RayOptions, run_on_ray
 from camix.sweep.runner import Outcomes, Runner
+from camix.sweep.sharing import in_waves, trials_of_task
 from camix.sweep.trials import (
     Overrides,
     Trial,
@@ -32,9 +33,7 @@ from camix.sweep.trials import (
     every_variant,
     expand,
     grid,
-    in_waves,
     refuse_objects,
-    trials_of_task,
     tuned,
     widened,
 )
@@ -52,7 +51,7 @@ class Experiment:
         rows: the overrides of each row of its table, with dotted keys. The key "label" gives a row
             its label. The key "tune" maps config keys to lists of values: the first seed is trained
             with each, and the row takes the one with the lowest scaled NLL on `data.holdout`. In
-            place of a list, a function can make one from the config's own value.
+            place of such a list, or of a number, a function can make it from the config's own.
         figures: functions from the `Study` to a matplotlib figure.
         config: the base config, unless `--config` gives another.
         settings: overrides for all rows, which the user's own replace.
@@ -67,6 +66,8 @@ class Experiment:
         is_published: whether camix ships its results, so that `--compare` need not train its rows.
         most_trials: while a row's best value to tune is at an edge of its range, one beyond that
             is tried too, until the row has had so many.
+        combines_singles: whether a Deep Ensemble whose members train apart is made of single runs.
+            Its first member is then the run of a row of single networks, which trains only once.
     """
 
     title: str
@@ -84,6 +85,7 @@ class Experiment:
     baseline: str = ""
     is_published: bool = False
     most_trials: int = 5
+    combines_singles: bool = False
 
     grid = staticmethod(grid)
 
@@ -94,8 +96,10 @@ class Experiment:
         seeds: int | None = None,
     ) -> list[Trial]:
         """Its runs, with any other `config`, further `overrides` or other number of `seeds`."""
-        config = self.config if config is None else config
-        return expand(self.rows, config, self.settings, overrides or {}, seeds or self.seeds)
+        config, seeds = self.config if config is None else config, seeds or self.seeds
+        return expand(
+            self.rows, config, self.settings, overrides or {}, seeds, self.combines_singles
+        )
 
     def run(
         self,
@@ -272,8 +276,8 @@ def _train(
     flags: Flags,
 ) -> Study:
     """Lists the `trials` in the folder `name`, and trains the `new` ones among them."""
-    directory, shown = runner.workdir / name, {*manifest.tables, *manifest.figures}
-    shows_cost = flags.compare or shown & {"leaderboard", "nll_against_cost"}
+    directory = runner.workdir / name
+    shows_cost = flags.compare or leaderboard.SHOW_FLOPS & {*manifest.tables, *manifest.figures}
     flops = runner.count_flops(trials) if shows_cost else {}
 
     def write_manifest() -> None:
@@ -281,8 +285,7 @@ def _train(
         hosts.on_writer(lambda: manifest.write(directory, is_task=bool(flags.task)))
 
     write_manifest()  # Now, so that `camix report` can show a sweep as it runs.
-    distinct = list({trial.name: trial for trial in new}.values())  # Tuned rows can coincide.
-    for wave in in_waves(distinct):
+    for wave in in_waves(new):
         if flags.ray:
             runner.outcomes.add(run_on_ray(runner, wave, flags.ray))
         else:

@@ -32,6 +32,7 @@ from camix.runs.registry import KIND
 from camix.runs.run import RunJob
 from camix.runtime import hosts, process, progress
 from camix.runtime.progress import Display, Piece, say
+from camix.sweep.sharing import CombinationJob, with_members
 from camix.sweep.trials import Trial
 
 
@@ -85,18 +86,19 @@ class Runner:
         """The trial's run. Tables need no model, so a finished one's checkpoint is not read."""
         source = RunFolder(self.workdir / "runs" / trial.source) if trial.source else None
         job = trial.config, self.folder(trial), self.read_data, rerun
+        if members := [self.job(member, rerun) for member in trial.members]:
+            return CombinationJob(*job, members=members)
         return RunJob(*job, checks_model=False, reuse=self.reuse, source=source)
 
     def check(self, trials: Sequence[Trial], rerun: bool, on_these_devices: bool) -> None:
         """Refuses a mistake in any trial before the first one trains, and weighs the work."""
         stale: dict[str, list[str]] = {}
-        for row, seeds in grouped(trials, lambda trial: trial.row_key).items():
+        for row, seeds in grouped(with_members(trials), lambda trial: trial.row_key).items():
             runs = {trial.name: self.job(trial, rerun) for trial in seeds}
             to_do = [name for name, run in runs.items() if run.is_to_do]
             first = runs[(to_do or [*runs])[0]]
             first.check_settings(on_these_devices)
-            work = first.learner.work(first.dataset)
-            self.pieces |= dict.fromkeys(to_do, Piece(row, work))
+            self.pieces |= dict.fromkeys(to_do, Piece(row, first.work()))
             if self.with_shift:
                 shift.check(first.config, first.dataset)
             for name, run in runs.items():
@@ -113,7 +115,7 @@ class Runner:
 
     def ask_for_rerun(self, trials: Sequence[Trial]) -> None:
         """Marks all runs first, so that a resumed command knows which results are the old ones."""
-        for folder in filter(RunFolder.is_ours, map(self.folder, trials)):
+        for folder in filter(RunFolder.is_ours, map(self.folder, with_members(trials))):
             with contextlib.suppress(FolderInUse), folder.lock():  # It is being trained just now.
                 folder.ask_for_rerun()
 
@@ -208,9 +210,8 @@ class Runner:
 
     def _needs_shift(self, trial: Trial) -> bool:
         folder = self.folder(trial)
-        return self.with_shift and (
-            folder.awaits_rerun or not shift.is_current(folder, trial.config)
-        )
+        is_wanted = self.with_shift and not trial.is_member
+        return is_wanted and (folder.awaits_rerun or not shift.is_current(folder, trial.config))
 
     def _shift_work(self, trials: Sequence[Trial], jobs: int) -> list[_Work]:
         """One piece of work for each job, since each corrupts its data once."""

@@ -1,10 +1,12 @@
-"""Plans an experiment's runs: from its rows and the user's flags, to their tuning and order."""
+"""Plans an experiment's runs: from its rows and the user's flags, to their tuning."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from camix import plugins
@@ -12,9 +14,10 @@ from camix.errors import InputError
 from camix.models import DeepEnsemble
 from camix.plugins import objects
 from camix.report.study import describe, grouped
-from camix.runs import identity, registry, schema
+from camix.runs import identity, schema
 from camix.runs.config import ConfigSource, refuse_unused, resolve, unused_options
 from camix.runs.folder import RunFolder
+from camix.runs.from_runs import combined_config
 from camix.runs.identity import Config
 from camix.runs.registry import AUGMENTATION, KIND, LOSS, MODEL, OPTIMIZER, POLICY, POSTERIOR, SEAMS
 
@@ -29,27 +32,48 @@ _OF_THE_PAPER = {
     POSTERIOR.key: ("none",),
     AUGMENTATION.key: ("none",),
 }
+MEMBER_SEED_STEP = 1_000  # So that the ensembles of two seeds share no member.
 NEVER_SEARCHED = ("seed", "data.holdout", "data.validation", "data.test")
 _TUNE_TAKES = '"tune" gives each key a list, as in {"mixing.alpha": [0.4, 1, 2]}.'
 
 
-class Trial(NamedTuple):
-    """One run of an experiment: a row at a seed. `label` is empty unless the row has its own.
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One run of an experiment: a row at a seed.
 
-    `tune` has the values that are tried for some keys of `row`. `source` names a run whose weights
-    it can take, in place of training.
+    Attributes:
+        label: empty unless the row has its own.
+        tune: the values that are tried for some keys of `row`.
+        source: the name of a run whose weights it can take, in place of training.
+        combines_singles: the `Experiment`'s.
+        is_member: whether it is in no row, and is trained only for an ensemble to combine it.
     """
 
     row: Overrides
     config: Config
-    label: str
-    tune: Overrides
+    label: str = ""
+    tune: Overrides = dataclasses.field(default_factory=dict)
     source: str = ""
+    combines_singles: bool = False
+    is_member: bool = False
 
-    @property
+    @functools.cached_property
+    def members(self) -> list["Trial"]:
+        """The single runs that it combines, if any. The first has its own seed."""
+        config, single = self.config, {KIND.key: "single"}
+        is_plain = config[POSTERIOR.key] == "none" and not config["train.init_from"]
+        can_split = is_plain and config["ensemble.size"] > 1 and members_train_apart(config)
+        if not (self.combines_singles and can_split):
+            return []
+        seeds = (config.seed + MEMBER_SEED_STEP * m for m in range(config["ensemble.size"]))
+        configs = (resolve(config, single | {"seed": seed, "data.ood": ""}) for seed in seeds)
+        return [Trial({**self.row, **single}, each, is_member=True) for each in configs]
+
+    @functools.cached_property
     def name(self) -> str:
         """That of its run's folder."""
-        return self.config.name
+        configs = [member.config for member in self.members]
+        return (combined_config(configs) if configs else self.config).name
 
     @property
     def row_key(self) -> str:
@@ -71,22 +95,42 @@ class Trial(NamedTuple):
 
     def with_settings(self, settings: Overrides) -> "Trial":
         """The same row and seed, with other values for some of its keys."""
-        return self._replace(row={**self.row, **settings}, config=resolve(self.config, settings))
+        row, config = {**self.row, **settings}, resolve(self.config, settings)
+        return dataclasses.replace(self, row=row, config=config)
+
+
+def members_train_apart(config: Config) -> bool:
+    """Whether it is a Deep Ensemble in which no member's training depends on another's."""
+    return (
+        KIND.key in config.titles
+        and KIND.table.get(config[KIND.key]) is DeepEnsemble
+        and config[POLICY.key] in ("none", "mixup", "camixup")
+        and config["mixing.decide_by"] == "member"
+        and not any(plugins.is_reference(config[seam.key]) for seam in (LOSS, OPTIMIZER))
+    )
 
 
 class _Row(NamedTuple):
-    """One of an experiment's rows, with "label" and "tune" apart from its config keys."""
+    """One of an experiment's rows, with "label" and "tune" apart from its config keys.
+
+    The values of the keys in `relative` were made from the config's own.
+    """
 
     settings: Overrides
     label: str
     tune: Overrides
+    relative: Collection[str]
 
     def with_method(self, key: str, value: Any) -> "_Row":
         """With another value, less its label and whatever it tuned of the replaced method."""
         options = (SEAMS[key].options,) if key in SEAMS else ()
         tune = {k: values for k, values in self.tune.items() if not k.startswith(options)}
         kept = {k: x for k, x in self.settings.items() if k in tune or k not in self.tune}
-        return _Row(kept | {key: value}, "", tune)
+        return _Row(kept | {key: value}, "", tune, self.relative)
+
+    def agrees_with(self, key: str, value: Any) -> bool:
+        """Whether it stays as it is under a flag that sets `key` to `value`."""
+        return key in self.relative or self.settings.get(key, value) == value
 
 
 def grid(axes: Mapping[str, Sequence[Any]]) -> list[Overrides]:
@@ -114,6 +158,7 @@ def expand(
     settings: Overrides,
     flags: Overrides,
     seeds: int,
+    combines_singles: bool,
 ) -> list[Trial]:
     """Every run of the `given` rows, for an experiment's `settings` and the user's `flags`.
 
@@ -132,7 +177,7 @@ def expand(
         rows = rows if base[key] in usual else _with_own_method(rows, key, base[key])
     for key, value in flags.items():  # A flag keeps the rows that agree with it, or changes all.
         if value in (*_OF_THE_PAPER.get(key, [value]), *(x.settings.get(key) for x in own_rows)):
-            agreeing = [row for row in rows if row.settings.get(key, value) == value]
+            agreeing = [row for row in rows if row.agrees_with(key, value)]
             rows = agreeing or [row.with_method(key, value) for row in rows]
 
     configs = [resolve(source, {**settings, **row.settings}) for row in rows]
@@ -142,7 +187,8 @@ def expand(
         config = resolve(first, {"seed": first.seed + offset})
         for key in row.tune.keys() - config.used:
             raise InputError(f"{key} is tuned in a row on which it has no effect: {config.name}.")
-        trial = Trial(_labelling_settings(row, config), config, row.label, row.tune)
+        shown = _labelling_settings(row, config)
+        trial = Trial(shown, config, row.label, row.tune, combines_singles=combines_singles)
         _check_name_collision(config, trials.setdefault((trial.name, repr(row.tune)), trial).config)
     return list(trials.values())
 
@@ -156,13 +202,19 @@ def _checked_row(
     row: Overrides, source: ConfigSource, settings: Overrides, flags: Overrides
 ) -> _Row:
     """A row to `tune` starts at its first values. A key that the user has set is not tuned."""
-    own, tune = _checked({k: x for k, x in row.items() if k not in ("label", "tune")}), {}
+    keys, plain_keys = row.keys() - {"label", "tune"}, schema.SETTINGS.keys() - schema.METHOD_KEYS
+    relative = [key for key in row if key in plain_keys and callable(row[key])]
+    own, tune = _checked({k: x for k, x in row.items() if k in keys and k not in relative}), {}
+
+    def made_by(function: Callable[[Any], Any], key: str) -> Any:
+        start = resolve(source, {**settings, **own}).with_sizes.get(key)
+        return function(schema.checked(key, start))
+
+    own |= _checked({key: made_by(row[key], key) for key in relative})
     if not isinstance(given := row.get("tune", {}), Mapping):
         raise InputError(_TUNE_TAKES)
     for key, values in given.items():
-        if callable(values):
-            start = resolve(source, {**settings, **own}).get(key)
-            values = values(schema.checked(key, start))
+        values = made_by(values, key) if callable(values) else values
         if not (isinstance(values, list | tuple) and values):
             raise InputError(_TUNE_TAKES)
         if key in NEVER_SEARCHED:
@@ -170,7 +222,7 @@ def _checked_row(
         if key not in flags:
             tune[key] = [schema.checked(key, value) for value in values]
     own |= {key: values[0] for key, values in tune.items()}
-    return _Row(own, str(row.get("label", "")), tune)
+    return _Row(own, str(row.get("label", "")), tune, relative)
 
 
 def _with_own_method(rows: list[_Row], key: str, method: str) -> list[_Row]:
@@ -295,7 +347,7 @@ def widened(
         return first.tune
 
     ranges = {row: wider(first) for row, first in _firsts(trials).items()}
-    return [t._replace(tune=ranges[t.row_key]) if t.tune else t for t in trials]
+    return [dataclasses.replace(t, tune=ranges[t.row_key]) if t.tune else t for t in trials]
 
 
 def past_the_edge(values: Sequence[Any], best: Any) -> float | None:
@@ -314,68 +366,3 @@ def past_the_edge(values: Sequence[Any], best: Any) -> float | None:
     step = edge * min(max(edge / inner, 0.1), 10) if min(edge, inner) > 0 else 2 * edge - inner
     value = round(step) if all(type(x) is int for x in values) else float(f"{step:.3g}")
     return None if value in values or value * edge <= 0 < edge else value
-
-
-# Runs that share their training: which go first, and which stay in one task.
-
-
-def with_sources(trials: Sequence[Trial]) -> list[Trial]:
-    """Each trial with the name of a run whose training includes its own, if there is one.
-
-    A Deep Ensemble is the first members of a larger one, and Laplace starts from a plain run.
-    """
-    sources = {}
-    for key, group in grouped(trials, lambda trial: _training_key(trial.config)).items():
-        largest = min(group, key=lambda x: (-x.config.ensemble.size, _has_posterior(x.config)))
-        for trial in group if key else ():
-            if trial.name != largest.name:
-                sources[trial.name] = largest.name
-            elif _has_posterior(trial.config):
-                sources[trial.name] = resolve(trial.config, {POSTERIOR.key: "none"}).name
-    return [trial._replace(source=sources.get(trial.name, "")) for trial in trials]
-
-
-def in_waves(trials: Sequence[Trial]) -> list[list[Trial]]:
-    """The trials that train, and after them any that take their weights from those."""
-    found, names = with_sources(trials), {trial.name for trial in trials}
-    waves = ([t for t in found if (t.source in names) == is_later] for is_later in (False, True))
-    return [wave for wave in waves if wave]
-
-
-def trials_of_task(trials: Sequence[Trial], index: int, count: int) -> list[Trial]:
-    """The trials of task `index` of `count`, which are dealt out in turn.
-
-    A tuned row stays whole, since its seeds wait for its choice. Runs that share weights go to one
-    task too.
-    """
-    names = {trial.name for trial in trials}
-    units = [
-        t.row_key if t.tune else t.source if t.source in names else t.name
-        for t in with_sources(trials)
-    ]
-    own = list(dict.fromkeys(units))[index::count]
-    return [trial for trial, unit in zip(trials, units, strict=True) if unit in own]
-
-
-def _training_key(config: Config) -> str:
-    """What runs that can share their training have in common; or nothing."""
-    is_network = KIND.key in config.titles and config["train.epochs"]
-    # Other posteriors watch the training, and the folds' models are not kept.
-    if (
-        not is_network
-        or config[POSTERIOR.key] not in ("none", "laplace")
-        or registry.has_folds(config)
-    ):
-        return ""
-    are_independent = (
-        KIND.table.get(config[KIND.key]) is DeepEnsemble
-        and config[POLICY.key] in ("none", "mixup", "camixup")
-        and config["mixing.decide_by"] == "member"
-        and not any(plugins.is_reference(config[seam.key]) for seam in (LOSS, OPTIMIZER))
-    )
-    one_member = {"ensemble.size": 1} if are_independent else {}
-    return resolve(config, {POSTERIOR.key: "none", **one_member}).key
-
-
-def _has_posterior(config: Config) -> bool:
-    return config[POSTERIOR.key] != "none"

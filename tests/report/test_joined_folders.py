@@ -175,8 +175,13 @@ def test_any_run_on_their_data_is_ranked_labelled_and_charged(board, tmp_path, c
         assert float(first[cost]) == float(plain[cost]) == float(laplace[cost])
         assert 1.3 < float(both[cost]) / float(first[cost]) < 1.5  # By their parameters, 1.43.
     assert float(student["training_flops"]) > 2 * float(first["training_flops"])
+
+    monkeypatch.setitem(camix.data.dataset.READERS, "digits", None)  # No count needs the data.
+    assert "Ranking" in cli("report", "runs") and Path("runs/report/nll_against_cost.pdf").exists()
+    for alone, compared in zip(read_csv(Path("runs/report")), runs, strict=True):
+        assert all(alone[x] == compared[x] != "" for x in ("aurc", "training_flops"))
     shutil.move("runs/first", "moved")
-    assert "laplace are not all counted" in cli("report", "runs", f"--compare={board}")
+    assert "laplace are not counted" in cli("report", "runs", f"--compare={board}")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """What a run measures beside its test set: FLOPs, and OOD detection."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +11,18 @@ import scipy.stats
 import sklearn.metrics
 from helpers import (
     TINY_FLAGS,
+    cells,
     read_csv,
     saved_logits,
     trainer_for,
 )
 
 import camix
+from camix.report.study import Analysis, Study
 from camix.runs.inspection import count_flops
 
 
-def test_arithmetic_is_that_of_the_matrix_products():
+def test_flops_are_those_of_the_matrix_products():
     def flops(**settings):
         trainer = trainer_for(
             ensemble__method="single", model__width=512, train__batch_size=256, **settings
@@ -33,7 +36,7 @@ def test_arithmetic_is_that_of_the_matrix_products():
 
 
 @pytest.mark.slow
-def test_strangers_are_scored_with_the_run_and_shown_in_tables(tmp_path, cli, monkeypatch):
+def test_ood_inputs_are_scored_with_the_run_and_shown_in_tables(tmp_path, cli, monkeypatch):
     noise = np.random.default_rng(0).integers(0, 256, (2, 60, 16, 16, 3), np.uint8)
     np.savez(tmp_path / "noise.npz", images=noise[0])
     given = camix.data.Source(
@@ -65,6 +68,13 @@ def test_strangers_are_scored_with_the_run_and_shown_in_tables(tmp_path, cli, mo
     (run,) = read_csv(Path("runs/report"))
     for name in ("noise", "cifar100"):
         assert float(run[f"ood_{name}_max_probability_auroc"]) == pytest.approx(auroc(noise[0]))
+    assert 0 < float(run["aurc"]) < 1 - float(run["accuracy"]) and float(run["training_flops"])
+    shutil.copy("runs/report/results.csv", "published.csv")
+    cli("report", "runs", "--compare=published.csv", "--calibrator=vector")
+    ranking = cells(Study(Path("runs/report"), "", [], Analysis()), "leaderboard")
+    shown = {x["Method"].endswith("vector"): x["OOD AUROC %, noise"] for x in ranking}
+    assert shown == {False: f"{100 * auroc(noise[0]):.2f}", True: "n/a"}
+    assert len(ranking) == 3 and len({x["OOD AUROC %, noise"] for x in ranking}) == 2
     np.savez("noise.npz", images=noise[1])
     found = json.loads(cli("evaluate", "runs/a", "--config.data.ood=noise.npz", "--json"))
     assert found["strangers"]["noise"]["scores"]["max_probability"]["auroc"] == pytest.approx(

@@ -24,7 +24,7 @@ from camix.runs.folder import RunFolder
 from camix.runs.from_runs import student_config
 from camix.runs.identity import Config
 from camix.runs.run import RunJob
-from camix.sweep.trials import with_sources
+from camix.sweep.sharing import with_sources
 
 SETTINGS = {
     "a": {"ensemble__method": "single"},

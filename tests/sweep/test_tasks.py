@@ -3,7 +3,7 @@
 import pytest
 
 from camix import Experiment
-from camix.sweep.trials import trials_of_task
+from camix.sweep.sharing import trials_of_task
 
 
 @pytest.mark.parametrize("count", [1, 3, 50])

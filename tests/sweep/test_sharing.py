@@ -1,0 +1,105 @@
+"""A Deep Ensemble that is made of single runs, and rows that are relative to the config."""
+
+import shutil
+
+import numpy as np
+import pytest
+import scipy.special
+from helpers import TINY, read_csv, saved_logits
+
+from camix import Experiment
+from camix.runs.folder import RunFolder
+from camix.sweep.experiment import find_experiment
+from camix.sweep.sharing import in_waves, trials_of_task
+
+ROWS = Experiment.grid({"ensemble.method": ["single", "deep"]})
+SETTINGS = TINY | {"ensemble.size": 3, "data.corruption_limit": 10}
+SCRIPT = f"""import camix
+EXPERIMENT = camix.Experiment(
+    "Both", {ROWS}, settings={SETTINGS}, seeds=2, shift=True, tables=["leaderboard"],
+    combines_singles=True,
+)
+"""
+
+
+def planned(rows=ROWS, **overrides):
+    return Experiment("", rows, settings=SETTINGS, combines_singles=True).trials(None, overrides, 2)
+
+
+def test_an_ensembles_first_member_is_the_single_rows_run_and_no_other_is_shared():
+    single, deep, _, later = trials = planned()
+    assert deep.members[0].name == single.name
+    assert len({x.name for x in deep.members + later.members}) == 6
+    singles, ensembles = in_waves(trials)
+    assert len(singles) == 6 and [x.name for x in ensembles] == [deep.name, later.name]
+    assert trials_of_task(trials, 0, 2) == [single, deep]
+
+
+@pytest.mark.parametrize(
+    "together",
+    [
+        {"mixing.method": "feedback"},
+        {"mixing.method": "camixup", "mixing.decide_by": "ensemble"},
+        {"posterior.method": "laplace"},
+        {"ensemble.size": 1},
+    ],
+)
+def test_members_that_do_not_train_apart_stay_one_run(together):
+    assert not any(trial.members for trial in planned([ROWS[1] | together]))
+
+
+def test_a_row_that_is_relative_to_the_config_follows_a_flag():
+    rows = [{"label": "Own"}, {"label": "Longer", "train.epochs": lambda own: 4 * own}]
+    assert [t.config.train.epochs for t in planned(rows)[:2]] == [3, 12]
+    assert [t.config.train.epochs for t in planned(rows, **{"train.epochs": 5})[:2]] == [5, 20]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["cifar10_12k", "cifar10_fast"])
+def test_the_fast_boards_longer_and_wider_networks_have_an_ensembles_flops(config, cli, tmp_path):
+    words = "reproduce", "leaderboard_fast", f"--config={config}", f"--workdir={tmp_path}"
+    listed = cli(*words, "--seeds=1", "--dry-run", "--config.mixing.method=none").splitlines()
+    units = {"MFLOP": 1e6, "TFLOP": 1e12, "PFLOP": 1e15}
+    flops = {x[-1]: float(x[2]) * units[x[3]] for x in map(str.split, listed)}
+    trials = {t.label: t for t in find_experiment("leaderboard_fast")[1].trials(config, seeds=1)}
+    ensemble = sum(flops[member.name] for member in trials["Deep Ensemble"].members)
+    for label in ("Single, longer", "Single, wider"):
+        assert flops[trials[label].name] == pytest.approx(ensemble, rel=0.1), label
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_deep_ensemble_is_the_mean_of_single_runs_and_follows_them(jobs, tmp_path, cli):
+    (tmp_path / "both.py").write_text(SCRIPT)
+    words = "reproduce", tmp_path / "both.py", f"--workdir={tmp_path}", f"--jobs={jobs}"
+    cli(*words)
+    single, _, deep, _ = read_csv(tmp_path / "both")
+    assert deep["method"] == "Deep Ensemble"
+    assert len([*tmp_path.glob("runs/*/metrics.jsonl")]) == 6
+    assert len([*tmp_path.glob("runs/*/shift.json")]) == 4
+    members = [tmp_path / "runs" / member.name for member in planned()[1].members]
+    probs = scipy.special.softmax(np.float64([saved_logits(x)[0] for x in members]), -1).mean(0)
+    labels = RunFolder(members[0]).predictions("test")["labels"]
+    assert float(deep["nll"]) == pytest.approx(-np.log(probs[range(len(labels)), labels]).mean())
+    for cost in ("parameters", "training_flops", "prediction_flops"):
+        assert float(deep[cost]) == pytest.approx(3 * float(single[cost]), rel=0.02)
+    if jobs > 1:
+        return
+
+    result = tmp_path / "runs" / deep["run"] / "result.json"
+    written = result.stat().st_mtime_ns
+    assert "to do" not in cli(*words, "--dry-run")
+    cli(*words)
+    assert result.stat().st_mtime_ns == written
+    shutil.rmtree(members[2])
+    cli(*words, "--config.ensemble.method=deep", "--seeds=1", "--rerun")
+    assert result.stat().st_mtime_ns > written and RunFolder(members[2]).finished
+    assert read_csv(tmp_path / "both")[0]["shift_nll"] == deep["shift_nll"]
+
+
+@pytest.mark.slow
+def test_an_ensemble_whose_member_fails_says_so(tmp_path):
+    settings = SETTINGS | {"train.learning_rate": 1e30}
+    study = Experiment("Bad", ROWS[1:], settings=settings, seeds=1, combines_singles=True)
+    (run,) = study.run(tmp_path).runs
+    assert run.status == "failed" and "member digits-mlp-single-none-seed0" in run.failure
