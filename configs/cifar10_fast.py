@@ -20,6 +20,8 @@ def get_config(kind: str = "batch") -> ConfigDict:
     config.model.identity_init = True
     if kind == "batch":
         config.ensemble.options.start = "few_signs"  # Ours: the best on `cifar10_12k`'s holdout.
+    if kind == "turned":
+        config.train.rank1_learning_rate_factor = 8.0  # Ours, from the same holdout.
     config.augment.crop = 2
     config.augment.crop_fill = "reflect"
     config.augment.flip = True

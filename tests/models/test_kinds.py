@@ -260,7 +260,7 @@ def test_a_turned_member_is_its_own_head_on_the_turned_and_padded_image(factors,
         square[:, 1:3] = x[member, ..., 0]
         seen = [np.rot90(np.fliplr(each) if member > 3 else each, member) for each in square]
         features = np.reshape(seen, (3, 25)) @ layers["Linear_0"]["kernel"]
-        expected = features @ layers[f"Linear_{member + 1}"]["kernel"]
+        expected = np.sqrt(8) * features @ layers[f"Linear_{member + 1}"]["kernel"]
         np.testing.assert_allclose(logits, expected, atol=1e-5)
 
 

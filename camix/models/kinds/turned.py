@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from camix.errors import InputError
 from camix.models.kinds.kind import Network, SizedKind
-from camix.models.layers import Layers, separate_heads
+from camix.models.layers import RANK1, Layers, separate_heads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,13 +18,15 @@ class TurnedEnsemble(SizedKind):
     The turn follows cropping and blending, in training and in prediction. Every image trains every
     shared weight, and yet the members err differently, since a turned object is another pattern to
     learn. Members 4 to 7 see those turns mirrored. With `factors`, each member also has rank-1
-    factors as in a BatchEnsemble, which start at 1. Without them it did not beat one network.
+    factors as in a BatchEnsemble, which start at 1 and learn at `rank1_learning_rate_factor` times
+    the rate. They let a member adapt the shared kernels to its turn, or it under-fits.
 
     Lee, Hwang and Shin (2020, https://arxiv.org/abs/1910.05872) train one softmax over every pair
     of class and turn. Here each member has its own, so that any loss and mixing policy applies.
     """
 
     factors: bool = True
+    rank1_learning_rate_factor: float = 1.0
     title = "Turned ensemble"
 
     def __post_init__(self) -> None:
@@ -39,8 +41,16 @@ class TurnedEnsemble(SizedKind):
         return dataclasses.replace(plain, members=self.size, linear=linear)
 
     def head(self, features: jax.Array, layers: Layers, classes: int) -> jax.Array:
-        """Logits `[M·B, K]` from `features [M·B, F]`, by a dense layer for each member."""
-        return separate_heads(features, self.size, classes, layers)
+        """Logits `[M·B, K]` from `features [M·B, F]`, by a dense layer for each member.
+
+        The mean of the members' losses gives a head 1/M of its gradient. Under SGD, features that
+        are √M times as large make it learn as fast as it would alone.
+        """
+        return separate_heads(features * self.size**0.5, self.size, classes, layers)
+
+    def rate_factors(self) -> dict[str, float]:
+        """The factor for r and s."""
+        return dict.fromkeys(RANK1, self.rank1_learning_rate_factor)
 
     def __call__(self, network: Network, x: jax.Array) -> jax.Array:
         """Logits `[M, B, K]` from images `x [M, B, H, W, C]`, in one pass over all of them."""
