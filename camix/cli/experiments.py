@@ -77,6 +77,7 @@ def sweep_command(args: argparse.Namespace) -> int:
 
 def report_command(args: argparse.Namespace) -> int:
     """`camix report`."""
+    jax.config.update("jax_platforms", "cpu")  # Counting FLOPs must not take a card from a run.
     additions = checked_names(args.figures, args.metrics, args.calibrators)
     studies = find_studies([*map(as_path, args.workdirs)], additions)
     if args.compare:

@@ -183,13 +183,9 @@ def study_of_loose_runs(directories: list[epath.Path], additions: Additions) -> 
     notes += [note for row in rows for note in _drop_copies(row)]
     figures = ["error_and_ece", "reliability", *additions.get("figures", [])]
     shift = any(folder.has("shift.json") for folder in folders)
-    study = Study(
+    return Study(
         directories[0] / "report", "Runs", rows, analysis, figures, shift=shift, notes=notes
     )
-    has_rivals = len(study.finished) > 1 or analysis.calibrators
-    if has_rivals and len({row.fingerprint for row in study.finished}) == 1:
-        study.tables, study.figures = ["leaderboard"], [*figures, "nll_against_cost"]
-    return study
 
 
 def _labelling_settings(folders: list[RunFolder]) -> list[dict[str, Any]]:
@@ -281,7 +277,17 @@ def find_studies(directories: Sequence[epath.Path], additions: Additions) -> lis
     for study in studies:
         if study.directory not in (each.directory for each in found[0]):
             study.directory = directories[0] / study.directory.name
+        if study.split == "test" and any(not run.slot for run in study.runs) and _are_rivals(study):
+            study.tables = [*dict.fromkeys([*study.tables, "leaderboard"])]
+            study.figures = [*study.figures, "nll_against_cost"]
     return studies
+
+
+def _are_rivals(study: Study) -> bool:
+    """Whether it has several rows to rank, all of which were tested on the same examples."""
+    data = {row.fingerprint for row in study.finished}
+    is_several = len(study.finished) > 1 or bool(study.analysis.calibrators)
+    return is_several and len(data) == 1 and all(data)
 
 
 def is_tuning(study: Study) -> bool:

@@ -67,7 +67,8 @@ def leaderboard(study: Study) -> Table:
     columns = [*measures(f"{study.split}.", ""), column("aurc", f"{study.split}.")]
     columns += member_columns(study)
     columns += measures("shift.mean.", "Corrupted") if study.shift else []
-    for name in dict.fromkeys(name for result in every for name in result.get("ood") or ()):
+    on_test = every if study.split == "test" else []
+    for name in dict.fromkeys(name for result in on_test for name in result.get("ood") or ()):
         path = f"ood.{name}.max_probability.auroc"
         columns.append(Column(f"OOD AUROC %, {name}", path, cost=operator.neg))
     columns = [

@@ -304,11 +304,12 @@ def _report(study: Study, flags: Flags) -> str:
 
 
 def _listed(trial: Trial, outcomes: Outcomes, flops: Mapping[str, Any] = {}) -> ListedRun:
+    failures = (outcomes.failures.get(each.name) for each in [trial, *trial.members])
     return ListedRun(
         trial.name,
         trial.row,
         trial.config.seed,
-        failure=outcomes.failures.get(trial.name),
+        failure=" ".join(dict.fromkeys(filter(None, failures))) or None,
         changed=outcomes.changes.get(trial.name, ""),
         flops=flops.get(trial.row_key, {}),
         slot=trial.slot,

@@ -87,7 +87,7 @@ class Runner:
         source = RunFolder(self.workdir / "runs" / trial.source) if trial.source else None
         job = trial.config, self.folder(trial), self.read_data, rerun
         if members := [self.job(member, rerun) for member in trial.members]:
-            return CombinationJob(*job, members=members)
+            return CombinationJob(*job, checks_model=False, members=members)
         return RunJob(*job, checks_model=False, reuse=self.reuse, source=source)
 
     def check(self, trials: Sequence[Trial], rerun: bool, on_these_devices: bool) -> None:

@@ -46,21 +46,26 @@ class CombinationJob(RunJob):
         super().check_settings(on_these_devices=False)
 
     def complete(self, wait: float = 0) -> str:
-        """Combines the members, which must be finished, and evaluates the result."""
-        for member in self.members:
-            if member.is_to_do:
-                raise InputError(f"Its member {member.folder.path.name} is unfinished.")
-
-        def combine() -> None:
-            with self.folder.lock(wait):
-                digests = [record.model_of(member.folder) for member in self.members]
-                is_current = not self.is_to_do and Record.of(self.folder).combines == digests
-            if not is_current:
-                from_runs.combine([x.folder.path for x in self.members], self.folder.path, True)
-
-        hosts.on_writer(combine)
+        """Combines the members, unless that is done, and evaluates the result."""
+        hosts.on_writer(lambda: self._combine(wait))
         self.evaluate()
         return self.what_changed()
+
+    def _combine(self, wait: float) -> None:
+        for member in self.members:
+            with member.folder.lock(wait=-1):  # Another task may be training it for its own row.
+                if member.is_to_do:
+                    raise InputError(f"Its member {member.folder.path.name} is unfinished.")
+        with self.folder.lock(wait):
+            if not (self.is_to_do or self._is_damaged()) and self._is_of_its_members():
+                return
+        from_runs.combine([member.folder.path for member in self.members], self.folder.path, True)
+
+    def _is_of_its_members(self) -> bool:
+        """Other test data, or other code for the metrics, can leave their weights as they were."""
+        own, first = Record.of(self.folder), Record.of(self.members[0].folder)
+        digests = [record.model_of(member.folder) for member in self.members]
+        return (own.combines, own.data, own.code) == (digests, first.data, first.code)
 
 
 def with_members(trials: Sequence[Trial]) -> list[Trial]:

@@ -185,6 +185,18 @@ def test_any_run_on_their_data_is_ranked_labelled_and_charged(board, tmp_path, c
 
 
 @pytest.mark.slow
+def test_loose_runs_are_ranked_only_among_rows_of_the_same_data(tmp_path, cli):
+    for width in (16, 32):
+        camix.train(tiny_config(model__width=width), tmp_path / f"loose/{width}")
+    for holdout in (0, 0.2):
+        settings = TINY | {"data.holdout": holdout}
+        Experiment("E", [{"label": "E"}], settings=settings, seeds=1).run(tmp_path / str(holdout))
+        assert ("Ranking" in cli("report", tmp_path / "loose", tmp_path / str(holdout))) != bool(
+            holdout
+        )
+
+
+@pytest.mark.slow
 def test_a_report_of_one_task_names_the_other_runs_and_no_winner(machines, tmp_path, capsys):
     def run(*words):
         return camix.cli.main([*map(str, words)]), capsys.readouterr().out

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import scipy.special
+import sklearn.datasets
 from helpers import TINY, read_csv, saved_logits
 
 from camix import Experiment
@@ -91,6 +92,10 @@ def test_a_deep_ensemble_is_the_mean_of_single_runs_and_follows_them(jobs, tmp_p
     assert "to do" not in cli(*words, "--dry-run")
     cli(*words)
     assert result.stat().st_mtime_ns == written
+    (result.parent / "predictions/test.npz").write_text("damaged")
+    cli(*words)
+    assert read_csv(tmp_path / "both")[2]["nll"] == deep["nll"]
+    written = result.stat().st_mtime_ns
     shutil.rmtree(members[2])
     cli(*words, "--config.ensemble.method=deep", "--seeds=1", "--rerun")
     assert result.stat().st_mtime_ns > written and RunFolder(members[2]).finished
@@ -103,3 +108,25 @@ def test_an_ensemble_whose_member_fails_says_so(tmp_path):
     study = Experiment("Bad", ROWS[1:], settings=settings, seeds=1, combines_singles=True)
     (run,) = study.run(tmp_path).runs
     assert run.status == "failed" and "member digits-mlp-single-none-seed0" in run.failure
+    assert "non-finite" in run.failure
+
+
+@pytest.mark.slow
+def test_an_ensemble_follows_new_test_labels_that_leave_its_members_weights_alone(tmp_path):
+    x, y = sklearn.datasets.load_digits(return_X_y=True)
+    settings = SETTINGS | {"data.name": str(tmp_path / "data.npz"), "ensemble.size": 2}
+    board = Experiment("Two", ROWS[1:], settings=settings, seeds=1, combines_singles=True)
+
+    def accuracy(test_labels):
+        np.savez(
+            tmp_path / "data.npz",
+            x_train=x[300:],
+            y_train=y[300:],
+            x_test=x[:300],
+            y_test=test_labels,
+        )
+        for member in board.trials()[0].members:
+            shutil.rmtree(tmp_path / "runs" / member.name, ignore_errors=True)
+        return board.run(tmp_path).runs[0].value("test.accuracy")
+
+    assert accuracy(y[:300]) > 0.5 > accuracy(y[:300][::-1])
