@@ -57,6 +57,7 @@ class Column(NamedTuple):
 
     With a `cost`, which is lowest for the best value, the best row is marked. With `sizes`, the
     prefix of the entries that count the examples, it shows an accuracy's 95% interval instead.
+    A count of any magnitude has the `format` "count", which keeps at least three digits.
     """
 
     heading: str
@@ -76,7 +77,7 @@ class Column(NamedTuple):
             independent = values_at(results, f"{self.sizes}effective_n").min(initial=count)
             _, low, high = accuracy_interval(values.mean() / self.scale, independent)
             return f"{100 * low:.1f} to {100 * high:.1f} (n={count:,})"
-        text = f"{values.mean():{self.format}}"
+        text = self._text(values.mean())
         if self.shows_spread and values.size > 1:
             text += f" ± {values.std(ddof=1):{self.format.lstrip('+')}}"
         return text
@@ -87,16 +88,21 @@ class Column(NamedTuple):
         for index, results in enumerate(rows):
             values = values_at(results, self.path)
             if self.cost and values.size and np.isfinite(values).all():
-                printed = format(self.scale * values.mean(), self.format.replace(",", ""))
-                costs[index] = self.cost(float(printed))
+                printed = self._text(self.scale * values.mean())
+                costs[index] = self.cost(float(printed.replace(",", "")))
         best = [index for index, cost in costs.items() if cost == min(costs.values())]
         return best if len(best) < len(costs) else []
 
+    def _text(self, value: float) -> str:
+        if self.format == "count":
+            return format(value, ",.0f" if value >= 100 else ".3g")
+        return format(value, self.format)
+
 
 COSTS = [
-    Column("Parameters", "parameters", ",.0f", 1, cost=float, shows_spread=False),
-    Column("Training, GFLOP", "training_flops", ",.0f", 1e-9, cost=float, shows_spread=False),
-    Column("Prediction, MFLOP", "prediction_flops", ",.2f", 1e-6, cost=float, shows_spread=False),
+    Column("Parameters", "parameters", "count", 1, cost=float, shows_spread=False),
+    Column("Training, GFLOP", "training_flops", "count", 1e-9, cost=float, shows_spread=False),
+    Column("Prediction, MFLOP", "prediction_flops", "count", 1e-6, cost=float, shows_spread=False),
 ]
 
 

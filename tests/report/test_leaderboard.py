@@ -149,6 +149,8 @@ def test_the_ranking_has_each_rows_means_and_costs(study):
         assert line["Scaled NLL"].startswith(f"{row.values('test.scaled.nll').mean():.3f} ± ")
         assert line["AURC %"] == f"{100 * row.values('test.aurc').mean():.2f}"
         assert (row.values("prediction_seconds") > 0).all()
+        shown = 1e9 * float(line["Training, GFLOP"])
+        assert shown == pytest.approx(row.values("training_flops")[0], rel=0.005)
     assert rows["Mixed"].values("parameters")[0] == 65 * 32 + 33 * 32 + 33 * 10
     run = rows["Mixed"].runs[0]
     assert run.value("training_seconds") == 3 * sorted(x["seconds"] for x in run.history)[1]
