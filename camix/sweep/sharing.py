@@ -12,6 +12,7 @@ from camix.runs.record import Record
 from camix.runs.registry import KIND, POSTERIOR
 from camix.runs.run import RunJob
 from camix.runtime import hosts
+from camix.runtime.progress import say
 from camix.sweep.trials import Trial, members_train_apart
 
 
@@ -58,7 +59,8 @@ class CombinationJob(RunJob):
                     raise InputError(f"Its member {member.folder.path.name} is unfinished.")
         with self.folder.lock(wait):
             if not (self.is_to_do or self._is_damaged()) and self._is_of_its_members():
-                return
+                return say(f"Already finished: {self.folder.path}")
+        say(f"Combining {len(self.members)} runs in {self.folder.path}.")
         from_runs.combine([member.folder.path for member in self.members], self.folder.path, True)
 
     def _is_of_its_members(self) -> bool:
