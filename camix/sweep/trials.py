@@ -62,8 +62,8 @@ class Trial:
         """The single runs that it combines, if any. The first has its own seed."""
         config, single = self.config, {KIND.key: "single"}
         is_plain = config[POSTERIOR.key] == "none" and not config["train.init_from"]
-        can_split = is_plain and config["ensemble.size"] > 1 and members_train_apart(config)
-        if not (self.combines_singles and can_split):
+        can_split = is_plain and config["ensemble.size"] > 1
+        if not (self.combines_singles and can_split and members_train_apart(config)):
             return []
         seeds = (config.seed + MEMBER_SEED_STEP * m for m in range(config["ensemble.size"]))
         configs = (resolve(config, single | {"seed": seed, "data.ood": ""}) for seed in seeds)

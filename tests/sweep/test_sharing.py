@@ -68,6 +68,17 @@ def test_the_fast_boards_longer_and_wider_networks_have_an_ensembles_flops(confi
         assert flops[trials[label].name] == pytest.approx(ensemble, rel=0.1), label
 
 
+def test_the_table_at_85_percent_trains_no_deep_ensemble_and_no_row_of_the_board_again():
+    table, board = (
+        find_experiment(name)[1].trials(seeds=1)
+        for name in ("main_table_diverse", "leaderboard_fast")
+    )
+    shared = [trial for trial in table if trial.name in {each.name for each in board}]
+    assert [trial.row["mixing.method"] for trial in shared] == ["none"] * 3
+    singles, deep = table[:3], table[6:]
+    assert [trial.members[0].name for trial in deep] == [trial.name for trial in singles]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_a_deep_ensemble_is_the_mean_of_single_runs_and_follows_them(jobs, tmp_path, cli):
