@@ -68,7 +68,9 @@ def apply_operation(
     base = among(without, BLENDS)
     blended = jnp.floor(jnp.clip(base + (1 + 0.99 * strength) * (x - base), 0, 255))
     ends = len(TONES), len(TONES + WARPS), len(TONES + WARPS + BLENDS)
-    return jnp.select([operation < end for end in ends], [toned, warped, blended], x)
+    # Without the barrier, XLA makes one loop of all three, which is three times as slow on a CPU.
+    views = jax.lax.optimization_barrier([toned, warped, blended])
+    return jnp.select([operation < end for end in ends], views, x)
 
 
 def _grey(image: jax.Array) -> jax.Array:
