@@ -203,8 +203,8 @@ def _forward(
         def of_batch(x: jax.Array, key: jax.Array | None) -> list[jax.Array]:
             """The logits `[M, B, K]`, and any features."""
             copies = jnp.broadcast_to(x, (model.members(train=False), *x.shape))
-            logits, features, _ = model.outputs(variables, copies, key, with_features=with_features)
-            return [logits, features] if with_features else [logits]
+            found = model.outputs(variables, copies, key, with_features=with_features)
+            return [found.logits, found.features] if with_features else [found.logits]
 
         def apply(x: jax.Array) -> list[jax.Array]:
             if not draws_noise(model, inputs.shape[1:]):

@@ -291,10 +291,10 @@ class TrainStep:
     def objective(
         self, model: Ensemble, state: TrainState, keys: Keys, views: list[View], params: Any
     ) -> tuple[jax.Array, Pass]:
-        """What is minimised, on this device's `views`: the members' losses, and any penalty."""
+        """What is minimised, on this device's `views`: the members' losses, and any others."""
         recipe, kind = self.recipe, self.recipe.kind
         at_mark = blend_at_marks(recipe.blend, views, keys.blend, networks=len(params))
-        logits, features, collections = model.outputs(
+        logits, features, collections, added_loss = model.outputs(
             {"params": self.where_frozen(state.params, params), **state.collections},
             model.preprocess(jnp.concatenate([view.inputs for view in views], axis=1)),
             devices.own_key(keys.dropout),
@@ -304,7 +304,8 @@ class TrainStep:
         )
         losses, scalars = apply_loss(recipe.loss, views, logits, features)
         penalty = kind.penalty(params, state.step / recipe.steps(self.examples), self.examples)
-        return kind.objective(losses.mean(1)) + penalty, Pass(scalars, logits, collections)
+        objective = kind.objective(losses.mean(1)) + added_loss + penalty
+        return objective, Pass(scalars, logits, collections)
 
     def where_frozen(self, old: Any, new: Any) -> Any:
         """The parameters `new`, but for the frozen, which stay `old` and so get no gradient."""

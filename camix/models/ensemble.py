@@ -38,12 +38,14 @@ class _Network(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        features = self.backbone(x, self.layers)
+        add_loss = functools.partial(self.sow, "intermediates", "added_losses")
+        layers = dataclasses.replace(self.layers, add_loss=add_loss)
+        features = self.backbone(x, layers)
         chex.assert_shape(features, (x.shape[0], None))
         if self.sows_features:
             self.sow("intermediates", "features", features)
-        has_bias = getattr(self.backbone, "head_has_bias", True)
-        layers = self.layers if has_bias else dataclasses.replace(self.layers, dense_bias=False)
+        if not getattr(self.backbone, "head_has_bias", True):
+            layers = dataclasses.replace(layers, dense_bias=False)
         with jax.default_matmul_precision("highest"):  # A GPU would take 11 bits, and a TPU 8.
             return self.kind.head(features.astype(jnp.float32), layers, self.num_classes)
 
@@ -54,6 +56,7 @@ class ModelOutputs(NamedTuple):
     logits: jax.Array  # [M, B, K]
     features: Any  # [M, B, F] if they were asked for; [1, B, F] where the members share them.
     collections: Variables  # In training, as the pass has updated them.
+    added_loss: Any  # The sum of what `layers.add_loss` was given.
 
 
 class Ensemble(nn.Module):
@@ -159,7 +162,8 @@ class Ensemble(nn.Module):
             features = rows.reshape(-1, x.shape[1], rows.shape[-1]).astype(jnp.float32)
         if VARIANCE in variables:
             logits = _probit_logits(logits, features, **variables[VARIANCE])
-        return ModelOutputs(jnp.asarray(logits), features, collections)
+        added_loss = sum(loss for each in sown.values() for loss in each.get("added_losses", ()))
+        return ModelOutputs(jnp.asarray(logits), features, collections, added_loss)
 
     @nn.nowrap
     def on_inputs(

@@ -140,6 +140,7 @@ class Layers:
         is_frozen: whether kernels, embeddings and BatchNorm's statistics are pretrained and fixed.
         linear: what makes the layers of `dense` and `conv`.
         mark: a backbone passes its rows through this wherever Manifold Mixup may blend them.
+        add_loss: adds a scalar, such as a mean over the rows, to what training minimises.
     """
 
     train: bool = False
@@ -157,6 +158,7 @@ class Layers:
     is_frozen: bool = False
     linear: Callable[..., Linear] = Linear
     mark: Callable[[jax.Array], jax.Array] = lambda rows: rows
+    add_loss: Callable[[jax.Array], object] = lambda loss: None
 
     def dense(self, x: jax.Array, features: int) -> jax.Array:
         """A dense layer: `[R, ..., C]` to `[R, ..., features]`."""
