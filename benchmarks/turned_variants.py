@@ -1,62 +1,57 @@
-"""Variants of the turned ensemble on the holdout of `cifar10_12k`.
+"""Variants of the turned ensemble on the holdout.
 
 camix reproduce benchmarks/turned_variants.py
 
-Most have two members, which halves their cost, so compare them with the row "Two members".
+Add --config=cifar10_6k for the small convnet, and
+--config.data.name=benchmarks/turned_variants.py:without_up for images that have no upright.
 """
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from camix import Experiment
-from camix.losses import Loss, View
-from camix.models.kinds.turned import TurnedEnsemble
-from camix.models.layers import Layers
+from camix.data import Source, Split
+from camix.data.sources import cifar
+from camix.models.kinds import TurnedEnsemble
 
 
 @dataclasses.dataclass(frozen=True)
-class JointSoftmax(TurnedEnsemble):
-    """One softmax over every pair of turn and class, as Lee, Hwang and Shin train it.
+class RolledColours(TurnedEnsemble):
+    """The members see the colour channels in different orders, and the image as it stands."""
 
-    It has no factors, which would tell the network the turn that it is to recognise.
-    """
-
-    factors: bool = False
-
-    def head(self, features: jax.Array, layers: Layers, classes: int) -> jax.Array:
-        """Each row's log p(its own turn, class), `[M·B, K]`. Its softmax is p(class | turn)."""
-        joint = jax.nn.log_softmax(layers.dense(features * self.size**0.5, self.size * classes))
-        joint = joint.reshape(self.size, -1, self.size, classes)
-        return jnp.concatenate([joint[m, :, m] for m in range(self.size)])
+    def turn(self, images: jax.Array, member: int) -> jax.Array:
+        """`images [B, H, W, C]` with their channels rolled by `member` places."""
+        return jnp.roll(images, member, axis=-1)
 
 
-@dataclasses.dataclass(frozen=True)
-class JointCrossEntropy(Loss):
-    """The loss of a `JointSoftmax`, whose logits are log-probabilities already."""
+def without_up(directory: str) -> Source:
+    """CIFAR-10 with each image turned at random, as a slide or a satellite image would be."""
+    source, generator = cifar.read(directory, 10), np.random.default_rng(0)
 
-    def __call__(self, logits: Sequence[jax.Array], views: Sequence[View]) -> jax.Array:
-        """−log p(turn, class), `[M, b]`."""
-        return -(views[0].targets * logits[0]).sum(-1)
+    def turned(split: Split) -> Split:
+        images = [np.rot90(image, generator.integers(4)) for image in np.asarray(split.inputs)]
+        return Split(np.stack(images), split.labels)
+
+    assert source.test is not None
+    return dataclasses.replace(source, train=turned(source.train), test=turned(source.test))
 
 
-TWO = {"ensemble.method": "turned", "ensemble.size": 2}
-JOINT = {
-    "ensemble.method": f"{__file__}:JointSoftmax",
-    "train.loss": f"{__file__}:JointCrossEntropy",
-}
-WIDER = {"model.width": 36}  # Two such members have about the FLOPs of four.
+def row(label: str, kind: str, size: int) -> dict[str, object]:
+    """An ensemble of this kind and size."""
+    return {"label": label, "ensemble.method": kind, "ensemble.size": size}
+
+
 EXPERIMENT = Experiment(
     title="Variants of the turned ensemble",
     rows=[
-        {"label": "Two members", **TWO},
-        {"label": "Two, wider", **TWO, **WIDER},
-        {"label": "Two, joint softmax", **TWO, **JOINT},
-        {"label": "Two, joint softmax, wider", **TWO, **JOINT, **WIDER},
-        {"label": "Four, joint softmax", **JOINT},
-        {"label": "Two, TrivialAugment", **TWO, "augment.method": "trivial"},
+        {"label": "Single", "ensemble.method": "single"},
+        row("Two members", "turned", 2),
+        row("Four members", "turned", 4),
+        row("Two, a softmax each", "turned", 2) | {"ensemble.options.joint": False},
+        row("Two, colours rolled", f"{__file__}:RolledColours", 2),
     ],
     tables=["leaderboard"],
     config="cifar10_12k",

@@ -13,6 +13,11 @@ import pytest
 import scipy.special
 import scipy.stats
 from helpers import (
+    LINEAR,
+    inputs_of,
+    layer_of,
+    slow,
+    step_and_scalars,
     tiny_config,
     trainer_for,
     updates_for,
@@ -247,21 +252,51 @@ def test_a_random_models_answer_depends_on_the_input_alone(kind, tmp_path):
     np.testing.assert_allclose(classifier.logits(inputs[77])[:, 0], logits[:, 77], atol=1e-5)
 
 
-@pytest.mark.parametrize("factors", [False, True])
-def test_a_turned_member_is_its_own_head_on_the_turned_and_padded_image(factors, generator):
+def test_a_turned_member_is_its_own_head_on_the_turned_and_padded_image(generator):
     def backbone(x, layers):
         return layers.dense(x.reshape(len(x), -1), 8)
 
-    model, variables = started(backbone, KINDS["turned"](8, factors), (2, 5, 1))
+    model, variables = started(backbone, KINDS["turned"](8), (2, 5, 1))
     x, layers = generator.normal(size=(8, 3, 2, 5, 1)), variables["params"]["network_0"]
-    assert ("r" in layers["Linear_0"]) == factors
+    heads = np.split(layers["Linear_1"]["kernel"], 8, axis=1)
     for member, logits in enumerate(model.apply(variables, x)):
         square = np.zeros((3, 5, 5))
         square[:, 1:3] = x[member, ..., 0]
         seen = [np.rot90(np.fliplr(each) if member > 3 else each, member) for each in square]
         features = np.reshape(seen, (3, 25)) @ layers["Linear_0"]["kernel"]
-        expected = np.sqrt(8) * features @ layers[f"Linear_{member + 1}"]["kernel"]
-        np.testing.assert_allclose(logits, expected, atol=1e-5)
+        np.testing.assert_allclose(logits, np.sqrt(8) * features @ heads[member], atol=1e-5)
+
+
+@pytest.mark.parametrize(("joint", "devices"), [(True, 1), *slow((True, 2), (False, 1))])
+def test_a_turned_ensemble_descends_one_softmax_over_turn_and_class(joint, devices):
+    plain = {"train__optimizer": "sgd", "train__momentum": 0.0, "train__weight_decay": 0.0}
+    turned = LINEAR | {"ensemble__method": "turned", "ensemble__size": 3, "mixing__method": "none"}
+    turned["ensemble__options__joint"] = joint
+    trainer = trainer_for(devices, **turned, **plain, train__accumulate=devices)
+    state, (x, labels) = trainer.initial_state(), inputs_of(trainer)
+    images, gradient = np.sqrt(3) * x[:, :-1].reshape(64, 8, 8), 0
+    for member in range(3):
+        seen = np.c_[np.rot90(images, member, (1, 2)).reshape(64, 64), np.ones(64)]
+        competes = joint | (np.arange(30) // 10 == member)
+        probs = scipy.special.softmax(np.where(competes, seen @ layer_of(state.params), -np.inf), 1)
+        gradient += seen.T @ (probs - np.kron(np.eye(3)[member], labels)) / (3 * 64)
+    after, scalars = step_and_scalars(trainer, state, IDS)
+    assert scalars["gradient_norm"] == pytest.approx(np.linalg.norm(gradient), rel=1e-5)
+    step = layer_of(state.params) - layer_of(after.params)
+    np.testing.assert_allclose(*(a / np.linalg.norm(a) for a in (step, gradient)), atol=1e-4)
+
+
+def test_every_networks_added_losses_are_summed(generator):
+    def backbone(x, layers):
+        layers.add_loss(x.mean())
+        layers.add_loss(x.max())
+        return x
+
+    model, variables = started(backbone, KINDS["deep"](2), (5,))
+    x = generator.normal(size=(2, 3, 5))
+    found = model.outputs(variables, x, train=True)
+    assert found.added_loss == pytest.approx(sum(own.mean() + own.max() for own in x))
+    assert variables.keys() == {"params"} and not found.collections
 
 
 def test_a_turned_ensemble_refuses_rows_of_features_and_a_ninth_member(tmp_path):
