@@ -10,6 +10,7 @@ from camix import Experiment
 
 TRIVIAL = {"augment.method": "trivial"}
 BOTH_BLENDS = {"mixing.method": "mixup", "mixing.blend": "both"}
+WIDE = {"model.width": lambda own: own * 3 // 2}  # About twice the FLOPs.
 
 
 def row(label: str, kind: str, settings: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -22,10 +23,12 @@ EXPERIMENT = Experiment(
     rows=[
         row("Single", "single"),
         row("Single, longer", "single", {"train.epochs": lambda own: 4 * own}),
+        row("Single, wide", "single", WIDE),
         # The 4 makes up for the first layer, whose inputs do not grow with the width.
         row("Single, wider", "single", {"model.width": lambda own: 2 * own + 4}),
         row("BatchEnsemble", "batch"),
         row("Turned ensemble", "turned"),
+        row("Turned ensemble, wide", "turned", WIDE),
         row("Deep Ensemble", "deep"),
         row("Single, TrivialAugment", "single", TRIVIAL),
         row("Deep Ensemble, TrivialAugment", "deep", TRIVIAL),
