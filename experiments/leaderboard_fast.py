@@ -30,6 +30,7 @@ EXPERIMENT = Experiment(
         row("Turned ensemble", "turned"),
         row("Turned ensemble, wide", "turned", WIDE),
         row("Deep Ensemble", "deep"),
+        row("Deep Ensemble of two, wide", "deep", WIDE | {"ensemble.size": 2}),
         row("Single, TrivialAugment", "single", TRIVIAL),
         row("Deep Ensemble, TrivialAugment", "deep", TRIVIAL),
         row("Single, both blends", "single", BOTH_BLENDS),
