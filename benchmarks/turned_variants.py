@@ -2,8 +2,8 @@
 
 camix reproduce benchmarks/turned_variants.py
 
-Add --config=cifar10_6k for the small convnet, and
---config.data.name=benchmarks/turned_variants.py:without_up for images that have no upright.
+Add --config.data.name=benchmarks/turned_variants.py:without_up for images that have no upright, or
+--config=cifar10_12k for the fast network.
 """
 
 import dataclasses
@@ -32,7 +32,8 @@ def without_up(directory: str) -> Source:
     source, generator = cifar.read(directory, 10), np.random.default_rng(0)
 
     def turned(split: Split) -> Split:
-        images = [np.rot90(image, generator.integers(4)) for image in np.asarray(split.inputs)]
+        turns = generator.integers(4, size=len(split)).tolist()
+        images = list(map(np.rot90, np.asarray(split.inputs), turns))
         return Split(np.stack(images), split.labels)
 
     assert source.test is not None
@@ -54,7 +55,7 @@ EXPERIMENT = Experiment(
         row("Two, colours rolled", f"{__file__}:RolledColours", 2),
     ],
     tables=["leaderboard"],
-    config="cifar10_12k",
+    config="cifar10_6k",
     settings={"mixing.method": "none"},
     seeds=1,
     splits=["holdout"],
