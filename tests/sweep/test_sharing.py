@@ -63,11 +63,16 @@ def test_the_fast_boards_longer_and_wider_networks_have_an_ensembles_flops(confi
     units = {"MFLOP": 1e6, "TFLOP": 1e12, "PFLOP": 1e15}
     flops = {x[-1]: float(x[2]) * units[x[3]] for x in map(str.split, listed)}
     trials = {t.label: t for t in find_experiment("leaderboard_fast")[1].trials(config, seeds=1)}
-    ensemble = sum(flops[member.name] for member in trials["Deep Ensemble"].members)
-    for label in ("Single, longer", "Single, wider", "Turned ensemble, wide"):
-        assert flops[trials[label].name] == pytest.approx(ensemble, rel=0.1), label
-    turned = flops[trials["Turned ensemble"].name]
-    assert flops[trials["Single, wide"].name] == pytest.approx(turned, rel=0.1)
+    cost = {label: sum(flops[x.name] for x in t.members or [t]) for label, t in trials.items()}
+    rivals = (
+        "Single, longer",
+        "Single, wider",
+        "Turned ensemble, wide",
+        "Deep Ensemble of two, wide",
+    )
+    for label in rivals:
+        assert cost[label] == pytest.approx(cost["Deep Ensemble"], rel=0.1), label
+    assert cost["Single, wide"] == pytest.approx(cost["Turned ensemble"], rel=0.1)
 
 
 def test_the_table_at_85_percent_trains_no_deep_ensemble_and_no_row_of_the_board_again():
