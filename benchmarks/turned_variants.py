@@ -53,6 +53,7 @@ EXPERIMENT = Experiment(
         row("Four members", "turned", 4),
         row("Two, a softmax each", "turned", 2) | {"ensemble.options.joint": False},
         row("Two, colours rolled", f"{__file__}:RolledColours", 2),
+        row("Two, TrivialAugment", "turned", 2) | {"augment.method": "trivial"},
     ],
     tables=["leaderboard"],
     config="cifar10_6k",
