@@ -21,7 +21,7 @@ def get_config(kind: str = "batch") -> ConfigDict:
     if kind == "batch":
         config.ensemble.options.start = "few_signs"  # Ours: the best on `cifar10_12k`'s holdout.
     if kind == "turned":
-        config.ensemble.size = 2  # Ours: better than four on the same holdout.
+        config.ensemble.size = 2  # Ours: as good as four on the same holdout.
     config.augment.crop = 2
     config.augment.crop_fill = "reflect"
     config.augment.flip = True
