@@ -59,7 +59,7 @@ def test_a_row_that_is_relative_to_the_config_follows_a_flag():
 @pytest.mark.parametrize("config", ["cifar10_12k", "cifar10_fast"])
 def test_the_fast_boards_longer_and_wider_networks_have_an_ensembles_flops(config, cli, tmp_path):
     words = "reproduce", "leaderboard_fast", f"--config={config}", f"--workdir={tmp_path}"
-    listed = cli(*words, "--seeds=1", "--dry-run", "--config.mixing.method=none").splitlines()
+    listed = cli(*words, "--seeds=1", "--dry-run").splitlines()
     units = {"MFLOP": 1e6, "TFLOP": 1e12, "PFLOP": 1e15}
     flops = {x[-1]: float(x[2]) * units[x[3]] for x in map(str.split, listed)}
     trials = {t.label: t for t in find_experiment("leaderboard_fast")[1].trials(config, seeds=1)}
